@@ -1,0 +1,66 @@
+"""Values made once and kept on their owner, also when first asked for inside a trace or a transform."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ._arrays import Array
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Tensors made here are fit to keep: not fake, traced, wrapped by `torch.func` or inference-only."""
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with (
+            _disable_current_modes(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableFuncTorch(),
+            torch.inference_mode(False),
+        ):
+            yield
+    finally:
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+
+
+def to_tensor(array: Array, device: Any = "cpu", dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A contiguous copy that shares no memory with `array`."""
+    return torch.from_numpy(np.array(array, order="C")).to(device=device, dtype=dtype)
+
+
+def run_while_tracing(function: Callable[..., T]) -> Callable[..., T]:
+    """Have Dynamo call `function` rather than trace it: `assume_constant_result`, without its 2 s import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def cached(owner: Any, name: str, make: Callable[..., T], *args: Any) -> T:
+    """`make(owner, *args)`, kept as the attribute `name`. `make` is a module-level function.
+
+    Dynamo runs `_fill` for its effect and then guards on the attribute as on any other, so NumPy code
+    can derive a pattern in the middle of a `fullgraph=True` trace.
+    """
+    _fill(owner, name, make, *args)
+    return getattr(owner, name)
+
+
+@run_while_tracing
+def _fill(owner: Any, name: str, make: Callable[..., Any], *args: Any) -> bool:
+    if name not in owner.__dict__:
+        with plain_tensors():
+            owner.__dict__.setdefault(name, make(owner, *args))
+    return True
+
+
+def device_name(device: torch.device) -> str:
+    """`device` as part of an attribute name."""
+    return f"{device.type}_{device.index}"
