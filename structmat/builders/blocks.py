@@ -1,0 +1,108 @@
+"""Patterns put together from other patterns."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _algebra
+from .._checks import Labels, as_reals, as_shape, require_memory
+from .._matrices import entries_of
+from .._state import Notes
+from .._storage import CONSTANT, Listed
+from .._structure import Structure
+from ..pattern import Pattern, common_labels
+
+
+def kron(a: Any, b: Any) -> Pattern:
+    """The Kronecker product of a pattern and a fixed matrix, in either order, on the pattern's θ.
+
+    >>> sm.kron(torch.eye(2), sm.triangular(2))
+    Pattern(shape=(4, 4), nnz=6, n_params=3)
+    """
+    if isinstance(a, Pattern) == isinstance(b, Pattern):
+        raise TypeError(
+            f"kron needs one Pattern and one fixed matrix, but got a {type(a).__name__} and a "
+            f"{type(b).__name__}. For two trained factors, apply two operators in turn."
+        )
+    left, right = _factor(a), _factor(b)
+    shape = as_shape((left.shape[0] * right.shape[0], left.shape[1] * right.shape[1]))
+    require_memory(48 * left.n_terms * right.n_terms, f"A product of shape {shape}", "Use smaller factors.")
+    p, q = left.store.listed(), right.store.listed()
+    terms = Listed(
+        np.add.outer(p.rows * right.shape[0], q.rows).ravel(),
+        np.add.outer(p.cols * right.shape[1], q.cols).ravel(),
+        np.maximum.outer(p.params, q.params).ravel(),  # the fixed factor's are all -1
+        np.multiply.outer(p.coefs, q.coefs).ravel(),
+    )
+    distinct = left.distinct and right.distinct
+    return Pattern._of(Structure(shape, left.n_params + right.n_params, terms, distinct).validate())
+
+
+def _factor(factor: Any) -> Structure:
+    if isinstance(factor, Pattern):
+        return factor._structure
+    shape, rows, cols, values = entries_of(factor, "The fixed factor")
+    coefs = as_reals(values, "The fixed factor", len(rows), "an entry")
+    return Structure(shape, 0, Listed(rows, cols, np.full(len(rows), CONSTANT), coefs), True)
+
+
+def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
+    """A block matrix, where `None` is an empty block. θ is the blocks' θ, row by row.
+
+    Labels are kept on an axis where every block row or column has them and no two are equal.
+
+    >>> sm.block([[sm.triangular(2), None], [sm.toeplitz((1, 2)), sm.symmetric(1)]]).shape
+    (3, 3)
+    """
+    if not isinstance(rows_of_blocks, Sequence) or not all(isinstance(r, Sequence) for r in rows_of_blocks):
+        raise TypeError(f"block needs a list of lists, but got {rows_of_blocks!r}. Pass [[a, b], [c, d]].")
+    if len({len(row) for row in rows_of_blocks}) > 1:
+        lengths = [len(row) for row in rows_of_blocks]
+        raise ValueError(f"Block rows must be equally long, but have {lengths} blocks. Fill up with None.")
+    placed = [(p, i, j) for i, row in enumerate(rows_of_blocks) for j, p in enumerate(row) if p is not None]
+    return _assemble(placed, len(rows_of_blocks), len(rows_of_blocks[0]) if rows_of_blocks else 0)
+
+
+def block_diag(*patterns: Pattern) -> Pattern:
+    """The patterns along the diagonal, with their θ one after another.
+
+    >>> sm.block_diag(sm.symmetric(2), sm.triangular(3))
+    Pattern(shape=(5, 5), nnz=10, n_params=9)
+    """
+    return _assemble([(p, k, k) for k, p in enumerate(patterns)], len(patterns), len(patterns))
+
+
+def _assemble(placed: list[tuple[Pattern, int, int]], n_rows: int, n_cols: int) -> Pattern:
+    rows: list[list[Pattern]] = [[] for _ in range(n_rows)]
+    cols: list[list[Pattern]] = [[] for _ in range(n_cols)]
+    for pattern, i, j in placed:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"Block ({i}, {j}) is a {type(pattern).__name__}. Pass a Pattern.")
+        rows[i].append(pattern)
+        cols[j].append(pattern)
+    (tops, row_labels), (lefts, col_labels) = _axis(rows, 0), _axis(cols, 1)
+    parts = [(pattern._structure, tops[i], lefts[j]) for pattern, i, j in placed]
+    structure = _algebra.assemble(as_shape((tops[-1], lefts[-1])), parts, disjoint=True)
+    return Pattern._of(structure, Notes(row_labels, col_labels))
+
+
+def _axis(lines: list[list[Pattern]], axis: int) -> tuple[list[int], Labels | None]:
+    """Where each block row or column starts, and the labels along the axis."""
+    starts, names = [0], []
+    for number, line in enumerate(lines):
+        sizes = sorted({pattern.shape[axis] for pattern in line})
+        if len(sizes) != 1:
+            kind = ("row", "column")[axis]
+            raise ValueError(
+                f"Block {kind} {number} needs one number of {kind}s, but its blocks have {sizes or 'none'}. "
+                "Give it blocks of one size; sm.Pattern(shape, [], []) is an empty one."
+            )
+        starts.append(starts[-1] + sizes[0])
+        names.append(functools.reduce(common_labels, ((p.row_labels, p.col_labels)[axis] for p in line)))
+    labels = tuple(itertools.chain.from_iterable(name or () for name in names))
+    return starts, labels if labels and len(set(labels)) == starts[-1] else None
