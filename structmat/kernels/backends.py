@@ -1,0 +1,73 @@
+"""Which backend runs a call, and each structure's plans."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from .._caching import plain_tensors, run_while_tracing
+from .._checks import as_choice
+from .._structure import Structure
+from .plan import Plan
+
+
+class Backend(NamedTuple):
+    """A module of this package that has `make_plan(structure, device)` and `check(device_type)`.
+
+    `check` raises `ValueError` for a device that the backend does not serve, and `ImportError` or
+    `RuntimeError` if it cannot work on this machine.
+    """
+
+    module: str
+    install: str
+
+
+BACKENDS = {
+    "scatter": Backend(".scatter", ""),
+    "numba": Backend(".numba_backend", "pip install numba"),
+}
+_FASTEST = {"cpu": "numba"}
+_resolved: dict[tuple[str, str], str] = {}
+
+
+@run_while_tracing
+def resolve(name: str, device_type: str) -> str:
+    """The backend that serves `name` on this kind of device. It is imported on first use."""
+    try:
+        return _resolved[name, device_type]
+    except (KeyError, TypeError):
+        as_choice(name, "backend", ("auto", *BACKENDS))
+    if name != "auto":
+        _load(name, device_type)
+        return _resolved.setdefault((name, device_type), name)
+    choice = _FASTEST.get(device_type, "scatter")
+    try:
+        _load(choice, device_type)
+    except (ImportError, RuntimeError) as error:
+        warnings.warn(f"structmat is using the slower scatter backend. {error}", RuntimeWarning, stacklevel=3)
+        choice = "scatter"
+    return _resolved.setdefault((name, device_type), choice)
+
+
+def _load(name: str, device_type: str) -> None:
+    try:
+        module = importlib.import_module(BACKENDS[name].module, __package__)
+    except ImportError as error:
+        raise ImportError(
+            f"The {name} backend cannot be loaded ({error}). Install it with: {BACKENDS[name].install}"
+        ) from error
+    if device_type != "meta":
+        module.check(device_type)
+
+
+def plan_for(structure: Structure, backend: str, device: torch.device) -> Plan:
+    """The plan, made on first use and kept as long as the structure."""
+    plan = structure.plans.get((backend, device))
+    if plan is None:
+        with plain_tensors():
+            plan = importlib.import_module(BACKENDS[backend].module, __package__).make_plan(structure, device)
+        plan = structure.plans.setdefault((backend, device), plan)
+    return plan

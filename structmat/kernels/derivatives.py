@@ -1,0 +1,184 @@
+"""Derivative and batching rules, written once for all backends.
+
+The derivative of each contraction is the other two, so the rules call `product` and `outer` again and
+hold to any order. Where a tangent stands in θ's place, the constant terms are left out.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.autograd import Function, forward_ad
+
+from . import calls, ops
+from .calls import Call
+
+Grads = tuple[Tensor | None, Tensor | None]
+
+
+def product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
+    """W·x or Wᵀ·x. Each wrapper costs microseconds, so a call goes through only those that it needs."""
+    if _only_reverse_mode() and ops.can_bypass(theta, x):
+        if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
+            return _apply_eager(theta, x, call)
+        return calls.product(theta, x, call)
+    if is_legacy_batchedtensor(theta) or is_legacy_batchedtensor(x):
+        return ops.product(theta, x, *call.numbers())
+    return _Product.apply(theta, x, call)
+
+
+def outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
+    """dθ, with g on W's rows and x on its columns. The first `batch_ndim` axes are kept."""
+    if _only_reverse_mode() and not torch.is_grad_enabled() and ops.can_bypass(g, x):
+        return calls.outer(g, x, call, batch_ndim)
+    if is_legacy_batchedtensor(g) or is_legacy_batchedtensor(x):
+        return ops.outer(g, x, batch_ndim, *call.numbers())
+    return _Outer.apply(g, x, call, batch_ndim)
+
+
+def _only_reverse_mode() -> bool:
+    return forward_ad._current_level < 0 and not _are_functorch_transforms_active()
+
+
+def _save(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
+    """Each factor is needed only for the other's gradient."""
+    ctx.call, ctx.batch_ndim = call, batch_ndim
+    needs = ctx.needs_input_grad
+    ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
+
+
+def _product_grads(ctx: Any, g: Tensor) -> Grads:
+    (theta, x), call = ctx.saved_tensors, ctx.call
+    if theta is not None and x is not None and not torch.is_grad_enabled() and _only_reverse_mode():
+        if ops.can_bypass(theta, g, x):
+            return calls.backward(theta, g, x, call)
+        if not is_legacy_batchedtensor(g):
+            return ops.backward(theta, g, x, *call.numbers())
+    on_rows, on_cols = (x, g) if call.transpose else (g, x)
+    dtheta = None if x is None else outer(on_rows, on_cols, call, ctx.batch_ndim)
+    dx = None if theta is None else product(theta, g, call.but(not call.transpose, call.constants))
+    return dtheta, dx
+
+
+def _outer_grads(ctx: Any, h: Tensor) -> Grads:
+    (g, x), call = ctx.saved_tensors, ctx.call
+    dg = None if x is None else product(h, x, call.but(False, False))
+    return dg, None if g is None else product(h, g, call.but(True, False))
+
+
+def _tangent(ctx: Any, da: Tensor | None, db: Tensor | None, along_a: Any, along_b: Any) -> Tensor:
+    """The product rule.
+
+    PyTorch turns forward mode off around a `jvp` rule, which hides the rule from an outer forward level:
+    `jacfwd(jacfwd(f))` would lose terms. So it is turned on again, for factors without this level's tangent.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        a, b = (forward_ad.unpack_dual(factor).primal for factor in ctx.saved_tensors)
+        if da is None or db is None:
+            return along_b(a, db) if da is None else along_a(da, b)
+        return along_a(da, b) + along_b(a, db)
+
+
+def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+class _EagerProduct(Function):
+    """Without `setup_context`, which `torch.func` needs and which makes `apply` several times slower."""
+
+    @staticmethod
+    def forward(ctx: Any, theta: Tensor, x: Tensor, call: Call) -> Tensor:
+        _save(ctx, theta, x, call, theta.ndim - 1)
+        return calls.product(theta, x, call)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        return *_product_grads(ctx, g), None
+
+
+_apply_eager = _EagerProduct.apply
+
+
+class _Product(Function):
+    @staticmethod
+    def forward(theta: Tensor, x: Tensor, call: Call) -> Tensor:
+        return (
+            calls.product(theta, x, call)
+            if ops.can_bypass(theta, x)
+            else ops.product(theta, x, *call.numbers())
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        theta, x, call = inputs
+        _save(ctx, theta, x, call, theta.ndim - 1)
+        ctx.save_for_forward(theta, x)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> Any:
+        return *((None, None) if g is None else _product_grads(ctx, g)), None
+
+    @staticmethod
+    def jvp(ctx: Any, dtheta: Tensor | None, dx: Tensor | None, _: None) -> Tensor:
+        call, linear = ctx.call, ctx.call.but(ctx.call.transpose, False)
+        return _tangent(ctx, dtheta, dx, lambda t, x: product(t, x, linear), lambda t, x: product(t, x, call))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], theta: Tensor, x: Tensor, call: Call) -> tuple[Tensor, int]:
+        if in_dims[0] is None:  # one θ for all: the mapped axis joins x's batch
+            return product(theta, x.movedim(in_dims[1], theta.ndim - 1), call), theta.ndim - 1
+        return product(theta.movedim(in_dims[0], 0), _batch_first(x, in_dims[1], info.batch_size), call), 0
+
+
+class _Outer(Function):
+    @staticmethod
+    def forward(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
+        if ops.can_bypass(g, x):
+            return calls.outer(g, x, call, batch_ndim)
+        return ops.outer(g, x, batch_ndim, *call.numbers())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _save(ctx, *inputs)
+        ctx.save_for_forward(*inputs[:2])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, h: Tensor | None) -> Any:
+        return *((None, None) if h is None else _outer_grads(ctx, h)), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, dg: Tensor | None, dx: Tensor | None, *_: None) -> Tensor:
+        def along(g: Tensor, x: Tensor) -> Tensor:
+            return outer(g, x, ctx.call, ctx.batch_ndim)
+
+        return _tangent(ctx, dg, dx, along, along)
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[Any, ...], g: Tensor, x: Tensor, call: Call, batch_ndim: int
+    ) -> tuple[Tensor, int]:
+        g, x = _batch_first(g, in_dims[0], info.batch_size), _batch_first(x, in_dims[1], info.batch_size)
+        return outer(g, x, call, batch_ndim + 1), 0
+
+
+# The operators get the reverse rules too: `is_grads_batched` and traced graphs call them without a Function.
+torch.library.register_autograd(
+    "structmat::product",
+    lambda ctx, g: (*_product_grads(ctx, g), *[None] * 8),
+    setup_context=lambda ctx, inputs, output: _save(
+        ctx, inputs[0], inputs[1], Call(*inputs[2:]), inputs[0].ndim - 1
+    ),
+    lib=ops.library,
+)
+torch.library.register_autograd(
+    "structmat::outer",
+    lambda ctx, h: (*_outer_grads(ctx, h), *[None] * 9),
+    setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], Call(*inputs[3:]), inputs[2]),
+    lib=ops.library,
+)

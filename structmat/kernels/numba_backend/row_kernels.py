@@ -1,0 +1,130 @@
+"""Kernels for compressed rows.
+
+Each walks the rows once. With `multiplies` it writes `out[row] = Σ values[e] · source[cols[e]]`, and with
+`dots` it writes `dvalues[e] = other[row] · source[cols[e]]`. Over the transposed rows, the two together
+are a whole backward pass for one gather of g.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .launch import Indices, Lanes, Reals, Table, inline, kernel
+from .vectors import (
+    SCRATCH_LINES,
+    add,
+    limit,
+    line,
+    line_dot,
+    load,
+    masked,
+    prefetch,
+    scratch,
+    store,
+    times,
+    totals,
+    width,
+    zeros,
+)
+
+#: How many entries ahead a node's features are prefetched. `cols` is padded by as many.
+AHEAD = 12
+
+
+@inline
+def _flush(pending: Any, count: int, dvalues: Any, at: int, adds: Any, side: Any) -> None:
+    """Finish the dot products that wait as vectors in `pending`."""
+    for k in range(0, count, width(side)):
+        part = limit(masked(side), count - k)
+        sums = totals(pending, k * width(side), side)
+        store(dvalues, at + k, add(sums, load(dvalues, at + k, part)) if adds else sums, part)
+
+
+@kernel
+def rows_by_vector(
+    begin: int,
+    end: int,
+    blocks: Table,
+    n_blocks: int,
+    starts: Table,
+    cols: Indices,
+    n_rows: int,
+    n_cols: int,
+    values: Reals,
+    source: Reals,
+    out: Reals,
+    other: Reals,
+    dvalues: Reals,
+    batch: int,
+    features: int,
+    far: int,
+    lanes: Lanes,
+    multiplies: bool,
+    dots: bool,
+) -> None:
+    side, pending = line(lanes), scratch(lanes)
+    for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
+        top, bottom = (
+            blocks[max(begin - matrix * n_blocks, 0)],
+            blocks[min(end - matrix * n_blocks, n_blocks)],
+        )
+        base = matrix * starts[n_rows]
+        # A tile of the source stays in cache while all of this thread's rows pass over it.
+        for sample in range(matrix * batch, (matrix + 1) * batch):
+            for f in range(0, features, width(lanes)):
+                part, adds = limit(lanes, features - f), sample > matrix * batch or f > 0
+                origin, flushed = sample * n_cols * features + f, starts[top]
+                for row in range(top, bottom):
+                    place = (sample * n_rows + row) * features + f
+                    sums, own = zeros(lanes), load(other, place, part) if dots else zeros(lanes)
+                    for e in range(starts[row], starts[row + 1]):
+                        if far:
+                            prefetch(source, origin + cols[e + AHEAD] * features, lanes)
+                        node = load(source, origin + cols[e] * features, part)
+                        if multiplies:
+                            sums = add(sums, times(values[base + e], node))
+                        if dots:
+                            store(pending, (e - flushed) * width(side), line_dot(own, node, lanes), side)
+                            if e + 1 - flushed == SCRATCH_LINES:
+                                _flush(pending, SCRATCH_LINES, dvalues, base + flushed, adds, side)
+                                flushed = e + 1
+                    if multiplies:
+                        store(out, place, sums, part)
+                if dots:
+                    _flush(pending, starts[bottom] - flushed, dvalues, base + flushed, adds, side)
+
+
+@kernel
+def rows_by_scalar(
+    begin: int,
+    end: int,
+    blocks: Table,
+    n_blocks: int,
+    starts: Table,
+    cols: Indices,
+    n_rows: int,
+    n_cols: int,
+    values: Reals,
+    source: Reals,
+    out: Reals,
+    other: Reals,
+    dvalues: Reals,
+    multiplies: bool,
+    dots: bool,
+) -> None:
+    """One value a node."""
+    for task in range(begin, end):
+        matrix, block = divmod(task, n_blocks)
+        base, origin = matrix * starts[n_rows], matrix * n_cols
+        for row in range(blocks[block], blocks[block + 1]):
+            place = matrix * n_rows + row
+            if multiplies:
+                out[place] = 0
+                result = out[place]
+                for e in range(starts[row], starts[row + 1]):
+                    result += values[base + e] * source[origin + cols[e]]
+                out[place] = result
+            if dots:
+                own = other[place]
+                for e in range(starts[row], starts[row + 1]):
+                    dvalues[base + e] = own * source[origin + cols[e]]

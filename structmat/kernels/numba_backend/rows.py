@@ -1,0 +1,169 @@
+"""The plan for compressed rows: graphs, masks and anything else without regular structure."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from ..._storage import Listed, Store
+from ..gathered import groups
+from ..layouts import compress_rows, index_type
+from ..memory import empty
+from ..plan import Plan, Sizes
+from .launch import address
+from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector
+from .tiles import Tiling, best_width
+from .values import Values, balanced_blocks
+
+# A source tile larger than this does not stay in a core's own cache, and is prefetched.
+NEAR_BYTES = 1 << 20
+# With fewer features than this, vectors are filled from the batch too.
+FEW_FEATURES = 8
+
+
+class _Side:
+    """W or its transpose, by rows."""
+
+    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
+        layout = compress_rows(terms, shape[0])
+        self.n_rows, self.n_cols = shape
+        self.map = Values(layout.slots, n_params)
+        cols = np.zeros(len(layout.cols) + AHEAD, index_type(self.n_cols))
+        cols[:-AHEAD] = layout.cols
+        blocks = balanced_blocks(layout.starts)
+        self.arrays, self.wide, self.n_blocks = (
+            (blocks, layout.starts, cols),
+            cols.itemsize == 8,
+            len(blocks) - 1,
+        )
+        self.table = (address(blocks), self.n_blocks, address(layout.starts), address(cols), *shape)
+
+    def run(
+        self,
+        sizes: Sizes,
+        source: Tensor,
+        product: tuple[Tensor, Tensor, bool] | None,
+        outer: tuple[Tensor, Tensor] | None,
+    ) -> None:
+        """`product` is (θ, out, constants), and `outer` is (the data on this side's rows, dθ)."""
+        values = out = other = dvalues = None
+        if product is not None:
+            values, out = self.map.values(product[0], sizes.matrices, product[2]), product[1]
+        if outer is not None:
+            other = outer[0]
+            dvalues = outer[1] if self.map.is_identity else empty((sizes.matrices, self.map.count), source)
+        if sizes.batch == 1 or sizes.features >= FEW_FEATURES:
+            self._launch(sizes, values, source, out, other, dvalues)
+        else:
+            self._launch_tiled(sizes, values, source, out, other, dvalues)
+        if outer is not None and dvalues is not None:
+            self.map.gradient(dvalues, outer[1], sizes.matrices)
+
+    def _launch_tiled(
+        self,
+        sizes: Sizes,
+        values: Tensor | None,
+        source: Tensor,
+        out: Tensor | None,
+        other: Tensor | None,
+        dvalues: Tensor | None,
+    ) -> None:
+        matrices, batch, features = sizes
+        count = batch * features
+        tiling = Tiling(matrices, count, best_width(count, source.dtype))
+
+        def pack(data: Tensor, nodes: int) -> Tensor:
+            return tiling.pack(data if features == 1 else sizes.view(data).mT.contiguous(), nodes)
+
+        tiled = None if out is None else tiling.room(self.n_rows, out)
+        other = None if other is None else pack(other, self.n_rows)
+        self._launch(
+            Sizes(matrices, tiling.n_tiles, tiling.width),
+            values,
+            pack(source, self.n_cols),
+            tiled,
+            other,
+            dvalues,
+        )
+        if out is not None and tiled is not None:
+            plain = out if features == 1 else empty((matrices, batch, features, self.n_rows), out)
+            tiling.unpack(tiled, plain)
+            if features > 1:
+                sizes.view(out).copy_(plain.mT)
+
+    def _launch(
+        self,
+        sizes: Sizes,
+        values: Tensor | None,
+        source: Tensor,
+        out: Tensor | None,
+        other: Tensor | None,
+        dvalues: Tensor | None,
+    ) -> None:
+        matrices, batch, features = sizes
+        data = [0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)]
+        multiplies, dots, dtype = out is not None, other is not None, source.dtype
+        n_tasks, work = (
+            matrices * self.n_blocks,
+            (self.map.count + self.n_rows) * matrices * batch * (4 + features // 2),
+        )
+        if features == 1:
+            rows_by_scalar(dtype, wide=self.wide, multiplies=multiplies, dots=dots)(
+                n_tasks, work, *self.table, *data
+            )
+            return
+        width = best_width(features, dtype)
+        launch = rows_by_vector(
+            dtype, width, features % width != 0, self.wide, multiplies=multiplies, dots=dots
+        )
+        launch(
+            n_tasks,
+            work,
+            *self.table,
+            *data,
+            batch,
+            features,
+            self.n_cols * features * dtype.itemsize > NEAR_BYTES,
+        )
+
+
+class RowPlan(Plan):
+    def __init__(self, store: Store, shape: tuple[int, int], n_params: int) -> None:
+        self.store, self.shape, self.n_params = store, shape, n_params
+
+    @cached_property
+    def by_row(self) -> _Side:
+        return _Side(self.store.listed(), self.shape, self.n_params)
+
+    @cached_property
+    def by_col(self) -> _Side:
+        return _Side(self.store.listed().transposed(), self.shape[::-1], self.n_params)
+
+    def product(
+        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
+    ) -> None:
+        side = self.by_col if transpose else self.by_row
+        for part, (theta_, x_, out_) in groups(side.map.count, sizes, theta, x, out):
+            side.run(part, x_, (theta_, out_, constants), None)
+
+    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        side = self.by_row
+        for part, (g_, x_, out_) in groups(side.map.count, sizes, g, x, out):
+            side.run(part, x_, None, (g_, out_))
+
+    def backward(
+        self,
+        theta: Tensor,
+        g: Tensor,
+        x: Tensor,
+        dtheta: Tensor,
+        dx: Tensor,
+        sizes: Sizes,
+        transpose: bool,
+        constants: bool,
+    ) -> None:
+        side = self.by_row if transpose else self.by_col
+        for part, (theta_, g_, x_, dtheta_, dx_) in groups(side.map.count, sizes, theta, g, x, dtheta, dx):
+            side.run(part, g_, (theta_, dx_, constants), (x_, dtheta_))

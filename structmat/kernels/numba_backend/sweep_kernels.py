@@ -1,0 +1,165 @@
+"""Kernels for diagonal runs: no index loads, and both gradients in one pass over g and x."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .launch import Doubles, Lanes, Reals, Table, inline, kernel
+from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
+from .vectors import add, limit, line, line_dot, load, masked, store, times, total, width, zeros
+
+
+@inline
+def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, i: int, lanes: Any) -> None:
+    """One vector of a segment. `out`, `u` and `v` are (pointer, offset) pairs."""
+    taps, coefs, constants = table
+    start, first, fixed, stop = record
+    sums = load(out[0], out[1] + start + i, lanes) if adds else zeros(lanes)
+    for k in range(first, fixed):
+        weights = times(coefs[k], load(u[0], u[1] + taps[2 * k] + i, lanes))
+        sums = add(sums, times(weights, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
+    for k in range(fixed, stop):
+        if taps[2 * k] >= 0 or constants:
+            weight = coefs[k] * u[0][u[1] + taps[2 * k]] if taps[2 * k] >= 0 else coefs[k]
+            sums = add(sums, times(weight, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
+    store(out[0], out[1] + start + i, sums, lanes)
+
+
+@inline
+def _sweep(
+    out: Any, u: Any, v: Any, segments: Any, first: int, stop: int, table: Any, again: Any, lanes: Any
+) -> None:
+    """Segments of nodes that lie side by side, so that a vector spans nodes."""
+    tail = masked(line(lanes))
+    for s in range(first * RECORD, stop * RECORD, RECORD):
+        record = (segments[s + START], segments[s + FIRST], segments[s + FIXED], segments[s + STOP])
+        length, adds, i = segments[s + LENGTH], again or segments[s + ADD] != 0, 0
+        while i + width(lanes) <= length:
+            _sum_taps(out, u, v, table, record, adds, i, lanes)
+            i += width(lanes)
+        while i < length:
+            _sum_taps(out, u, v, table, record, adds, i, limit(tail, length - i))
+            i += width(tail)
+
+
+@inline
+def _sweep_features(
+    out: Any, theta: Any, x: Any, segments: Any, first: int, stop: int, table: Any, features: int, lanes: Any
+) -> None:
+    """A product in which a vector spans one node's features."""
+    taps, coefs, constants = table
+    for s in range(first * RECORD, stop * RECORD, RECORD):
+        for i in range(segments[s + LENGTH]):
+            place = out[1] + (segments[s + START] + i) * features
+            for f in range(0, features, width(lanes)):
+                part = limit(lanes, features - f)
+                sums = load(out[0], place + f, part) if segments[s + ADD] else zeros(lanes)
+                for k in range(segments[s + FIRST], segments[s + STOP]):
+                    param = taps[2 * k] + (i if k < segments[s + FIXED] else 0)
+                    if param >= 0 or constants:
+                        weight = coefs[k] * theta[0][theta[1] + param] if param >= 0 else coefs[k]
+                        sums = add(
+                            sums, times(weight, load(x[0], x[1] + (taps[2 * k + 1] + i) * features + f, part))
+                        )
+                store(out[0], place + f, sums, part)
+
+
+@inline
+def _dot(g: Any, g_at: int, x: Any, x_at: int, count: int, lanes: Any) -> Any:
+    """The products of `count` elements, folded into one line of lanes."""
+    sums = zeros(line(lanes))
+    for i in range(0, count, width(lanes)):
+        part = limit(lanes, count - i)
+        sums = add(sums, line_dot(load(g, g_at + i, part), load(x, x_at + i, part), lanes))
+    return sums
+
+
+@inline
+def _dot_features(
+    out: Any,
+    g: Any,
+    x: Any,
+    segments: Any,
+    first: int,
+    stop: int,
+    table: Any,
+    again: Any,
+    features: int,
+    lanes: Any,
+) -> None:
+    """dθ, where each tap is a dot product over features."""
+    taps, coefs, _ = table
+    for s in range(first * RECORD, stop * RECORD, RECORD):
+        for i in range(segments[s + LENGTH]):
+            sums = zeros(line(lanes))
+            for k in range(segments[s + FIRST], segments[s + STOP]):
+                g_at, x_at = g[1] + (taps[2 * k] + i) * features, x[1] + (taps[2 * k + 1] + i) * features
+                sums = add(sums, times(coefs[k], _dot(g[0], g_at, x[0], x_at, features, lanes)))
+            place = out[1] + segments[s + START] + i
+            out[0][place] = out[0][place] + total(sums) if again or segments[s + ADD] else total(sums)
+
+
+@kernel
+def sweep(
+    begin: int,
+    end: int,
+    # Task (matrix, chunk, block) covers one block of nodes for one chunk of the batch.
+    n_chunks: int,
+    n_blocks: int,
+    batch: int,
+    features: int,
+    n_params: int,
+    # The product `out = W·source`, unless `n_out` is 0.
+    theta: Reals,
+    source: Reals,
+    out: Reals,
+    n_source: int,
+    n_out: int,
+    constants: int,
+    tasks: Table,
+    segments: Table,
+    taps: Table,
+    coefs: Doubles,
+    # dθ from g and x, one copy a chunk, unless `n_rows` is 0.
+    g: Reals,
+    x: Reals,
+    dtheta: Reals,
+    n_rows: int,
+    n_cols: int,
+    d_tasks: Table,
+    d_segments: Table,
+    d_taps: Table,
+    d_coefs: Doubles,
+    # Runs on one shared parameter, as (row, column, length). Each gives one of `dots`.
+    shared_tasks: Table,
+    shared: Table,
+    dots: Doubles,
+    lanes: Lanes,
+    has_features: bool,
+) -> None:
+    table, d_table = (taps, coefs, constants), (d_taps, d_coefs, constants)
+    for task in range(begin, end):
+        copy, block = divmod(task, n_blocks)
+        matrix, chunk = divmod(copy, n_chunks)
+        first, stop = chunk * batch // n_chunks, (chunk + 1) * batch // n_chunks
+        for a in range(first, stop):
+            sample = (matrix * batch + a) * features
+            if n_out:
+                y_, theta_, v = (out, sample * n_out), (theta, matrix * n_params), (source, sample * n_source)
+                if has_features:
+                    _sweep_features(
+                        y_, theta_, v, segments, tasks[block], tasks[block + 1], table, features, lanes
+                    )
+                else:
+                    _sweep(y_, theta_, v, segments, tasks[block], tasks[block + 1], table, False, lanes)
+            if n_rows:
+                d_, g_, x_ = (dtheta, copy * n_params), (g, sample * n_rows), (x, sample * n_cols)
+                low, high = d_tasks[block], d_tasks[block + 1]
+                if has_features:
+                    _dot_features(d_, g_, x_, d_segments, low, high, d_table, a > first, features, lanes)
+                else:
+                    _sweep(d_, g_, x_, d_segments, low, high, d_table, a > first, lanes)
+                for k in range(shared_tasks[block], shared_tasks[block + 1]):
+                    g_at, x_at = g_[1] + shared[3 * k] * features, x_[1] + shared[3 * k + 1] * features
+                    sums = _dot(g, g_at, x, x_at, shared[3 * k + 2] * features, masked(lanes))
+                    dots[copy * shared_tasks[n_blocks] + k] += total(sums)

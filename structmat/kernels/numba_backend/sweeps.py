@@ -1,0 +1,141 @@
+"""The plan for diagonal runs: grids, bands and stencils."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._arrays import offsets_of, sort_order
+from ..._storage import COL, CONSTANT, PARAM, ROW, Runs
+from ..plan import Plan, Sizes
+from .launch import address, tile_width
+from .segments import Segments
+from .sweep_kernels import sweep
+from .tiles import best_width
+
+# A block's θ and dθ stay in cache while the batch passes through it.
+BLOCK_NODES = 4096
+BLOCK_NODES_WITH_FEATURES = 512
+BLOCK_TERMS = 1 << 16
+_PARAM_CELL = 1024
+_MIN_TASKS = 16
+_NO_PRODUCT, _NO_OUTER = (0,) * 10, (0,) * 12
+
+
+class _Blocks:
+    """The runs' tables for one size of block. Each is made when first needed."""
+
+    def __init__(self, runs: Runs, shape: tuple[int, int], n_params: int, nodes: int) -> None:
+        self.runs, self.shape, self.n_params = runs, shape, n_params
+        self.count = max(1, -(-max(shape) // nodes), min(runs.n_terms // BLOCK_TERMS, max(shape) // 128))
+        self.cells = [64 * max(1, -(-size // (64 * self.count))) for size in shape]
+
+    @cached_property
+    def by_row(self) -> Segments:
+        return Segments(self.runs.with_axes(ROW, PARAM, COL), self.shape[0], self.cells[0], self.count)
+
+    @cached_property
+    def by_col(self) -> Segments:
+        return Segments(self.runs.with_axes(COL, PARAM, ROW), self.shape[1], self.cells[1], self.count)
+
+    @cached_property
+    def by_param(self) -> Segments:
+        moving = self.runs.take(self.runs.step[PARAM] == 1).with_axes(PARAM, ROW, COL)
+        return Segments(moving, self.n_params, _PARAM_CELL, self.count, follow=self.cells[0])
+
+    @cached_property
+    def shared(self) -> tuple[Runs, tuple[np.ndarray, ...], tuple[int, ...]]:
+        runs = self.runs.take((self.runs.step[PARAM] == 0) & (self.runs.params != CONSTANT))
+        runs = runs.cut(ROW, self.cells[0])
+        runs = runs.take(sort_order(runs.start[ROW] // self.cells[0]))
+        tasks = offsets_of(np.bincount(runs.start[ROW] // self.cells[0], minlength=self.count))
+        arrays = (tasks, np.ascontiguousarray(np.stack([runs.start[ROW], runs.start[COL], runs.length], 1)))
+        return runs, arrays, tuple(map(address, arrays))
+
+
+class SweepPlan(Plan):
+    def __init__(self, runs: Runs, shape: tuple[int, int], n_params: int) -> None:
+        self.shape, self.n_params, self.n_terms = shape, n_params, runs.n_terms
+        self.blocks = [_Blocks(runs, shape, n_params, n) for n in (BLOCK_NODES, BLOCK_NODES_WITH_FEATURES)]
+
+    def product(
+        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
+    ) -> None:
+        self._run(sizes, (theta, x, out, transpose, constants), None)
+
+    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        self._run(sizes, None, (g, x, out))
+
+    def backward(
+        self,
+        theta: Tensor,
+        g: Tensor,
+        x: Tensor,
+        dtheta: Tensor,
+        dx: Tensor,
+        sizes: Sizes,
+        transpose: bool,
+        constants: bool,
+    ) -> None:
+        self._run(
+            sizes, (theta, g, dx, not transpose, constants), (x, g, dtheta) if transpose else (g, x, dtheta)
+        )
+
+    def _run(
+        self,
+        sizes: Sizes,
+        product: tuple[Tensor, Tensor, Tensor, bool, bool] | None,
+        outer: tuple[Tensor, Tensor, Tensor] | None,
+    ) -> None:
+        """Two threads may each make a table, of which one is kept. So tables are held in locals here."""
+        matrices, batch, features = sizes
+        blocks = self.blocks[features > 1]
+        work = (self.n_terms + self.shape[0]) * matrices * batch * features // 4
+        chunks = max(1, min(batch, _MIN_TASKS // (matrices * blocks.count), work >> 15))
+        product_args: tuple[int, ...] = _NO_PRODUCT
+        outer_args: tuple[int, ...] = _NO_OUTER
+        if product is not None:
+            theta, x, out, transpose, constants = product
+            table = blocks.by_col if transpose else blocks.by_row
+            n_source, n_out = self.shape if transpose else self.shape[::-1]
+            product_args = (
+                theta.data_ptr(),
+                x.data_ptr(),
+                out.data_ptr(),
+                n_source,
+                n_out,
+                constants,
+                *table.addresses,
+            )
+        if outer is not None:
+            g, x, dtheta = outer
+            d_table, (shared, _arrays, shared_addresses) = blocks.by_param, blocks.shared
+            copies = dtheta if chunks == 1 else dtheta.new_empty((matrices, chunks, self.n_params))
+            dots = np.zeros((matrices, chunks, len(shared.length)))
+            outer_args = (
+                g.data_ptr(),
+                x.data_ptr(),
+                copies.data_ptr(),
+                *self.shape,
+                *d_table.addresses,
+                *shared_addresses,
+                address(dots) if dots.size else 0,
+            )
+        width = tile_width(x.dtype) if features == 1 else best_width(features, x.dtype)
+        launch = sweep(x.dtype, width, features > 1 and features % width != 0, has_features=features > 1)
+        n_tasks = matrices * chunks * blocks.count
+        launch(
+            n_tasks, work, chunks, blocks.count, batch, features, self.n_params, *product_args, *outer_args
+        )
+        if outer is None:
+            return
+        if chunks > 1:
+            torch.sum(copies, 1, out=dtheta.view(matrices, -1))
+        if dots.size:
+            places = np.add.outer(np.arange(matrices) * self.n_params, shared.params).ravel()
+            with np.errstate(all="ignore"):
+                sums = np.bincount(places, (dots.sum(1) * shared.coefs).ravel(), dtheta.numel())
+            dtheta.view(-1).add_(torch.from_numpy(sums))

@@ -1,0 +1,114 @@
+"""The `scatter` backend: plain gather and scatter-add, on any device. It is the oracle for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._caching import to_tensor
+from .._storage import CONSTANT
+from .._structure import Structure
+from .plan import Plan, Sizes, accumulator
+
+# The most elements that one chunk's terms × batch temporary may have.
+CHUNK_ELEMENTS = {"cpu": 1 << 20}
+DEVICE_CHUNK_ELEMENTS = 1 << 25
+
+
+class TermTensors(NamedTuple):
+    """The terms on a device. The constant ones come last, from `n_trainable` on, with parameter `n_params`."""
+
+    rows: Tensor
+    cols: Tensor
+    params: Tensor
+    coefs: Tensor | None
+    n_trainable: int
+
+    def values(self, theta: Tensor) -> Tensor:
+        """Every term's value, differentiably."""
+        if self.n_trainable < self.rows.shape[0]:
+            theta = torch.cat([theta, theta.new_ones((*theta.shape[:-1], 1))], -1)
+        values = theta.index_select(-1, self.params)
+        return values if self.coefs is None else values * self.coefs.to(values.dtype)
+
+
+def widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def term_tensors(structure: Structure, device: torch.device) -> TermTensors:
+    terms = structure.store.listed()
+    fixed = terms.params == CONSTANT
+    if structure.has_constants:
+        terms = terms.with_params(np.where(fixed, structure.n_params, terms.params))
+        terms = terms.take(np.argsort(fixed, kind="stable"))
+    coefs = None if (terms.coefs == 1).all() else to_tensor(terms.coefs, device, widest(device))
+    rows, cols, params = (to_tensor(index, device) for index in (terms.rows, terms.cols, terms.params))
+    return TermTensors(rows, cols, params, coefs, int((~fixed).sum()))
+
+
+class ScatterPlan(Plan):
+    def __init__(self, structure: Structure, device: torch.device) -> None:
+        self.terms = term_tensors(structure, device)
+        self.budget = CHUNK_ELEMENTS.get(device.type, DEVICE_CHUNK_ELEMENTS)
+
+    def _chunks(self, start: int, stop: int, sizes: Sizes) -> Iterator[slice]:
+        step = max(1, self.budget // (sizes.matrices * sizes.batch * sizes.features))
+        return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+    def product(
+        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
+    ) -> None:
+        terms = self.terms
+        rows, cols = (terms.cols, terms.rows) if transpose else (terms.rows, terms.cols)
+        theta, x, out = theta.view(sizes.matrices, theta.shape[-1]), sizes.view(x), sizes.view(out).zero_()
+        ends = [(0, terms.n_trainable), (terms.n_trainable, len(rows) if constants else 0)]
+        for trainable, (start, stop) in zip((True, False), ends, strict=True):
+            for part in self._chunks(start, stop, sizes):
+                summands = x.index_select(2, cols[part])
+                if trainable:
+                    summands *= theta.index_select(1, terms.params[part])[:, None, :, None]
+                if terms.coefs is not None:
+                    summands *= terms.coefs[part, None].to(x.dtype)
+                out.squeeze(3).index_add_(2, rows[part], summands.squeeze(3))
+
+    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        terms, g, x = self.terms, sizes.view(g), sizes.view(x)
+        # One parameter may collect millions of terms, which float32 would add up poorly.
+        sums = out.new_zeros((sizes.matrices, out.shape[-1]), dtype=widest(out.device))
+        for part in self._chunks(0, terms.n_trainable, sizes):
+            dots = (
+                g.index_select(2, terms.rows[part])
+                .mul_(x.index_select(2, terms.cols[part]))
+                .sum((1, 3))
+                .to(sums.dtype)
+            )
+            sums.index_add_(1, terms.params[part], dots if terms.coefs is None else dots * terms.coefs[part])
+        out.view(sums.shape).copy_(sums)
+
+
+def check(device_type: str) -> None:
+    """Every device will do."""
+
+
+def make_plan(structure: Structure, device: torch.device) -> Plan:
+    return ScatterPlan(structure, device)
+
+
+def standard_product(
+    terms: TermTensors, n_out: int, theta: Tensor, x: Tensor, dim: int, transpose: bool
+) -> Tensor:
+    """The product in standard operators, for programs that leave this process."""
+    rows, cols = (terms.cols, terms.rows) if transpose else (terms.rows, terms.cols)
+    wide = accumulator(x.dtype)
+    values, nodes_last = terms.values(theta.to(wide)), x.to(wide).transpose(dim, -1)
+    for _ in range(x.dim() - theta.dim()):
+        values = values.unsqueeze(-2)
+    summands = values * nodes_last.index_select(-1, cols)
+    # scatter_add, because ONNX exporters have turned index_add into an overwrite.
+    y = summands.new_zeros((*summands.shape[:-1], n_out)).scatter_add(-1, rows.expand_as(summands), summands)
+    return y.transpose(dim, -1).to(x.dtype).contiguous()
