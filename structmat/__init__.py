@@ -1,0 +1,36 @@
+"""Trainable structured matrices for PyTorch."""
+
+from . import nn
+from .builders.bands import banded, circulant, diagonals, toeplitz
+from .builders.blocks import block, block_diag, kron
+from .builders.convolution import convolution
+from .builders.graph import graph
+from .builders.grid import grid
+from .builders.masks import from_index_map, from_mask
+from .builders.random import random
+from .builders.triangles import symmetric, triangular
+from .operator import Operator
+from .pattern import Pattern
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Operator",
+    "Pattern",
+    "banded",
+    "block",
+    "block_diag",
+    "circulant",
+    "convolution",
+    "diagonals",
+    "from_index_map",
+    "from_mask",
+    "graph",
+    "grid",
+    "kron",
+    "nn",
+    "random",
+    "symmetric",
+    "toeplitz",
+    "triangular",
+]

@@ -1,0 +1,340 @@
+"""`Operator`: a pattern and a θ, which together act as a matrix."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _operator_algebra as algebra
+from ._caching import run_while_tracing
+from ._checks import as_choice, require_memory, require_square
+from ._freshness import Sources
+from .kernels import product, resolve
+from .kernels.entry import terms_on
+from .kernels.plan import accumulator
+from .pattern import Pattern
+
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+
+Scalar = int | float | complex | Tensor
+
+
+class Operator:
+    """The matrix `W[row, col] += coef * theta[param]`, which is never formed.
+
+    It is cheap, so make one on each step. It follows `theta` as that trains. The methods that compute
+    new values return operators that raise if used after a tensor they came from was changed in place.
+
+    Args:
+        pattern: the structure.
+        theta: `(..., n_params)`; the leading axes are a batch of matrices.
+        backend: `"auto"` for the fastest that is present, or `"numba"`, `"triton"`, `"scatter"` or
+            `"torch_scatter"`.
+
+    >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+    >>> W @ torch.tensor([1.0, 10.0, 100.0])
+    tensor([ 20., 302.,  30.])
+    """
+
+    __array_ufunc__ = None  # NumPy scalars defer to __rmul__, and arrays get our error
+
+    def __init__(self, pattern: Pattern, theta: Tensor, *, backend: str = "auto") -> None:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"pattern must be a Pattern, but is a {type(pattern).__name__}. Use a builder.")
+        _check_theta(pattern, theta)
+        resolve(backend, "cpu" if theta.is_cpu else theta.device.type)
+        self._pattern, self._theta, self._backend = pattern, theta, backend
+        self._sources: Sources | None = None
+
+    @property
+    def pattern(self) -> Pattern:
+        """The structure."""
+        return self._pattern
+
+    @property
+    def theta(self) -> Tensor:
+        """The parameters, `(..., n_params)`."""
+        return self._theta if self._sources is None else self._sources.guard(self._theta)
+
+    @property
+    def shape(self) -> torch.Size:
+        """`(..., rows, cols)`."""
+        return torch.Size((*self._theta.shape[:-1], *self._pattern.shape))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """θ's dtype."""
+        return self._theta.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """θ's device."""
+        return self._theta.device
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend in use."""
+        return resolve(self._backend, "cpu" if self._theta.is_cpu else self._theta.device.type)
+
+    @property
+    def T(self) -> Operator:
+        """The operator with its two matrix axes swapped, on the same θ."""
+        return self._view(self._pattern.T, self._theta)
+
+    def to(self, *args: Any, **kwargs: Any) -> Operator:
+        """The operator with `theta.to(...)`."""
+        theta = self._theta.to(*args, **kwargs)
+        return self if theta is self._theta else self._derive((self._pattern, theta))
+
+    def detach(self) -> Operator:
+        """The operator through which no gradient reaches θ."""
+        return self._view(self._pattern, self._theta.detach())
+
+    def _view(self, pattern: Pattern, theta: Tensor) -> Operator:
+        view = Operator(pattern, theta, backend=self._backend)
+        view._sources = self._sources
+        return view
+
+    def _derive(self, matrix: algebra.Matrix, *inputs: Any) -> Operator:
+        """An operator of values computed from this one's θ and from `inputs`."""
+        result = Operator(*matrix, backend=self._backend)
+        if not torch.compiler.is_compiling():
+            operators = [self, *(item for item in inputs if isinstance(item, Operator))]
+            tensors = [op._theta for op in operators] + [item for item in inputs if isinstance(item, Tensor)]
+            result._sources = Sources(tensors, [op._sources for op in operators])
+        return result
+
+    def _values(self) -> Tensor:
+        """θ, checked again: a parameter's data can be replaced after the operator was made."""
+        theta = self.theta
+        if theta.shape[-1:] != (self._pattern._structure.n_params,) or theta.dtype not in _DTYPES:
+            _check_theta(self._pattern, theta)
+        return theta
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        """`torch.matmul(W.to_dense(), x)`."""
+        _check_tensor(x)
+        return self._apply(x, -1, 1, False) if x.dim() == 1 else self._apply(x, -2, 2, False)
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        """`torch.matmul(x, W.to_dense())`."""
+        _check_tensor(x)
+        return self._apply(x, -1, min(x.dim(), 2), True)
+
+    def matvec(self, x: Tensor) -> Tensor:
+        """W applied along the last axis of x, as in `nn.Linear`.
+
+        θ's batch axes broadcast against x's. If both have some, they must have equally many.
+        """
+        _check_tensor(x)
+        ndim = self._theta.dim()
+        if ndim > 1 and x.dim() > 1 and ndim != x.dim():
+            hint = f"theta[{':, ' * (ndim - 1)}None]" if ndim < x.dim() else "x[:, None]"
+            raise ValueError(
+                f"theta and x must have equally many batch axes, but have shapes {tuple(self._theta.shape)} "
+                f"and {tuple(x.shape)}. Add an axis of size 1 where values are shared, as in {hint}."
+            )
+        return self._apply(x, -1, 1, False)
+
+    def _apply(self, x: Tensor, dim: int, inner: int, transpose: bool) -> Tensor:
+        """The product along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
+        structure, theta = self._pattern._structure, self._values()
+        if x.shape[dim] != structure.shape[not transpose]:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but a matrix of shape {structure.shape} needs size "
+                f"{structure.shape[not transpose]} on axis {dim}. W @ x takes (..., cols, features), "
+                "W.matvec(x) takes (..., cols), and x @ W takes (..., rows)."
+            )
+        if x.device != theta.device:
+            raise ValueError(
+                f"x is on device {x.device} but theta is on {theta.device}. Move one with .to()."
+            )
+        device_type = "cpu" if x.is_cpu else x.device.type
+        if device_type != "meta" and torch.is_autocast_enabled(device_type):
+            low = torch.get_autocast_dtype(device_type)
+            theta = theta.to(low) if theta.dtype in _AUTOCAST_FROM else theta
+            x = x.to(low) if x.dtype in _AUTOCAST_FROM else x
+        if x.dtype != theta.dtype:
+            raise TypeError(f"x has dtype {x.dtype} but theta has {theta.dtype}. Convert one with .to().")
+        backend = resolve(self._backend, device_type)
+        if theta.dim() == 1:
+            return product(structure, backend, theta, x, dim, transpose)
+
+        # Axes along which θ varies go first; along the others one matrix serves all of x.
+        batch = algebra.broadcast_batches(theta.shape[:-1], x.shape[:-inner])
+        sizes = (1,) * (len(batch) + 1 - theta.dim()) + tuple(theta.shape[:-1])
+        varying = [axis for axis in range(len(batch)) if sizes[axis] != 1]
+        theta = theta.reshape([*[sizes[axis] for axis in varying], theta.shape[-1]])
+        if x.shape[:-inner] != batch:
+            x = x.expand((*batch, *x.shape[-inner:]))
+        front = list(range(len(varying)))
+        if varying == front:
+            return product(structure, backend, theta, x, dim, transpose)
+        y = product(structure, backend, theta, x.movedim(varying, front), dim, transpose)
+        return y.movedim(front, varying).contiguous()
+
+    def to_dense(self) -> Tensor:
+        """The matrix as a dense tensor, differentiably."""
+        theta, (n_rows, n_cols) = self._values(), self._pattern.shape
+        wide = accumulator(theta.dtype)
+        if not torch.compiler.is_compiling() and not theta.is_meta:
+            _require_room(tuple(self.shape), wide, theta.device)
+        terms = terms_on(self._pattern._structure, theta.device)
+        values = terms.values(theta.to(wide))
+        places = (terms.rows * n_cols + terms.cols).expand(values.shape)
+        flat = values.new_zeros((*theta.shape[:-1], n_rows * n_cols)).scatter_add(-1, places, values)
+        return flat.unflatten(-1, (n_rows, n_cols)).to(theta.dtype)
+
+    def diagonal(self) -> Tensor:
+        """The main diagonal, `(..., min(rows, cols))`."""
+        return algebra.diagonal(self._pattern, self._values(), self.backend)
+
+    def degree(self) -> Tensor:
+        """The row sums, `(..., rows)`. A self-loop counts once."""
+        return algebra.row_sums(self._pattern._structure, self._values(), self.backend)
+
+    def laplacian(self, normalization: str | None = None) -> Operator:
+        """L = D − W for the degrees D; with `"sym"`, D^(-1/2) L D^(-1/2); with `"rw"`, D⁻¹L.
+
+        A node of degree zero has a zero row in the normalised forms.
+        """
+        as_choice(normalization, "normalization", (None, "sym", "rw"))
+        require_square(self._pattern.shape, "laplacian")
+        return self._derive(algebra.laplacian(self._pattern, self._values(), normalization, self.backend))
+
+    def normalize(self, kind: str) -> Operator:
+        """The operator with normalised rows or columns. A zero sum gives zeros, with finite gradients.
+
+        Args:
+            kind: `"row"` or `"col"` (divide by the sums), `"sym"` (D^(-1/2) W D^(-1/2)), `"abs"` (divide by
+                the row's sum of magnitudes) or `"softmax"` (over a row's entries). With `"sym"`, a negative
+                degree is an error in eager mode on CPU, and gives NaN elsewhere.
+        """
+        as_choice(kind, "kind", ("row", "col", "sym", "abs", "softmax"))
+        if kind == "sym":
+            require_square(self._pattern.shape, "normalize('sym')")
+        if kind == "softmax" and self.dtype.is_complex:
+            raise TypeError(f"softmax needs real values, but theta is {self.dtype}. Use theta.abs(), say.")
+        return self._derive(algebra.normalize(self._pattern, self._values(), kind, self.backend))
+
+    def add_diagonal(self, d: Scalar) -> Operator:
+        """W + diag(d), for a scalar `d` or a tensor `(..., n)`."""
+        theta, n = self._values(), min(self._pattern.shape)
+        if isinstance(d, Tensor):
+            if d.dim() and d.shape[-1] not in (1, n):
+                raise ValueError(
+                    f"d has shape {tuple(d.shape)} but the diagonal has {n} entries. Pass a scalar, (..., "
+                    f"{n}), or (..., 1) for one value a matrix."
+                )
+            _check_device(d, theta, "d")
+            values = d.to(theta.device, torch.result_type(theta, d)).reshape(d.shape if d.dim() else (1,))
+        elif _is_number(d):
+            values = torch.full((1,), d, dtype=(theta[..., :0] * d).dtype, device=theta.device)
+        else:
+            raise TypeError(f"d must be a number or a tensor, but is a {type(d).__name__}. Use torch.tensor.")
+        return self._derive(algebra.add_diagonal(self._pattern, theta, values), d)
+
+    def _scaled(self, a: Scalar, divide: bool) -> Operator:
+        pattern, theta = algebra.homogeneous(self._pattern, self._values())
+        factor = a
+        if isinstance(a, Tensor):
+            if math.prod(a.shape[-2:]) != 1:
+                raise ValueError(
+                    f"An operator is scaled by one number a matrix, but the factor has shape {tuple(a.shape)}. "
+                    "For a batch of factors pass a[..., None, None]; for a product use @."
+                )
+            _check_device(a, theta, "The factor")
+            algebra.broadcast_batches(theta.shape[:-1], a.shape[:-2])
+            factor = a[..., 0] if a.dim() > 1 else a
+        elif not _is_number(a):
+            return NotImplemented
+        return self._derive((pattern, theta / factor if divide else theta * factor), a)
+
+    def __mul__(self, a: Scalar) -> Operator:
+        return self._scaled(a, False)
+
+    def __rmul__(self, a: Scalar) -> Operator:
+        return self._scaled(a, False)
+
+    def __truediv__(self, a: Scalar) -> Operator:
+        return self._scaled(a, True)
+
+    def __neg__(self) -> Operator:
+        return self._scaled(-1, False)
+
+    def __add__(self, other: Operator) -> Operator:
+        _check_summand(other)
+        _check_device(other._theta, self._theta, "The second operator")
+        theta = algebra.concatenated(self._values(), other._values())
+        return self._derive((self._pattern + other._pattern, theta), other)
+
+    def __sub__(self, other: Operator) -> Operator:
+        _check_summand(other)
+        return self + -other
+
+    def __repr__(self) -> str:
+        return (
+            f"Operator(shape={tuple(self.shape)}, nnz={self._pattern.nnz}, n_params={self._pattern.n_params}, "
+            f"dtype={self.dtype}, device={self.device}, backend={self.backend!r})"
+        )
+
+
+def _check_theta(pattern: Pattern, theta: Any) -> None:
+    if not isinstance(theta, Tensor):
+        raise TypeError(f"theta must be a tensor, but is a {type(theta).__name__}. Use torch.as_tensor.")
+    if theta.dtype not in _DTYPES or theta.layout != torch.strided:
+        raise TypeError(
+            f"theta must be a dense floating-point or complex tensor, but has dtype {theta.dtype} and layout "
+            f"{theta.layout}. Convert it, with .float() say."
+        )
+    if theta.dim() == 0 or theta.shape[-1] != pattern._structure.n_params:
+        raise ValueError(
+            f"theta has {theta.shape[-1] if theta.dim() else 'no axis of'} values but this pattern has "
+            f"{pattern.n_params} parameters ({_describe_entries(pattern)}). Pass one value a parameter, on "
+            "the last axis, or get theta from a matrix with pattern.params_from."
+        )
+
+
+@run_while_tracing
+def _describe_entries(pattern: Pattern) -> str:
+    return f"{pattern.nnz} entries" + (", some tied or fixed" if pattern.nnz > pattern.n_params else "")
+
+
+def _check_tensor(x: Any) -> None:
+    if not isinstance(x, Tensor):
+        advice = (
+            "Apply operators in turn: W @ (V @ x)." if isinstance(x, Operator) else "Use torch.as_tensor."
+        )
+        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}. {advice}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"x must be a dense tensor, but is nested or has layout {x.layout}. Make it dense.")
+    if x.dim() == 0:
+        raise ValueError("x must have at least one axis, but is a scalar. To scale the matrix, use a * W.")
+
+
+def _check_device(tensor: Tensor, theta: Tensor, name: str) -> None:
+    if tensor.device != theta.device and not (tensor.is_cpu and tensor.dim() == 0):
+        raise ValueError(f"{name} is on device {tensor.device} but theta is on {theta.device}. Use .to().")
+
+
+def _check_summand(other: Any) -> None:
+    if not isinstance(other, Operator):
+        raise TypeError(
+            f"Only an Operator can be added to an Operator, not a {type(other).__name__}. For W + d·I, use "
+            "W.add_diagonal(d)."
+        )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, complex, np.number))
+
+
+def _require_room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    size = math.prod(shape) * dtype.itemsize
+    require_memory(size, f"A dense matrix of shape {shape}", "Use W @ x or W.to_sparse() instead.", available)

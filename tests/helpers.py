@@ -1,0 +1,152 @@
+"""The table of patterns that every backend must handle, and the dense oracle."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import torch
+
+import structmat as sm
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def dense(pattern, theta):
+    """W, from the definition and in plain torch."""
+    rows, cols, params, coefs = (t.to(theta.device) for t in pattern.terms)
+    padded = torch.cat([theta, theta.new_ones(*theta.shape[:-1], 1)], -1)
+    values = padded[..., params] * coefs.to(theta.dtype)
+    flat = theta.new_zeros(*theta.shape[:-1], pattern.shape[0] * pattern.shape[1])
+    return flat.index_add(-1, rows * pattern.shape[1] + cols, values).unflatten(-1, pattern.shape)
+
+
+def close(actual, expected, tolerance=None):
+    """Equal up to rounding, relative to the largest value."""
+    if isinstance(expected, tuple):
+        for a, b in zip(actual, expected, strict=True):
+            close(a, b, tolerance)
+        return
+    if not isinstance(expected, torch.Tensor):
+        expected = torch.tensor(np.asarray(expected), dtype=actual.dtype, device=actual.device)
+    if tolerance is None:
+        tolerance = 1e-11 if actual.dtype in (torch.float64, torch.complex128) else 3e-5
+    scale = float(expected.detach().abs().max()) if expected.numel() else 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(scale, 1e-3))
+
+
+def leaf(*shape, device="cpu", dtype=torch.float64):
+    return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
+
+
+def check_step(ours, theirs, *inputs, tolerance=None):
+    """Two functions agree in value and in every gradient."""
+    y, want = ours(*inputs), theirs(*inputs)
+    close(y, want, tolerance)
+    g = torch.randn_like(want)
+    needed = [t for t in inputs if t.requires_grad]
+    grads = (torch.autograd.grad(out, needed, g, materialize_grads=True) for out in (y, want))
+    close(*grads, tolerance)
+
+
+def run_python(code, *, env=None, cwd=None, timeout=600):
+    """Run code in a fresh interpreter, and return what it printed."""
+    path = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def _uniform(*shape):
+    return np.random.default_rng(0).random(shape)
+
+
+def _disc(n):
+    return np.hypot(*(np.indices((n, n)) - n / 2)) < 0.45 * n
+
+
+def _general():
+    rng = np.random.default_rng(0)
+    rows, cols, params = rng.integers(9, size=60), rng.integers(7, size=60), rng.integers(-1, 11, size=60)
+    return sm.Pattern((9, 7), rows, cols, params, rng.normal(size=60), n_params=12)
+
+
+def _orbits():
+    grid = sm.grid((36, 36))
+    return grid.tie_orbits(grid.symmetries())
+
+
+def _frozen(pattern):
+    return pattern.freeze(_uniform(pattern.n_params) < 0.2, 0.5)
+
+
+def path():
+    """The path 0-1-2."""
+    return sm.graph([(0, 1), (1, 2)], symmetric=True)
+
+
+#: A new builder joins the contract test with one more row.
+PATTERNS = {
+    "general": _general,
+    "empty": lambda: sm.Pattern((3, 4), [], []),
+    "no rows": lambda: sm.Pattern((0, 4), [], [], n_params=2),
+    "constant": lambda: sm.Pattern(3, [0, 2], [1, 2], [-1, -1], [2.0, 3.0]),
+    "grid 1x1": lambda: sm.grid((1, 1)),
+    "grid": lambda: sm.grid((5, 83)),
+    "grid 8 directed": lambda: sm.grid((6, 21), connectivity=2, symmetric=False, self_loops=True),
+    "grid periodic": lambda: sm.grid((2, 19, 1), periodic=True),
+    "grid 3-D": lambda: sm.grid((3, 4, 18), connectivity=3, periodic=(False, True, False)),
+    "grid shared": lambda: sm.grid((7, 70), radius=2, share=True),
+    "grid masked": lambda: sm.grid((40, 40), mask=_disc(40)),
+    "grid speckled": lambda: sm.grid((48, 48), mask=_uniform(48, 48) < 0.8, connectivity=2),
+    "grid laplacian": lambda: sm.grid((6, 20)).laplacian(),
+    "grid orbits": _orbits,
+    "grid frozen": lambda: _frozen(sm.grid((30, 40))),
+    "karate": lambda: sm.graph(nx.karate_club_graph()),
+    "star": lambda: sm.graph(nx.star_graph(700)).tie([0] * 700),
+    "multigraph": lambda: sm.graph([(0, 1), (0, 1), (2, 2), (1, 0)], duplicates="keep"),
+    "diagonals": lambda: sm.diagonals((40, 50), [7, -3, 0]),
+    "band": lambda: sm.banded(200, 2, 3),
+    "wide band": lambda: sm.banded(150, 60, 70),
+    "band mask": lambda: sm.from_mask(torch.ones(900, 900).tril(2).triu(-2)),
+    "triangular": lambda: sm.triangular(140),
+    "unit upper": lambda: sm.triangular((130, 150), upper=True, unit=True),
+    "small triangle": lambda: sm.triangular(5, unit=True),
+    "symmetric": lambda: sm.symmetric(70),
+    "skew": lambda: sm.symmetric(75, skew=True),
+    "toeplitz": lambda: sm.toeplitz((70, 90)),
+    "circulant": lambda: sm.circulant(33, [0, 5, -1]),
+    "full": lambda: sm.from_mask(np.ones((70, 65))),
+    "half full": lambda: sm.from_mask(_uniform(100, 130) < 0.6),
+    "sparse": lambda: sm.random((300, 210), density=0.08, seed=1),
+    "index map": lambda: sm.from_index_map((_uniform(6, 8) * 5).astype(int) - 1),
+    "convolution": lambda: sm.convolution((6, 15), 2, 3, 3, padding=1),
+    "strided": lambda: sm.convolution((7, 9), 2, 2, (2, 3), stride=2, share=False),
+    "kron": lambda: sm.kron(sm.banded(4, 1, 0), _uniform(3, 2)),
+    "blocks": lambda: sm.block_diag(sm.symmetric(64), sm.Pattern((40, 3), [], []), sm.triangular(100)),
+    "sum": lambda: sm.grid((3, 4)) + sm.random(12, fan_in=2, seed=0),
+}
+
+
+@functools.cache
+def pattern_named(name):
+    return PATTERNS[name]()
+
+
+#: One pattern for each CPU layout, each with tied parameters and constant terms.
+LAYOUTS = {
+    "runs": lambda: sm.block_diag(sm.grid((2, 3)), sm.circulant(2), sm.triangular(1, unit=True)),
+    "rows": _general,
+    "panels": lambda: _frozen(sm.symmetric(66).tie(np.arange(66 * 67 // 2) % 7)),
+}
