@@ -1,0 +1,176 @@
+"""Operators from other libraries' matrices and graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from numbers import Complex, Real
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import Array, number_groups
+from .._caching import to_tensor
+from .._checks import as_array, check_range
+from .._freshness import Sources
+from .._matrices import entries_of, is_networkx, is_scipy
+from .._operator_algebra import Matrix
+from ..builders.graph import graph
+from ..builders.masks import from_entries
+from ..operator import Operator
+from ..pattern import Pattern
+
+__all__ = ["as_operator"]
+
+
+def as_operator(
+    source: Any,
+    *,
+    weight: Hashable | None = "weight",
+    nodes: Sequence[Hashable] | None = None,
+    sources: Sequence[Hashable] | None = None,
+    targets: Sequence[Hashable] | None = None,
+    unknown: str = "error",
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> Operator:
+    """An operator with a copy of the values of a matrix or a networkx graph.
+
+    A matrix is taken as it is, with θ row-major over a dense one's non-zeros or a sparse one's stored
+    entries. θ is differentiable in a tensor, and a batch of tensors has the entries of any of them.
+    A graph's edge u → v is `W[v, u]`, with θ in edge order: an undirected edge is one tied pair, and
+    parallel edges have a parameter each and add.
+
+    Args:
+        source: a dense or sparse tensor, a NumPy array, a SciPy matrix, a list of lists, or a networkx graph.
+        weight: a graph's edge attribute that holds the weights. An edge without it has weight 1, and with
+            `None` all do.
+        nodes: a graph's nodes in order; by default networkx's order.
+        sources: the column names of a bipartite graph, in order.
+        targets: the row names of a bipartite graph, in order.
+        unknown: `"error"` or `"drop"`, for an edge to a node that is not listed.
+        dtype: θ's dtype; by default the source's. Integer tensors and lists get torch's default dtype, and
+            graphs and other integer matrices double precision.
+        device: θ's device; by default a tensor's own, or the CPU.
+
+    >>> sm.as_operator(torch.tensor([[0.0, 2.0], [3.0, 4.0]])).theta
+    tensor([2., 3., 4.])
+    """
+    if dtype is not None and not (
+        isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
+    ):
+        raise TypeError(f"dtype must be a floating-point or complex torch dtype, but is {dtype!r}. Pass one.")
+    names = {"nodes": nodes, "sources": sources, "targets": targets}
+    given = [name for name, value in names.items() if value is not None]
+    given += ["weight"] * (weight != "weight") + ["unknown"] * (unknown != "error")
+    if given and not is_networkx(source):
+        raise TypeError(
+            f"{given[0]}= is for a networkx graph, but source is a {type(source).__name__}. Leave it out; "
+            "pattern.with_labels names a matrix's nodes."
+        )
+    if isinstance(source, Operator):
+        _check_cast(source.dtype, dtype)
+        return source.to(device=device, dtype=dtype)
+    if is_networkx(source):
+        pattern = graph(source, **names, unknown=unknown, duplicates="keep")  # type: ignore[arg-type]
+        theta = _edge_weights(source, weight)[pattern.edge_params >= 0]
+    elif isinstance(source, Tensor):
+        pattern, theta = _from_tensor(source)
+    else:
+        pattern, theta = _from_array(source)
+    _check_cast(theta.dtype, dtype)
+    if dtype is None and not (theta.is_floating_point() or theta.is_complex()):
+        dtype = torch.get_default_dtype()
+    elif dtype is None and isinstance(source, list):
+        dtype = torch.promote_types(
+            torch.get_default_dtype(), torch.cfloat if theta.is_complex() else torch.half
+        )
+    result = Operator(pattern, theta.to(device=device, dtype=dtype))
+    if isinstance(source, Tensor) and theta.requires_grad:  # a trained source must not leave θ behind quietly
+        result._sources = Sources([source])
+    return result
+
+
+def _check_cast(own: torch.dtype, dtype: torch.dtype | None) -> None:
+    if own.is_complex and dtype is not None and not dtype.is_complex:
+        raise TypeError(
+            f"source is complex, and dtype={dtype} would drop a part of it. Pass a complex dtype."
+        )
+
+
+def _edge_weights(source: Any, weight: Hashable | None) -> Tensor:
+    values, found = [], False
+    for u, v, attributes in source.edges(data=True):
+        found = found or weight in attributes
+        value = attributes.get(weight, 1)
+        if not isinstance(value, Complex | np.bool_):
+            raise TypeError(
+                f"Edge weights must be numbers, but the edge {(u, v)} has {weight}={value!r}. Convert it, "
+                "name another attribute with weight=, or pass weight=None."
+            )
+        values.append(value)
+    if values and not found and weight not in ("weight", None):
+        raise ValueError(
+            f"weight is {weight!r}, but no edge has that attribute; the last has {list(attributes)}. Name one "
+            "of those, or pass weight=None."
+        )
+    real = all(isinstance(value, Real | np.bool_) for value in values)
+    return torch.from_numpy(np.array(values, dtype=np.float64 if real else np.complex128))
+
+
+def _from_array(source: Any) -> Matrix:
+    if isinstance(source, tuple) or (isinstance(source, list) and any(isinstance(r, tuple) for r in source)):
+        raise TypeError(
+            "source holds tuples, which could be edges or a matrix's rows. Pass a tensor for a matrix, or use "
+            "sm.Operator(sm.graph(edges), weights) for edges."
+        )
+    if not (is_scipy(source) or isinstance(source, list) or hasattr(source, "__array__")):
+        advice = "Pass one of those."
+        if isinstance(source, str | PathLike):
+            advice = "For a file use sm.read."
+        elif isinstance(source, Pattern):
+            advice = "Give it values with sm.Operator(pattern, theta)."
+        raise TypeError(
+            f"source must be a matrix or a networkx graph, but is a {type(source).__name__}. {advice}"
+        )
+    shape, rows, cols, values = entries_of(source, "source")
+    pattern = from_entries(shape, rows, cols, False)
+    if hasattr(source, "index") and hasattr(source, "columns"):  # a pandas table
+        pattern = pattern.with_labels(list(source.index), list(source.columns))
+    kind, size = values.dtype.kind, values.dtype.itemsize
+    native = f"c{min(size, 16)}" if kind == "c" else f"f{min(size, 8) if kind == 'f' else 8}"
+    return pattern, torch.from_numpy(values.astype(native))
+
+
+def _from_tensor(source: Tensor) -> Matrix:
+    if source.dim() < 2:
+        raise ValueError(
+            f"source must be a matrix or a batch of them, but has shape {tuple(source.shape)}. Reshape it."
+        )
+    if source.is_meta:
+        raise ValueError("source is on the meta device and has no values. Create it with device='cpu'.")
+    batch, shape = source.shape[:-2], (source.shape[-2], source.shape[-1])
+    if source.layout == torch.strided:
+        present = source != 0
+        places = (present.flatten(0, -3).any(0) if batch else present).nonzero(as_tuple=True)
+        rows, cols = (np.array(as_array(place, "source")) for place in places)
+        return from_entries(shape, rows, cols, False), source[(..., *places)]
+
+    if source.dense_dim():
+        raise ValueError(
+            f"source must be sparse in every axis, but {source.dense_dim()} of them are dense. Use "
+            "source.to_dense(), or to_sparse() without sparse_dim."
+        )
+    coo = source.to_sparse_coo()
+    stored: Array = as_array(coo.detach()._indices(), "source")
+    for axis, size in enumerate(source.shape):
+        check_range(stored[axis], f"The indices of source on axis {axis}", size)
+    coo = coo.coalesce()
+    rows, cols = as_array(coo.indices()[-2:], "source")
+    entry, first = number_groups(rows, cols)
+    values = coo.values()
+    places = (*coo.indices()[:-2], to_tensor(entry, source.device))
+    theta = values.new_zeros((*batch, len(first))).index_put(places, values)
+    return from_entries(shape, rows[first], cols[first], False), theta
