@@ -1,0 +1,104 @@
+"""Sparse triangular factors: substitution with them, and selected entries of their inverse."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array, csc_array
+from torch import Tensor
+
+from .._arrays import Array, offsets_of
+from ..kernels.layouts import index_type
+from ..kernels.memory import empty
+from ..kernels.numba_backend.launch import address
+from ._kernels import fill_in, invert_selected, substitute
+
+
+class Triangle(NamedTuple):
+    """A unit triangle by columns. Where its diagonal is stored, it is stored as zeros."""
+
+    starts: Array
+    rows: Array
+    values: Array
+
+    @staticmethod
+    def of(matrix: Any) -> Triangle:
+        """Takes over the values of a CSC matrix."""
+        kind = index_type(matrix.shape[0])
+        rows = np.ascontiguousarray(matrix.indices, kind)
+        values = np.ascontiguousarray(matrix.data, np.float64)
+        values[rows == np.repeat(np.arange(matrix.shape[0], dtype=kind), np.diff(matrix.indptr))] = 0
+        return Triangle(matrix.indptr.astype(np.int64), rows, values)
+
+    @staticmethod
+    def identity(n: int) -> Triangle:
+        return Triangle.of(csc_array((n, n)))
+
+
+class Factors:
+    """`A[rows][:, cols] = lower · diag(pivots) · upper`. An `upper` of `None` is the transpose of `lower`."""
+
+    def __init__(
+        self, lower: Triangle, pivots: Array, upper: Triangle | None, rows: Array, cols: Array
+    ) -> None:
+        self.lower, self.pivots, self.upper = lower, pivots, upper
+        with np.errstate(over="ignore"):
+            self.reciprocals = 1 / pivots
+        self.rows, self.cols = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(cols, np.int64)
+        self.wide = lower.rows.itemsize == 8
+
+    def solve(self, b: Tensor, transpose: bool) -> Tensor:
+        """b is `(..., k)`, with all of A's rows on its leading axes. Those not in the factors get zeros."""
+        data = b.to("cpu", torch.float64).contiguous()
+        n, count = len(self.pivots), b.shape[-1]
+        out = empty(b.shape, data) if n * count == b.numel() else torch.zeros_like(data)
+        if self.upper is None:
+            ends, down, up = (self.rows, self.cols), (self.lower, False), (self.lower, True)
+        elif transpose:
+            ends, down, up = (self.cols, self.rows), (self.upper, True), (self.lower, True)
+        else:
+            ends, down, up = (self.rows, self.cols), (self.lower, False), (self.upper, False)
+        share = -(-count // torch.get_num_threads())
+        width = 1 if count == 1 else 4 if share <= 4 else 8 if share <= 8 else 16
+        tiles = -(-count // width)
+        work = empty((tiles, n, width), data)
+        substitute(torch.float64, width, wide=self.wide)(
+            tiles,
+            (len(down[0].rows) + len(up[0].rows)) * count,
+            n,
+            count,
+            data.data_ptr(),
+            out.data_ptr(),
+            work.data_ptr(),
+            *map(address, (self.reciprocals, *ends)),
+            *map(address, down[0]),
+            down[1],
+            *map(address, up[0]),
+            up[1],
+        )
+        return out.to(b.device, b.dtype)
+
+    def inverse_at(self, rows: Array, cols: Array) -> Array:
+        """For symmetric factors: A⁻¹ at all of A's stored entries, numbered as in the factors."""
+        n = len(self.pivots)
+        if not n:
+            return np.zeros(0)
+        high, low = np.maximum(rows, cols), np.minimum(rows, cols)
+        # SciPy leaves zeros out of a factor, and the recurrence needs every entry that could be non-zero.
+        graph = coo_array((np.ones(len(high), dtype=bool), (high, low)), shape=(n, n)).tocsr()
+        tree = graph.indptr.astype(np.int64), graph.indices.astype(np.int64), *np.empty((2, n), np.int64)
+        cursor = np.zeros(n, np.int64)
+        fill_in(torch.float64)(1, 0, n, *map(address, (*tree, cursor)), 0, False)
+        starts = offsets_of(cursor)
+        cursor, filled = starts.copy(), np.empty(starts[-1], np.int64)
+        fill_in(torch.float64)(1, 0, n, *map(address, (*tree, cursor, filled)), True)
+
+        (spread, column, diagonal), below = np.zeros((3, n)), np.zeros(len(filled))
+        arrays = (*self.lower, self.reciprocals, starts, filled, spread, column, below, diagonal)
+        invert_selected(torch.float64, wide=self.wide)(1, 0, n, *map(address, arrays))
+        result, off = diagonal[low], high != low
+        if off.any():
+            result[off] = csc_array((below, filled, starts), shape=(n, n))[high[off], low[off]]
+        return result
