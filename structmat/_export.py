@@ -21,7 +21,7 @@ from .pattern import Pattern
 class _Entries(NamedTuple):
     """The distinct entries in some order, on a device."""
 
-    index: Tensor  # (2, nnz): rows and columns
+    places: Tensor  # (2, nnz): rows and columns
     of_term: Tensor  # the entry that each term adds to
 
 
@@ -76,36 +76,57 @@ def to_sparse(pattern: Pattern, theta: Tensor, layout: torch.layout) -> Tensor:
             "W.to_sparse().to_sparse_bsr(blocksize), and for a dense tensor W.to_dense()."
         )
     index, values = _entries(pattern, theta)
-    batch, nnz = theta.shape[:-1], index.shape[1]
-    matrices = to_tensor(np.indices(batch).reshape(len(batch), math.prod(batch)), theta.device)
-    full_index = torch.cat([matrices.repeat_interleave(nnz, 1), index.repeat(1, math.prod(batch))])
-    coo = torch.sparse_coo_tensor(
-        full_index, values.flatten(), (*batch, *pattern.shape), is_coalesced=True, check_invariants=False
+    return _Sparse.apply(values, index, pattern.shape, layout)
+
+
+def _batched(index: Tensor, batch: torch.Size) -> Tensor:
+    """The COO indices of a batch of matrices with the same entries."""
+    count = math.prod(batch)
+    matrices = to_tensor(np.indices(batch).reshape(len(batch), count), index.device)
+    return torch.cat([matrices.repeat_interleave(index.shape[1], 1), index.repeat(1, count)])
+
+
+def _coo(values: Tensor, index: Tensor, shape: tuple[int, int]) -> Tensor:
+    batch = values.shape[:-1]
+    return torch.sparse_coo_tensor(
+        _batched(index, batch), values.flatten(), (*batch, *shape), is_coalesced=True, check_invariants=False
     )
-    return coo if layout == torch.sparse_coo else _Compress.apply(coo, index, layout)
 
 
-class _Compress(torch.autograd.Function):
-    """COO to CSR or CSC. Torch's conversion takes no batch, and its constructor has a dense backward."""
+class _Sparse(torch.autograd.Function):
+    """Row-major entries as a sparse tensor.
+
+    Torch's own constructors have a dense backward (CSR and CSC), or one whose derivative is zero (COO).
+    """
 
     @staticmethod
-    def forward(ctx: Any, coo: Tensor, index: Tensor, layout: torch.layout) -> Tensor:
-        batch, axis = coo.shape[:-2], int(layout == torch.sparse_csc)
+    def forward(values: Tensor, index: Tensor, shape: tuple[int, int], layout: torch.layout) -> Tensor:
+        if layout == torch.sparse_coo:
+            return _coo(values.clone(), index, shape)
+        batch, axis = values.shape[:-1], int(layout == torch.sparse_csc)
         major, order = index[axis].sort(stable=True)
-        starts = torch.searchsorted(major, torch.arange(coo.shape[axis - 2] + 1, device=coo.device))
+        starts = torch.searchsorted(major, torch.arange(shape[axis] + 1, device=values.device))
         return torch.sparse_compressed_tensor(
             starts.repeat(*batch, 1),
             index[1 - axis, order].repeat(*batch, 1),
-            coo.values().reshape(*batch, len(order))[..., order],
-            coo.shape,
+            values[..., order],
+            (*batch, *shape),
             layout=layout,
-            device=coo.device,
+            device=values.device,
             check_invariants=False,
         )
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.to_sparse_coo(), None, None
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.index, ctx.shape = inputs[1:3]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        index, size = ctx.index, (*grad.shape[:-2], ctx.index.shape[1])
+        if grad.layout == torch.strided:
+            return grad[..., index[0], index[1]], None, None, None
+        wanted = _coo(torch.ones(size, dtype=grad.dtype, device=grad.device), index, ctx.shape)
+        return grad.to_sparse_coo().coalesce().sparse_mask(wanted).values().reshape(size), None, None, None
 
 
 def to_scipy(pattern: Pattern, theta: Tensor) -> Any:

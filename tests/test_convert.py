@@ -8,7 +8,6 @@ import torch
 from helpers import PATTERNS, check_step, close, dense, leaf, path, pattern_named
 
 import structmat as sm
-from structmat.io.convert import as_operator
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CS. tensor support is in beta")
 
@@ -50,13 +49,28 @@ def test_to_sparse_is_valid_and_differentiable(layout, batch, device):
     check_step(lambda theta: sm.Operator(pattern, theta).to_sparse(layout).values().flatten(), theirs, theta)
 
 
+@pytest.mark.parametrize("use", [torch.Tensor.values, torch.Tensor.to_dense, lambda S: (S @ S).to_dense()])
+def test_coo_has_second_derivatives(use):
+    def function(theta):
+        return use(sm.Operator(path(), theta).to_sparse()) ** 3
+
+    assert torch.autograd.gradcheck(function, leaf(2)) and torch.autograd.gradgradcheck(function, leaf(2))
+
+
+def test_conversions_work_under_torch_func():
+    def total(matrix):
+        return sm.as_operator(matrix).to_edge_index()[1].square().sum()
+
+    assert torch.func.grad(total)(torch.tensor([[1.0, 0], [3, 4]])).tolist() == [[2, 0], [6, 8]]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_huge_matrix_goes_out_and_back_with_a_sparse_gradient(layout, device):
     n = 10**6
     theta = torch.tensor([2.0, 3.0], device=device, requires_grad=True)
     sparse = sm.Operator(sm.Pattern(n, [n - 1, 0, 5], [0, n - 1, 7], [0, 0, 1]), theta).to_sparse(layout)
     assert torch.autograd.grad(sparse.values().square().sum(), theta, retain_graph=True)[0].tolist() == [8, 6]
-    back = as_operator(sparse)
+    back = sm.as_operator(sparse)
     assert back.theta.tolist() == [2, 3, 2]
     assert torch.autograd.grad(back.theta.square().sum(), theta)[0].tolist() == [8, 6]
 
@@ -65,13 +79,13 @@ def test_a_huge_matrix_goes_out_and_back_with_a_sparse_gradient(layout, device):
 @pytest.mark.parametrize("layout", [torch.strided, *LAYOUTS])
 def test_tensors_keep_their_dtype_and_device(dtype, layout, device):
     matrix = torch.randn(4, 5, dtype=dtype, device=device).triu()
-    W = as_operator(matrix if layout == torch.strided else matrix.to_sparse(layout=layout))
+    W = sm.as_operator(matrix if layout == torch.strided else matrix.to_sparse(layout=layout))
     assert (W.dtype, W.device) == (dtype, device)
     assert torch.equal(W.theta, matrix[matrix != 0])
     for again in LAYOUTS:
-        assert torch.equal(as_operator(W.to_sparse(again)).theta, W.theta)
+        assert torch.equal(sm.as_operator(W.to_sparse(again)).theta, W.theta)
     wide = W.theta.to("cpu", torch.promote_types(dtype, torch.float32))
-    back = as_operator(W.to_scipy())
+    back = sm.as_operator(W.to_scipy())
     assert back.dtype == wide.dtype and torch.equal(back.theta, wide)
     assert W.to_edge_index()[1].dtype == dtype
 
@@ -88,7 +102,7 @@ def test_as_operator_is_differentiable(sparse, batch, device):
     mask = torch.rand(*batch, 4, 5, device=device) < 0.2
 
     def ours(matrix):
-        return as_operator((matrix * mask).to_sparse() if sparse else matrix * mask).to_dense()
+        return sm.as_operator((matrix * mask).to_sparse() if sparse else matrix * mask).to_dense()
 
     check_step(ours, lambda matrix: matrix * mask, leaf(*batch, 4, 5, device=device))
 
@@ -96,7 +110,7 @@ def test_as_operator_is_differentiable(sparse, batch, device):
 def test_values_are_copied_and_a_trained_source_is_watched():
     array, matrix, trained = np.eye(2), sp.csr_array(np.eye(2)), torch.eye(2, requires_grad=True)
     tensors = [torch.eye(2), torch.eye(2).to_sparse()]
-    operators = [as_operator(source) for source in (array, matrix, *tensors)]
+    operators = [sm.as_operator(source) for source in (array, matrix, *tensors)]
     array[:], matrix.data[:], matrix.indices[:] = 5, 5, 0
     tensors[0].mul_(5), tensors[1].values().mul_(5), tensors[1].indices().zero_()
     for W in operators:
@@ -105,7 +119,7 @@ def test_values_are_copied_and_a_trained_source_is_watched():
         W.to_sparse().indices().zero_(), W.to_edge_index()[0].zero_(), W.to_edge_index()[1].zero_()
         assert W.to_sparse().to_dense().tolist() == [[1, 0], [0, 1]]
         assert W.to_edge_index()[0].tolist() == [[0, 1], [0, 1]]
-    W = as_operator(trained)
+    W = sm.as_operator(trained)
     trained.detach().mul_(2)
     with pytest.raises(RuntimeError, match="stale"):
         W.to_dense()
@@ -116,16 +130,16 @@ def test_stored_zeros_are_entries_and_repeats_add():
     matrix = sp.coo_array((values, (rows, cols)), shape=(2, 3))
     tensor = torch.sparse_coo_tensor([rows, cols], values, (2, 3), check_invariants=True)
     for source in (matrix, matrix.tocsr(), sp.csc_matrix(matrix), tensor, tensor.to_sparse_csr()):
-        W = as_operator(source)
+        W = sm.as_operator(source)
         assert W.theta.tolist() == W.to_scipy().data.tolist() == W.to_sparse().values().tolist() == [4, 0, 5]
         assert W.pattern.index_map().tolist() == [[0, 1, -1], [2, -1, -1]]
         assert W.to_networkx().number_of_edges() == 3
-    assert as_operator(matrix.toarray()).theta.tolist() == [4, 5]
+    assert sm.as_operator(matrix.toarray()).theta.tolist() == [4, 5]
 
 
 def test_special_values_survive():
     theta = torch.tensor([-0.0, float("inf"), float("nan")])
-    back = as_operator(sm.Operator(sm.triangular(2), theta).to_scipy())
+    back = sm.as_operator(sm.Operator(sm.triangular(2), theta).to_scipy())
     assert torch.equal(back.theta.view(torch.int32), theta.view(torch.int32))
 
 
@@ -143,24 +157,24 @@ def test_special_values_survive():
     ],
 )
 def test_default_dtypes(source, dtype):
-    W = as_operator(source)
+    W = sm.as_operator(source)
     assert W.dtype == dtype and W.to_dense().tolist() == [[0, 1], [1, 0]]
-    assert as_operator(source, dtype=torch.complex128).dtype == torch.complex128
-    assert as_operator(W) is W
+    assert sm.as_operator(source, dtype=torch.complex128).dtype == torch.complex128
+    assert sm.as_operator(W) is W
 
 
 def test_a_labelled_table_keeps_its_labels():
     class Table(np.ndarray):
         index, columns = ("a",), ("x", "y")
 
-    pattern = as_operator(np.ones((1, 2)).view(Table)).pattern
+    pattern = sm.as_operator(np.ones((1, 2)).view(Table)).pattern
     assert (pattern.row_labels, pattern.col_labels) == (("a",), ("x", "y"))
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 3), (3, 0), (2, 2)])
 def test_empty_matrices(shape):
     for source in (torch.zeros(shape), torch.zeros(shape).to_sparse(), np.zeros(shape), sp.csr_array(shape)):
-        W = as_operator(source)
+        W = sm.as_operator(source)
         assert W.shape == W.to_scipy().shape == W.to_sparse().shape == shape
         assert W.to_edge_index()[0].shape == (2, 0) and W.to_networkx().number_of_edges() == 0
 
@@ -169,7 +183,7 @@ def test_an_edge_carries_the_signal_from_source_to_target():
     G = nx.DiGraph()
     G.add_nodes_from(range(3))
     G.add_weighted_edges_from([(2, 0, 5), (0, 1, 7)])
-    W = as_operator(G)
+    W = sm.as_operator(G)
     assert W.to_dense().tolist() == [[0, 0, 5], [7, 0, 0], [0, 0, 0]]
     assert W.theta.tolist() == [7, 5]
 
@@ -189,7 +203,7 @@ def test_networkx_round_trip(kind):
     G = kind()
     G.add_nodes_from(["z", (1, 2), 7, "alone", "$a$"])
     G.add_weighted_edges_from([(7, "z", 0.1), ("z", 7, 0.1), ("$a$", "$a$", -2.5), ((1, 2), "$a$", 0.0)])
-    W = as_operator(G)
+    W = sm.as_operator(G)
     assert W.pattern.row_labels == tuple(G) and W.pattern.n_params == G.number_of_edges()
     close(W.to_dense(), nx.to_numpy_array(G).T)
     back = W.to_networkx()
@@ -200,28 +214,28 @@ def test_networkx_round_trip(kind):
 @pytest.mark.parametrize("kind", [nx.MultiGraph, nx.MultiDiGraph])
 def test_parallel_edges_add(kind):
     G = kind([(0, 1, {"weight": 2}), (1, 0, {"weight": 3}), (0, 1, {}), (1, 1, {"weight": 4}), (1, 1, {})])
-    W = as_operator(G)
+    W = sm.as_operator(G)
     assert W.theta.tolist() == [weight for *_, weight in G.edges(data="weight", default=1)]
     close(W.to_dense(), nx.to_numpy_array(G).T)
 
 
 def test_graph_options():
     G = nx.Graph([("a", "b", {"w": 2j, "weight": 9}), ("b", "c", {"w": 3})])
-    assert as_operator(G, weight="w").theta.tolist() == [2j, 3]
-    assert as_operator(G, weight=None).theta.tolist() == [1, 1]
-    W = as_operator(G, weight="w", nodes=["c", "b"], unknown="drop")
+    assert sm.as_operator(G, weight="w").theta.tolist() == [2j, 3]
+    assert sm.as_operator(G, weight=None).theta.tolist() == [1, 1]
+    W = sm.as_operator(G, weight="w", nodes=["c", "b"], unknown="drop")
     assert W.to_dense().tolist() == [[0, 3], [3, 0]] and W.pattern.row_labels == ("c", "b")
 
 
 def test_bipartite_round_trip():
-    W = as_operator(np.array([[1.0, 0, 2], [0, 3, 0]]))
+    W = sm.as_operator(np.array([[1.0, 0, 2], [0, 3, 0]]))
     G = W.to_networkx()
     assert G["source", 2]["target", 0] == {"weight": 2}
     assert [side for _, side in G.nodes(data="bipartite")] == [0, 0, 0, 1, 1]
     for sources, targets in ((["a", "b", "c"], ["x", "y"]), (["a", "b", "c"], ["c", "a"])):
         G = sm.Operator(W.pattern.with_labels(targets, sources), W.theta).to_networkx()
         assert G.is_directed() and G["c"][targets[0]]["weight"] == 2 and set(G) == {*sources, *targets}
-        assert torch.equal(as_operator(G, sources=sources, targets=targets).to_dense(), W.to_dense())
+        assert torch.equal(sm.as_operator(G, sources=sources, targets=targets).to_dense(), W.to_dense())
 
 
 BATCH = sm.Operator(path(), torch.ones(2, 2))
@@ -233,20 +247,22 @@ BATCH = sm.Operator(path(), torch.ones(2, 2))
         (BATCH.to_scipy, ValueError, r"one matrix.*\(2, 2\).*theta\[0\]"),
         (BATCH.to_networkx, ValueError, "one matrix"),
         (lambda: BATCH.to_sparse(torch.sparse_bsr), ValueError, "to_sparse_bsr"),
-        (lambda: as_operator("graph.csv"), TypeError, "sm.read"),
-        (lambda: as_operator(path()), TypeError, r"sm.Operator\(pattern"),
-        (lambda: as_operator([(0, 1, 2.0), (1, 2, 3.0)]), TypeError, "sm.graph"),
-        (lambda: as_operator([["a", "b"]]), TypeError, "numbers"),
-        (lambda: as_operator(torch.ones(3)), ValueError, r"shape \(3,\)"),
-        (lambda: as_operator(torch.ones(2, 2, device="meta")), ValueError, "meta"),
-        (lambda: as_operator(torch.ones(2, 2).to_sparse(1)), ValueError, "sparse in every axis"),
-        (lambda: as_operator(torch.eye(2), dtype=torch.int64), TypeError, "floating-point"),
-        (lambda: as_operator(1j * torch.eye(2), dtype=torch.float32), TypeError, "complex"),
-        (lambda: as_operator(torch.eye(2), nodes="ab"), TypeError, "nodes= is for a networkx graph"),
-        (lambda: as_operator(nx.Graph([(0, 1, {"weight": "2"})])), TypeError, r"\(0, 1\) has weight='2'"),
-        (lambda: as_operator(nx.Graph([(0, 1, {"w": 2})]), weight="W"), ValueError, r"no edge.*\['w'\]"),
+        (lambda: sm.as_operator("graph.csv"), TypeError, "sm.read"),
+        (lambda: sm.as_operator(path()), TypeError, r"sm.Operator\(pattern"),
+        (lambda: sm.as_operator([(0, 1, 2.0), (1, 2, 3.0)]), TypeError, "sm.graph"),
+        (lambda: sm.as_operator([["a", "b"]]), TypeError, "numbers"),
+        (lambda: sm.as_operator(torch.ones(3)), ValueError, r"shape \(3,\)"),
+        (lambda: sm.as_operator(torch.ones(2, 2, device="meta")), ValueError, "meta"),
+        (lambda: sm.as_operator(torch.ones(2, 2).to_sparse(1)), ValueError, "sparse in every axis"),
+        (lambda: sm.as_operator(torch.eye(2), dtype=torch.int64), TypeError, "floating-point"),
+        (lambda: sm.as_operator(1j * torch.eye(2), dtype=torch.float32), TypeError, "complex"),
+        (lambda: sm.as_operator(torch.eye(2), nodes="ab"), TypeError, "nodes= is for a networkx graph"),
+        (lambda: sm.as_operator(nx.Graph([(0, 1, {"weight": "2"})])), TypeError, r"\(0, 1\) has weight='2'"),
+        (lambda: sm.as_operator(nx.Graph([(0, 1, {"w": 2})]), weight="W"), ValueError, r"no edge.*\['w'\]"),
         (
-            lambda: as_operator(torch.sparse_coo_tensor([[0], [2]], [1.0], (2, 2), check_invariants=False)),
+            lambda: sm.as_operator(
+                torch.sparse_coo_tensor([[0], [2]], [1.0], (2, 2), check_invariants=False)
+            ),
             ValueError,
             "out of range",
         ),

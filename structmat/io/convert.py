@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, number_groups
-from .._caching import to_tensor
+from .._caching import plain_tensors, to_tensor
 from .._checks import as_array, check_range
 from .._freshness import Sources
 from .._matrices import entries_of, is_networkx, is_scipy
@@ -155,8 +155,9 @@ def _from_tensor(source: Tensor) -> Matrix:
     if source.layout == torch.strided:
         present = source != 0
         places = (present.flatten(0, -3).any(0) if batch else present).nonzero(as_tuple=True)
-        rows, cols = (np.array(as_array(place, "source")) for place in places)
-        return from_entries(shape, rows, cols, False), source[(..., *places)]
+        with plain_tensors():  # also inside torch.func.grad
+            rows, cols = (np.array(as_array(place, "source")) for place in places)
+        return from_entries(shape, rows, cols, False), source[..., places[0], places[1]]
 
     if source.dense_dim():
         raise ValueError(
