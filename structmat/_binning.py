@@ -60,11 +60,13 @@ def density(structure: Structure, bins: Bins) -> Array:
     return np.minimum(found.reshape(bins.counts) / np.outer(heights, widths), 1)
 
 
-def shade(shares: Array, bins: Bins) -> Array:
-    """Shares on a log scale, from 0 for one entry a bin to 1 for a full bin."""
-    if bins.area == 1:
-        return shares
-    return 1 + np.log(np.maximum(shares, 1 / bins.area)) / np.log(bins.area)
+def scale_limits(shares: Array) -> tuple[float, float]:
+    """The ends of a log scale on which a thin line is dark and an even sprinkling is pale."""
+    present = shares[shares > 0]
+    if not len(present):
+        return 0.1, 1.0
+    top = min(1.0, max(float(present.max()), 10 * float(shares.mean())))
+    return min(float(present.min()), top / 10), top
 
 
 def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array, Array | None]]:
@@ -109,7 +111,8 @@ def _pieces(runs: Runs, bins: Bins) -> Array:
 def _representatives(runs: Runs, bins: Bins) -> Runs:
     """One run for all that go the same way between the same quarters of bins, weighted by their terms."""
     quarter = np.maximum(np.array(bins.size) // 4, 1)[:, None]
-    keys = (*runs.step[:PARAM], *runs.start[:PARAM] // quarter, *runs.last[:PARAM] // quarter)
+    below = runs.start[ROW] > runs.start[COL]  # diagonals on both sides of the main one share its corners
+    keys = (*runs.step[:PARAM], *runs.start[:PARAM] // quarter, *runs.last[:PARAM] // quarter, below * 1)
     order = sort_order(*keys)
     first = np.flatnonzero(group_starts(*(key[order] for key in keys)))
     middle = runs.take(order[first + np.diff(first, append=len(order)) // 2])

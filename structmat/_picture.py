@@ -8,14 +8,14 @@ import zlib
 import numpy as np
 
 from ._arrays import Array
-from ._binning import Bins, density, is_strip, shade
+from ._binning import Bins, density, is_strip, scale_limits
 from ._structure import Structure
 
 _TEXT_BINS, _IMAGE_BINS, _IMAGE_PIXELS = 20, 128, 256
 _SHADES = np.array(["  ", "░░", "▒▒", "▓▓", "██"])
 _PAPER, _FRAME, _RULE = (255, 255, 255), (150, 150, 150), (228, 228, 228)
-#: The colours of a bin with one entry and of a full one, here and in `plot.spy`.
-LIGHTEST, DARKEST = (190, 215, 238), (8, 48, 107)
+#: The two ends of the density scale, here and in `plot.spy`.
+LIGHTEST, DARKEST = (198, 219, 239), (8, 48, 107)
 
 
 def text(structure: Structure) -> str:
@@ -39,7 +39,9 @@ def png(structure: Structure) -> bytes | None:
         return None
     bins = Bins.fitting(structure.shape, _IMAGE_BINS)
     shares = density(structure, bins)
-    ink = LIGHTEST + shade(shares, bins)[..., None] * np.subtract(DARKEST, LIGHTEST)
+    low, top = scale_limits(shares)
+    shades = np.log(np.maximum(shares, low) / low) / np.log(top / low)
+    ink = LIGHTEST + shades[..., None] * np.subtract(DARKEST, LIGHTEST)
     image = np.where(shares[..., None] > 0, ink.round(), _PAPER)
     zoom = [min(24, _IMAGE_PIXELS // max(bins.counts))] * 2
     if is_strip(structure.shape):

@@ -82,14 +82,16 @@ def real_values(values: Array) -> tuple[Array, str]:
 
 def value_scale(values: Array) -> ScalarMappable:
     """Diverging about zero if any value is negative, and otherwise sequential from zero."""
+    from matplotlib import colormaps
     from matplotlib.cm import ScalarMappable
-    from matplotlib.colors import Normalize
+    from matplotlib.colors import ListedColormap, Normalize
 
     finite = values[np.isfinite(values)]
     top = float(np.abs(finite).max(initial=0)) or 1.0
     if (finite < 0).any():  # its middle is grey, so a zero differs from no entry
         return ScalarMappable(Normalize(-top, top), "coolwarm")
-    return ScalarMappable(Normalize(0, top), "viridis")
+    # Large values are dark, and the palest yellow is left out, since it is lost on white paper.
+    return ScalarMappable(Normalize(0, top), ListedColormap(colormaps["viridis"](np.arange(240)[::-1])))
 
 
 def param_colors(params: Array) -> Array:
@@ -97,7 +99,7 @@ def param_colors(params: Array) -> Array:
     from matplotlib.colors import hsv_to_rgb, to_rgba
 
     hue = (0.58 + params * (3 - 5**0.5) / 2) % 1
-    saturation, brightness = np.array([[0.62, 0.4, 0.75], [0.92, 0.97, 0.78]])[:, params // 5 % 3]
+    saturation, brightness = np.array([[0.58, 0.3, 0.45], [0.95, 1.0, 0.75]])[:, params // 5 % 3]
     colors = np.ones((*params.shape, 4))
     colors[..., :3] = hsv_to_rgb(np.stack([hue, saturation, brightness], -1))
     for code, (grey, _) in GREYS.items():
@@ -114,10 +116,12 @@ def entry_params(starts: Array, params: Array) -> Array:
     return np.where((highest == CONSTANT) | (lowest == highest), highest, SEVERAL)
 
 
-def add_colorbar(ax: Axes, scale: ScalarMappable, label: str, **options: Any) -> Any:
-    bar = ax.figure.colorbar(scale, ax=ax, label=label, fraction=0.046, pad=0.04, **options)
-    bar.outline.set_visible(False)  # type: ignore[operator]
-    return bar
+def add_colorbar(ax: Axes, scale: ScalarMappable, label: str, **options: Any) -> None:
+    bar: Any = ax.figure.colorbar(scale, ax=ax, label=label, fraction=0.046, pad=0.04, **options)
+    bar.ax.tick_params(labelsize=8, length=2)
+    bar.ax.yaxis.label.set_size(9)
+    bar.outline.set_visible(False)
+    bar.minorticks_off()
 
 
 def add_legend(ax: Axes, items: list[tuple[str, str]]) -> None:

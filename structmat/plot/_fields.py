@@ -60,7 +60,7 @@ def fields(grid: Pattern, theta: Tensor, *, at: int | Sequence[int] | None = Non
         )
     index = _slice(at, geometry.shape[:-2])
     wide = theta.detach().to("cpu", torch.promote_types(theta.dtype, torch.float32))
-    images, label = common.real_values(grid.to_fields(wide).numpy(force=True)[(slice(None), *index)])
+    images, label = common.real_values(np.stack([f[index].numpy(force=True) for f in grid.to_fields(wide)]))
     present = np.stack([geometry.has_neighbour(k)[index] for k in range(count)])
     scale = common.value_scale(images[present])
 

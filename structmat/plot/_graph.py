@@ -63,7 +63,7 @@ def graph(obj: Pattern | Operator | Linear, *, pos: Any = None, ax: Axes | None 
         xy = _pixel_positions(pixels, grid)
         # A straight edge that skips a pixel would hide under the edges along its way.
         steps = np.gcd.reduce(pixels[u] - pixels[v], axis=1)
-        bend = np.where(steps > 1, np.clip(0.7 / np.maximum(steps, 1), 0.01, 0.25), bend)
+        bend = np.where(steps > 1, np.clip(0.7 / np.maximum(steps, 1), 0.01, 0.35), bend)
     elif pos is not None:
         xy = _given_positions(pos, names)
     else:
@@ -82,7 +82,7 @@ def graph(obj: Pattern | Operator | Linear, *, pos: Any = None, ax: Axes | None 
     if two_sided:  # an unlabelled side shows its plain numbers
         names = (*(pattern.col_labels or range(len(sources))), *(pattern.row_labels or range(len(targets))))
     _draw_nodes(ax, xy, names, points, sides if two_sided and pos is None else None)
-    ax.update_datalim(np.concatenate([xy - 0.45 * gap, xy + 0.45 * gap]))
+    ax.update_datalim(np.concatenate([xy - 0.5 * gap, xy + 0.5 * gap]))
     ax.margins(0.02)
     ax.autoscale_view()
     ax.set_aspect("equal")
@@ -102,7 +102,7 @@ def _entries(pattern: Pattern, theta: Tensor | None) -> tuple[Array, Array, Arra
 def _pixel_positions(pixels: Array, grid: Geometry) -> Array:
     """x is the last axis and y the one before. Earlier axes set slices side by side, each a little lower."""
     axes = np.zeros((len(grid.shape), 2))
-    axes[-1], width = (1, 0), grid.shape[-1]
+    axes[-1], width = (1, 0), float(grid.shape[-1])
     if len(axes) > 1:
         axes[-2] = (0, 1)
     for axis in reversed(range(len(axes) - 2)):
@@ -147,7 +147,18 @@ def _layout(count: int, u: Array, v: Array) -> Array:
         places = networkx.kamada_kawai_layout(skeleton)
     else:
         places = networkx.spring_layout(skeleton, k=2 / max(count, 1) ** 0.5, seed=0)
-    return np.array([places[node] for node in range(count)]).reshape(count, 2)
+    xy = np.array([places[node] for node in range(count)]).reshape(count, 2)
+    return _parted(xy) if 1 < count <= _MOST_NAMED else xy
+
+
+def _parted(xy: Array) -> Array:
+    """Push apart nodes whose circles would overlap, as those with the same neighbours do."""
+    least = 0.45 * np.ptp(xy, axis=0).max() / len(xy) ** 0.5
+    for _ in range(30):
+        apart = xy[:, None] - xy
+        distance = np.linalg.norm(apart, axis=-1, keepdims=True)
+        xy = xy + 0.3 * (apart / np.maximum(distance, 1e-9) * np.maximum(least - distance, 0)).sum(1)
+    return xy
 
 
 def _edge_colors(ax: Axes, data: Array, weighted: bool) -> Array:
@@ -159,7 +170,8 @@ def _edge_colors(ax: Axes, data: Array, weighted: bool) -> Array:
         if len(np.unique(params)) == len(params):
             return np.tile(to_rgba("0.45"), (len(data), 1))
         common.add_legend(ax, [key for code, key in common.GREYS.items() if code in data])
-        return common.param_colors(data)
+        # Deeper than in spy, since a pale line is hard to see.
+        return common.param_colors(data) ** np.where(data >= 0, 1.8, 1)[:, None]
     values, label = common.real_values(data)
     scale = common.value_scale(values)
     common.add_colorbar(ax, scale, "weight" if label == "value" else label)
@@ -180,7 +192,7 @@ def _draw_edges(
     t = np.linspace(0, 1, 21 if bend.any() or loops.any() else 2)[:, None]
     curves = start[:, None] + t * along[:, None] + 2 * t * (1 - t) * across[:, None]
     angle = 2 * np.pi * t + 1.25 * np.pi
-    curves[loops] += 0.17 * gap * (np.hstack([np.cos(angle), np.sin(angle)]) + 0.5**0.5)
+    curves[loops] += 0.2 * gap * (np.hstack([np.cos(angle), np.sin(angle)]) + 0.5**0.5)
     width = float(np.clip(points / 14, 0.3, 2.2))
     ax.add_collection(LineCollection(list(curves), colors=colors, linewidths=width, zorder=1))
     if directed and not loops.all():
@@ -213,9 +225,11 @@ def _draw_nodes(ax: Axes, xy: Array, names: Labels, points: float, sides: Array 
     size = min(9, 1.3 * diameter / max([2, *map(len, texts)]))
     inside = bool(texts) and size >= 5.5
     if inside:
-        ax.scatter(*xy.T, s=diameter**2, facecolors="white", edgecolors="0.3", linewidths=0.8, zorder=3)
+        ax.scatter(
+            xy[:, 0], xy[:, 1], s=diameter**2, facecolors="white", edgecolors="0.3", linewidths=0.8, zorder=3
+        )
     else:
-        ax.scatter(*xy.T, s=min(0.25 * points, 7) ** 2, color="0.25", linewidths=0, zorder=3)
+        ax.scatter(xy[:, 0], xy[:, 1], s=min(0.25 * points, 7) ** 2, color="0.25", linewidths=0, zorder=3)
     for number, text in enumerate(texts if inside or points >= (16 if sides is None else 6) else []):
         style: dict[str, Any] = {"xytext": (0, 0), "ha": "center", "va": "center_baseline", "size": size}
         if not inside:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, group_starts
-from .._binning import Bins, density, is_strip
+from .._binning import Bins, density, is_strip, scale_limits
 from .._checks import Labels, as_choice
 from .._picture import DARKEST, LIGHTEST
 from .._storage import CONSTANT, Listed
@@ -73,6 +73,9 @@ def _show(ax: Axes, image: Array, bins: Bins, **options: Any) -> AxesImage:
     bottom, right = (count * size - 0.5 for count, size in zip(bins.counts, bins.size, strict=True))
     # Smoothing keeps thin lines from vanishing if the figure is later made smaller.
     smoothing = "nearest" if max(bins.counts) <= 64 else "antialiased"
+    if smoothing != "nearest" and is_strip(bins.shape):  # a few stretched rows must not blur together
+        for axis, count in enumerate(bins.counts):
+            image = image.repeat(max(bins.counts) // count, axis)
     return ax.imshow(
         image,
         extent=(-0.5, right, bottom, -0.5),
@@ -84,18 +87,21 @@ def _show(ax: Axes, image: Array, bins: Bins, **options: Any) -> AxesImage:
 
 
 def _draw_density(ax: Axes, structure: Structure, bins: Bins) -> None:
-    from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize
+    from matplotlib.colors import LinearSegmentedColormap, LogNorm
+    from matplotlib.ticker import LogLocator
 
-    shares = np.ma.masked_equal(density(structure, bins), 0)
+    shares = density(structure, bins)
+    low, top = scale_limits(shares)
     cmap = LinearSegmentedColormap.from_list("density", np.array([LIGHTEST, DARKEST]) / 255)
-    norm = Normalize(0, 1) if bins.area == 1 else LogNorm(1 / bins.area, 1)
-    image = _show(ax, shares, bins, cmap=cmap, norm=norm)
+    image = _show(ax, np.ma.masked_equal(shares, 0), bins, cmap=cmap, norm=LogNorm(low, top))
     if bins.area > 1:
-        label = f"density in bins of {bins.size[0]:,} × {bins.size[1]:,}"
-        bar = common.add_colorbar(ax, image, label, format=lambda share, _: f"{100 * share:.3g}%")
-        bar.minorticks_off()
-        if bins.area < 20:
-            bar.set_ticks([1 / bins.area, 0.5, 1])
+        common.add_colorbar(
+            ax,
+            image,
+            f"density in bins of {bins.size[0]:,} × {bins.size[1]:,}",
+            ticks=LogLocator(subs=(1, 2, 5) if top < 100 * low else (1,), numticks=12),
+            format=lambda share, _: f"{100 * share:.3g}%",
+        )
 
 
 def _blocks(structure: Structure) -> Iterator[tuple[Listed, Array]]:
@@ -209,7 +215,7 @@ def _ticks(axis: Any, count: int, labels: Labels | None, points: float) -> None:
     if not count:
         axis.set_ticks([])
     elif labels is None:
-        most = int(np.clip(points // 30, 1, 8))
+        most = int(np.clip(points // (8 + 6 * min(len(str(count - 1)), 5)), 1, 10))
         axis.set_major_locator(MaxNLocator(most, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         if count > 10**5:
             axis.set_major_formatter(EngFormatter(sep=""))
