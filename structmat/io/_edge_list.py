@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import array
-import itertools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,33 +11,24 @@ from .._arrays import Array
 from .._checks import Labels
 from ..operator import Operator
 from . import _labels, _numbers
-from ._columns import Columns, find_columns
+from ._columns import find_columns
 from ._entries import Listing, graph_operator
 from ._layout import Layout
 from ._request import Request
-from ._sheet import SPACES, Sheet, lines_of
+from ._rows import BLANK, Rows, line_of, read_rows
+from ._sheet import Sheet
 from ._text import quoted
 
-BLANK = -1
 TOTAL = re.compile(r"(?:grand |row |column )?(?:totals?|sum|all|summe|gesamt)\W*", re.IGNORECASE)
-
-
-class _Rows(NamedTuple):
-    """The rows, with each end as a place in `names` or as `BLANK`."""
-
-    names: list[str] | Array  # distinct cells in order of first appearance, or sorted integers
-    sources: Array
-    targets: Array
-    weights: list[str] | Array | None
 
 
 def read(sheet: Sheet, layout: Layout, request: Request) -> Operator:
     columns = find_columns(layout, request)
+    rows = read_rows(sheet, layout, columns, request)
 
     def place(row: int) -> str:
-        return f"line {next(itertools.islice(_records(sheet, layout), int(row), None))[0]}"
+        return f"line {line_of(int(row), rows, sheet, layout)}"
 
-    rows = _numbered_rows(sheet, layout, columns, request) or _named_rows(sheet, layout, columns)
     if not len(rows.sources) and (request.nodes is None and not (request.sources and request.targets)):
         raise ValueError(
             "The file has a header and no edges. Export it again, or pass nodes= for an empty graph."
@@ -49,11 +36,10 @@ def read(sheet: Sheet, layout: Layout, request: Request) -> Operator:
     edges, n_declared = _edge_rows(rows, place, request)
     if layout.header is None and request.header is None and columns.weight is None and not n_declared:
         _check_first_row(rows, layout, request)
-    weights = rows.weights
+    weights = None if rows.weights is None else rows.weights[n_declared : n_declared + len(edges)]
     if isinstance(weights, list):
         advice = ", or weight=False if the column holds no weights"
-        cells = weights[n_declared : n_declared + len(edges)]
-        weights = _numbers.parse(cells, lambda i: place(edges[i]), sheet.sep, request, advice)
+        weights = _numbers.parse(weights, lambda i: place(edges[i]), sheet.sep, request, advice)
 
     bipartite = request.bipartite
     if bipartite is None and (rows.sources[:n_declared] == BLANK).any():
@@ -71,78 +57,7 @@ def read(sheet: Sheet, layout: Layout, request: Request) -> Operator:
     return Operator(W.pattern.with_labels(row_labels, col_labels if bipartite else None), W.theta)
 
 
-def _records(sheet: Sheet, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """The rows below the header, which files that were joined end to end repeat."""
-    width, header = layout.width, layout.header and layout.header.cells
-    for line, cells in sheet.records(layout.start):
-        if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
-            raise sheet.misfit(line, cells, width)
-        if cells != header:
-            yield line, cells
-
-
-def _numbered_rows(sheet: Sheet, layout: Layout, columns: Columns, request: Request) -> _Rows | None:
-    """The fast way, for rows that all have plain integer ends and plain weights."""
-    sep = sheet.sep
-    odd_weights = request.missing or (request.decimal or ("," if sep == ";" else ".")) == ","
-    if not layout.body or sep.isalnum() or sep in ".+-" or (columns.weight is not None and odd_weights):
-        return None
-    between, other = (
-        (r"[ \t]++", r'[^\s"]++')
-        if sep == SPACES
-        else (f" *+{re.escape(sep)} *+", f'[^{re.escape(sep)}"\n]*+')
-    )
-    kinds = {columns.weight: _numbers.PLAIN, columns.source: _labels.INTEGER, columns.target: _labels.INTEGER}
-    row = between.join(kinds.get(column, other) for column in range(layout.width))
-    margin = r"[ \t]*+" if sep == SPACES else " *+"
-    body = "\n" + sheet.text.split("\n", layout.start - 1)[-1]
-    if layout.width > 100 or re.search(rf"\n(?!{margin}{row}{margin}\n|\n|\Z)", body):
-        return None
-    fields = [("source", "i8"), ("target", "i8"), ("weight", "f8")][: 2 if columns.weight is None else 3]
-    table = np.loadtxt(
-        lines_of(body),
-        dtype=fields,
-        delimiter=None if sep == SPACES else sep,
-        usecols=[column for column in columns if column is not None],
-        comments=None,
-        ndmin=1,
-    )
-    weights = None if columns.weight is None else table["weight"]
-    if weights is not None and not np.isfinite(weights).all():
-        return None
-    names, places = _distinct(np.concatenate([table["source"], table["target"]]))
-    return _Rows(names, places[: len(table)], places[len(table) :], weights)
-
-
-def _distinct(ids: Array) -> tuple[Array, Array]:
-    """`np.unique` with the inverse, without a sort where the numbers lie close together."""
-    if ids.min() < 0 or ids.max() > 8 * len(ids):
-        return np.unique(ids, return_inverse=True)
-    present = np.zeros(ids.max() + 1, dtype=bool)
-    present[ids] = True
-    return np.flatnonzero(present), (np.cumsum(present) - 1)[ids]
-
-
-def _named_rows(sheet: Sheet, layout: Layout, columns: Columns) -> _Rows:
-    spellings: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-    source, target, weight = columns
-    ends, weights = array.array("q"), []
-    pending: list[str] = []
-    for _, cells in _records(sheet, layout):
-        pending += cells[source], cells[target]
-        if weight is not None:
-            weights.append(cells[weight])
-        if len(pending) > 4096:  # looking names up in bulk overlaps the cache misses
-            ends.extend(map(spellings.__getitem__, pending))
-            pending.clear()
-    ends.extend(map(spellings.__getitem__, pending))
-    names = {"": BLANK}
-    places = [names.setdefault(_labels.tidy(cell), len(names) - 1) for cell in spellings]
-    pairs = np.array(places, dtype=np.int64)[np.asarray(ends)]
-    return _Rows(list(names)[1:], pairs[0::2], pairs[1::2], None if weight is None else weights)
-
-
-def _edge_rows(rows: _Rows, place: Callable[[int], str], request: Request) -> tuple[Array, int]:
+def _edge_rows(rows: Rows, place: Callable[[int], str], request: Request) -> tuple[Array, int]:
     """The rows that are edges, and the number of rows above them that only declare a node.
 
     Declarations fix the order and keep isolated nodes. They count only if they name every node, so that a
@@ -162,7 +77,8 @@ def _edge_rows(rows: _Rows, place: Callable[[int], str], request: Request) -> tu
         request.warnings.append(f"The totals at {place(count - 1)} were left out.")
         count -= 1
     n_declared = count if partial[:count].all() else int(partial.argmin())
-    weighted = rows.weights is not None and any(cell.strip() for cell in rows.weights[:n_declared])
+    above = [] if rows.weights is None else rows.weights[:n_declared]
+    weighted = any(map(str.strip, above)) if isinstance(above, list) else not np.isnan(above).all()
     used = np.concatenate([rows.sources[n_declared:count], rows.targets[n_declared:count]])
     declared = named[:n_declared]
     if weighted or (declared == BLANK).any() or not np.isin(used[used != BLANK], declared).all():
@@ -176,10 +92,10 @@ def _edge_rows(rows: _Rows, place: Callable[[int], str], request: Request) -> tu
     return np.arange(n_declared, count), n_declared
 
 
-def _check_first_row(rows: _Rows, layout: Layout, request: Request) -> None:
+def _check_first_row(rows: Rows, layout: Layout, request: Request) -> None:
     """Among names, a header looks like an edge whose nodes appear nowhere else."""
     first = layout.body[0]
-    if len(rows.sources) < 2 or not isinstance(rows.names, list) or any(map(_numbers.is_number, first.cells)):
+    if len(rows.sources) < 2 or any(map(_numbers.is_number, first.cells)):
         return
     mentions = np.bincount(np.concatenate([rows.sources, rows.targets]) + 1)[1:]
     alone = (mentions[rows.sources] == 1) & (mentions[rows.targets] == 1)
@@ -193,7 +109,7 @@ def _check_first_row(rows: _Rows, layout: Layout, request: Request) -> None:
 
 
 def _nodes(
-    rows: _Rows,
+    rows: Rows,
     ends: list[Array],
     n_declared: int,
     wanted: Labels | None,
@@ -202,21 +118,16 @@ def _nodes(
     request: Request,
 ) -> tuple[list[Array], Labels]:
     """The edges' ends as node numbers, with -1 for a dropped one, and the labels of those nodes."""
-    labels: list[Hashable]
-    if isinstance(rows.names, list):
-        mentions = np.stack(ends, 1).ravel()
-        mentions = mentions[mentions != BLANK]
-        first = np.full(len(rows.names), len(mentions))
-        np.minimum.at(first, mentions, np.arange(len(mentions)))
-        used = np.argsort(first, kind="stable")[: int((first < len(mentions)).sum())]
-        if not n_declared:
-            used = used[_labels.node_order([rows.names[i] for i in used.tolist()])]
-        labels = _labels.from_cells([rows.names[i] for i in used.tolist()])
-        if not n_declared and wanted is None:
-            _labels.note_odd_labels(labels, request)
-    else:
-        used = np.arange(len(rows.names)) if len(ends) == 2 else _distinct(ends[0])[0]
-        labels = rows.names[used].tolist()
+    mentions = np.stack(ends, 1).ravel()
+    first = np.full(len(rows.names) + 1, len(mentions))  # the last place takes the blanks
+    np.minimum.at(first, mentions, np.arange(len(mentions)))
+    used = np.argsort(first[:-1])[: int((first[:-1] < len(mentions)).sum())]
+    names = np.array(rows.names, dtype=object)
+    if not n_declared:
+        used = used[_labels.node_order(names[used].tolist())]
+    labels = _labels.from_cells(names[used].tolist())
+    if not n_declared and wanted is None:
+        _labels.note_odd_labels(labels, request)
     numbers = np.full(len(rows.names), -1)
     numbers[used] = np.arange(len(used)) if wanted is None else _labels.positions(labels, wanted)
     found = [numbers[end[n_declared:]] for end in ends]

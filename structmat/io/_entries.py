@@ -39,8 +39,6 @@ class Listing(NamedTuple):
         rows, cols = self.rows, self.cols
         if unordered:
             rows, cols = np.minimum(rows, cols), np.maximum(rows, cols)
-        if self.shape[0] * self.shape[1] < 2**63:
-            return number_groups(rows * self.shape[1] + cols)
         return number_groups(rows, cols)
 
 

@@ -14,12 +14,12 @@ from .._arrays import Array
 from .._checks import Labels
 from ._request import Request
 
-INTEGER = "(?:0|-?[1-9][0-9]{0,17})"
-_is_integer = re.compile(INTEGER).fullmatch
+_INTEGER = "(?:0|-?[1-9][0-9]{0,17})"
+_is_integer = re.compile(_INTEGER).fullmatch
 _is_digits = re.compile("[-+]?[0-9]{1,100}").fullmatch
 _is_float = re.compile(r"-?[0-9]+\.0+|-?[0-9](?:\.[0-9]+)?[eE]\+[0-9]{2}").fullmatch
 # An apostrophe goes before a cell that could pass for a formula, a comment, an integer or a JSON label.
-_needs_guard = re.compile(rf"'*(?:'~|[-=+@#%`＝＋－＠]|{INTEGER}\Z)").match
+_needs_guard = re.compile(rf"'*(?:'~|[-=+@#%`＝＋－＠]|{_INTEGER}\Z)").match
 _JSON = "'~"
 
 
@@ -97,7 +97,7 @@ def node_order(cells: Sequence[str]) -> list[int]:
     """For distinct cells in order of first appearance: the order of the nodes."""
     order = range(len(cells))
     if all(map(_is_digits, cells)):
-        return sorted(order, key=lambda i: int(cells[i]))
+        return sorted(order, key=list(map(int, cells)).__getitem__)
     if all(map(_is_whole_float, cells)):
         return sorted(order, key=lambda i: float(cells[i]))
     return list(order)

@@ -115,6 +115,7 @@ def _top(rows: list[Row], request: Request) -> int:
     below = rows[len(rows) // 2 :]
     cells = Counter(len(row.cells) for row in reversed(below)).most_common(1)[0][0]
     used = {i for row in below for i, cell in enumerate(row.cells) if cell}
+    right_labels = {row.cells[-1] for row in below if row.cells[-1] and not is_number(row.cells[-1])}
     wanted = [request.source, request.target, request.weight]
     names = {name.strip().casefold() for name in wanted if isinstance(name, str)}
     for number, row in enumerate(rows[:30]):
@@ -124,23 +125,20 @@ def _top(rows: list[Row], request: Request) -> int:
                 return number
     for number, row in enumerate(rows[:30]):
         filled = {i for i, cell in enumerate(row.cells) if cell}
-        lacks_corner = len(row.cells) == cells - 1 > 1 and len(filled) == cells - 1
-        if lacks_corner and not any(_could_head(later, cells) for later in rows[number + 1 : number + 2]):
-            return number
-        if len(row.cells) >= cells and len(filled) > 1 and filled | {0} >= used:
-            return number if len(row.cells) == cells or _length(row.cells) <= cells else _past(rows, number)
-        if len(filled) > 1 and any(map(is_number, row.cells[1:])) and number + 1 < len(rows):
-            ends_block = any(
-                b.line > a.line + 1 for a, b in zip(rows[number:], rows[number + 1 : 10], strict=False)
-            )
-            if not ends_block:
+        later = rows[number + 1 : 10]
+        gaps = [b.line > a.line + 1 for a, b in zip(rows[number:], later, strict=False)]
+        set_apart = any(gaps) and not all(gaps[1:] or [False])  # unless the whole file is double-spaced
+        if len(row.cells) == len(filled) == cells - 1 > 1:  # R writes no corner cell
+            if not (set_apart and gaps[0]) and not (later and _could_head(later[0], cells)):
+                return number
+        elif len(row.cells) >= cells and filled | {0} >= used and filled != {0}:
+            if _length(row.cells) <= cells or not (set_apart and gaps[0]):
+                return number
+        else:
+            has_numbers = any(map(is_number, row.cells[1:])) and not set_apart
+            if has_numbers or (not row.cells[-1] and right_labels.intersection(row.cells)):
                 return number
     return 0
-
-
-def _past(rows: list[Row], number: int) -> int:
-    """A row with too many cells is a title if a gap sets it apart."""
-    return number + int(number + 1 < len(rows) and rows[number + 1].line > rows[number].line + 1)
 
 
 def _could_head(row: Row, width: int) -> bool:
@@ -163,12 +161,24 @@ def _is_table(first: Row, body: list[Row], request: Request) -> bool:
     corner, names = cells[0], cells[1 : _length(cells)]
     labels = [row.cells[0] for row in body]
     keys = set(map(key_of, names))
-    shared = sum(key_of(label) in keys for label in set(labels))
+    shared = sum(key_of(label) in keys for label in set(labels) if label)
     if not names or not _mostly_numbers([cell for row in body for cell in row.cells[1:]]):
         return False
     same_nodes = 2 * shared > max(len(labels), min(len(names), 100))
+    if cells is not first.cells and shared < len(labels) and len(names) < 4 and all(map(is_number, names)):
+        return False  # a line with the numbers of nodes and edges
+    if not same_nodes and not (all(labels) and _mostly_numbers(["".join(row.cells[1:2]) for row in body])):
+        return False
     if not corner:
-        return same_nodes or not _names_ends(names)
+        counted = labels in ([str(i + start) for i in range(len(labels))] for start in (0, 1))
+        if shared == len(labels) or not counted:
+            return same_nodes or not _names_ends(names)
+        # pandas and R number the rows of an edge list too.
+        if _names_ends(names) or numbered_pair(names) or columns_named("weight", names):
+            return False
+        if len(names) in (2, 3) and len(labels) > 3:
+            raise _either(first)
+        return True
     if _names_ends(cells) and not same_nodes:
         return False
     if same_nodes and not is_number(corner):
@@ -181,7 +191,11 @@ def _is_table(first: Row, body: list[Row], request: Request) -> bool:
         return False
     if len(names) > 2 or not all(re.fullmatch("[0-9]+", "".join(row.cells[1:2])) for row in body):
         return True
-    raise ValueError(
+    raise _either(first)
+
+
+def _either(first: Row) -> ValueError:
+    return ValueError(
         f"Line {first.line}, {quoted(first.cells)}, could head a list of edges or a table with a column for "
         "each node. Pass format='edges' or format='table'."
     )

@@ -13,7 +13,6 @@ from .._arrays import Array
 from ._request import Request
 from ._text import quoted
 
-PLAIN = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _FLAGS = {"true": 1.0, "false": 0.0}
 
 

@@ -38,7 +38,7 @@ class Sheet:
 
     def records(self, start: int = 1) -> Iterator[tuple[int, list[str]]]:
         """The rows from line `start` on that hold anything, with their cells still padded."""
-        reader = _reader(itertools.islice(lines_of(self.text), start - 1, None), self.sep, strict=True)
+        reader = _reader(itertools.islice(_lines_of(self.text), start - 1, None), self.sep, strict=True)
         line = start
         try:
             for cells in reader:
@@ -73,7 +73,7 @@ class Sheet:
         )
 
 
-def lines_of(text: str) -> Iterator[str]:
+def _lines_of(text: str) -> Iterator[str]:
     """The lines without their ends, a piece of the text at a time."""
     start = 0
     while start < len(text):
@@ -104,7 +104,7 @@ def open_sheet(text: str, request: Request) -> Sheet:
     if declared := re.match(r'\n+"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):  # Excel's hint
         sep, text = sep or declared[1], "\n" * declared[0].count("\n") + text[declared.end() :]
     marks = ("#", "%") if request.comment is None else (request.comment,) if request.comment else ()
-    filled = (line for line in lines_of(text) if line.strip() and not line.lstrip().startswith(marks))
+    filled = (line for line in _lines_of(text) if line.strip() and not line.lstrip().startswith(marks))
     sample = list(itertools.islice(filled, _SAMPLE))
     if not sample:
         raise ValueError(

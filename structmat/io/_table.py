@@ -26,6 +26,11 @@ def read(sheet: Sheet, layout: Layout, request: Request) -> Operator:
         request.refuse("a table without labels", "unknown")
         return with_given_labels(matrix_operator(listing, request.symmetric), request)
     col_names = layout.header.cells[1 : layout.width]
+    if not col_names:
+        raise ValueError(
+            f"Line {layout.header.line} names no columns: {quoted(layout.header.cells)}. Pass sep= if its cells "
+            "were not split rightly, or skip_rows= if it is a title."
+        )
     row_places, col_places = (
         [f"line {line}" for line in lines],
         [f"line {layout.header.line}"] * len(col_names),
@@ -138,6 +143,13 @@ def _respelt(col_names: list[str], row_names: list[str], request: Request) -> li
             row if name not in rows and row not in cols and _alike(key_of(name), key_of(row)) else name
             for name, row in zip(names, row_names, strict=True)
         ]
+    odd_rows, odd_cols = rows.difference(names), set(names) - rows
+    if (
+        len(rows) > 3
+        and len(odd_rows) == len(odd_cols) == 1
+        and _alike(key_of(min(odd_rows)), key_of(min(odd_cols)))
+    ):
+        names = [name if name in rows else min(odd_rows) for name in names]
     if set(names) != rows:
         return col_names
     changed = [(old, new) for old, new in zip(col_names, names, strict=True) if old != new]

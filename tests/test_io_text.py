@@ -1,0 +1,374 @@
+"""Edge lists and adjacency tables, as people publish and save them."""
+
+import bz2
+import csv
+import gzip
+import lzma
+import unicodedata
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import structmat as sm
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+EDGES = "source,target,weight\nAnn,Bob,1.5\nBob,Zoë,2\nZoë,Ann,1250.25\nAnn,Zoë,-3\n"
+BODY = EDGES.partition("\n")[2]
+TABLE = ",Ann,Bob,Zoë\nAnn,0,0,1250.25\nBob,1.5,,0\nZoë,-3,2,0.0\n"
+NAMES = ("Ann", "Bob", "Zoë")
+DENSE = [[0, 0, 1250.25], [1.5, 0, 0], [-3, 2, 0]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, **arguments):
+        path = tmp_path / "graph.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return sm.read(path, **arguments)
+
+    return run
+
+
+def arrows(W):
+    """{(source, target): weight}, from the dense matrix."""
+    rows, cols, _, _ = W.pattern.terms
+    dense, p = W.to_dense(), W.pattern
+    return {(p.col_labels[c], p.row_labels[r]): dense[r, c].item() for r, c in zip(rows, cols, strict=True)}
+
+
+def each_line(text, change):
+    return "".join(change(line) + "\n" for line in text.splitlines())
+
+
+def european(text):
+    return text.replace(",", ";").replace(".", ",")
+
+
+SAVED = {
+    "as it is": lambda t: t,
+    "crlf": lambda t: t.replace("\n", "\r\n"),
+    "cr": lambda t: t.replace("\n", "\r"),
+    "no final newline": str.rstrip,
+    "blank lines": lambda t: "\n" + t.replace("\n", "\n  \n"),
+    "rows of separators": lambda t: t + ",,\n,,\n",
+    "trailing separator": lambda t: t.replace("\n", ",\n"),
+    "tabs": lambda t: t.replace(",", "\t"),
+    "bars": lambda t: t.replace(",", "|"),
+    "semicolons": lambda t: t.replace(",", ";"),
+    "decimal commas": european,
+    "thousands points": lambda t: european(t).replace("1250", "1.250"),
+    "thousands spaces": lambda t: european(t).replace("1250", "1\xa0250"),
+    "thousands commas": lambda t: t.replace("1250.25", '"1,250.25"'),
+    "typographic": lambda t: t.replace("-", "−").replace("1.5", "１．５"),
+    "exponents": lambda t: t.replace("1250.25", "1.25025E+03"),
+    "padding": lambda t: t.replace(",", "  , "),
+    "quotes": lambda t: each_line(t, lambda line: '"' + line.replace(",", '","') + '"'),
+    "padded quotes": lambda t: each_line(t, lambda line: '"' + line.replace(",", '" , "') + '" '),
+    "comments": lambda t: "# Exported: today, at noon\n% more\n" + t + "# end\n",
+    "title": lambda t: "Who calls whom,,\n,,\n" + t,
+    "title with a comma": lambda t: "Calls,2021\n\n" + t,
+    "excel hint": lambda t: "sep=;\n" + t.replace(",", ";"),
+    "code fence": lambda t: f"```csv\n{t}```\n",
+    "decomposed accent": lambda t: t.replace("Zoë", unicodedata.normalize("NFD", "Zoë"), 1),
+    **{name: lambda t, name=name: t.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+    **{module.__name__: lambda t, m=module: m.compress(t.encode()) for module in (gzip, bz2, lzma)},
+}
+
+
+@pytest.mark.parametrize("text", [EDGES, BODY, TABLE], ids=["edges", "no header", "table"])
+@pytest.mark.parametrize("saved", SAVED)
+def test_an_ordinary_variation_gives_the_same_matrix(read, text, saved):
+    W = read(SAVED[saved](text))
+    assert W.to_dense().tolist() == DENSE
+    assert W.pattern.row_labels == W.pattern.col_labels == NAMES
+    assert W.theta.tolist() == ([1250.25, 1.5, -3, 2] if text is TABLE else [1.5, 2, 1250.25, -3])
+    assert W.dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 2 0.5\n10  1\t3\n",
+        "1 2\t0.5\n10 1\t3\n",
+        "1 2 0,5\n10 1 3,0\n",
+        "1;2;0,5\n10;1;3\n",
+        "1 2 0.5 # first\n10 1 3\n",
+        "% asym weighted\n% 2 3 3\n1 2 .5 \n10 1 +3e0 \n",
+        "#FromNodeId\tToNodeId\tWeight\n1\t2\t0.5\n10\t1\t3\n",
+        "# weight target source\n0.5 2 1\n3 1 10\n",
+        "Weight (km),Target,Source\n0.5,2,1\n3,1,10\n",
+        "i,j,v\n1,2,0.5\n10,1,3\n",
+        "row,col,value\n2,1,0.5\n1,10,3\n",
+        "Id,a,b,year,km\n0,1,2,1999,0.5\n1,10,1,2001,3\n",
+        "node1,node2,start,end,weight\n1,2,5,6,0.5\n10,1,7,8,3\n",
+        "a,b,score,source\n1,2,0.5,lab\n10,1,3,paper\n",
+        ",source,target,weight\n0,1,2,0.5\n1,10,1,3\n",
+        '"from" "to" "weight"\n"1" 1 2 0.5\n"2" 10 1 3\n',
+        ",a,b,weight\n0,1,2,0.5\n1,10,1,3\n",
+        "Details,,Values\nsource,target,weight\n1,2,0.5\n10,1,3\n",
+        "source,target,weight\n1,2,0.5\nsource,target,weight\n10,1,3\n",
+        "1,2,road,0.5\n10,1,rail,3\n",
+        "1,2,0.5,2021-03-04\n10,1,3,2021-03-05\n",
+        "1 2 {'weight': 0.5, 'kind': 'x'}\n10 1 {'weight': 3}\n",
+    ],
+)
+def test_columns_are_found(read, text):
+    W = read(text)
+    assert arrows(W) == {(1, 2): 0.5, (10, 1): 3}
+    assert W.pattern.row_labels == (1, 2, 10)
+
+
+@pytest.mark.parametrize("header", ["", "from,to\n", "gene1,gene2\n", "Regulator,Gene\n", "pre_id,post_id\n"])
+def test_a_header_above_names_is_recognised(read, header):
+    assert arrows(read(header + "b,a\na,c\n")) == {("b", "a"): 1, ("a", "c"): 1}
+
+
+@pytest.mark.parametrize("text", ["node1,node2\nnode2,node3\n", "u,v\nv,w\n", "of,the\nfrom,to\nto,the\n"])
+def test_nodes_may_have_the_names_of_columns(read, text):
+    assert list(arrows(read(text))) == [tuple(line.split(",")) for line in text.split()]
+
+
+def test_a_label_is_text(read):
+    names = ["NA", "007", "7", "1e5", "TRUE", "null", "nan", "1.10", "'s-Hertogenbosch", "a#b", "Dr. X, Jr"]
+    W = read("source,target\n" + "".join(f'hub,"{name}"\n' for name in names))
+    assert W.pattern.row_labels == ("hub", *names)
+    assert read("010 9\n9 10\n").pattern.row_labels == ("9", "010", "10")
+    assert read("10.0 9.0\n9.0 2.0\n").pattern.row_labels == ("2.0", "9.0", "10.0")
+    assert read(f"{2**70} -4\n").pattern.row_labels == ("-4", str(2**70))
+    assert read(f"{2**53 + 1} {2**53}\n-4 0\n").pattern.row_labels == (-4, 0, 2**53, 2**53 + 1)
+    assert arrows(read("from,to\n#a,#b\n#b,#c\n# a remark\n")) == {("#a", "#b"): 1, ("#b", "#c"): 1}
+
+
+@pytest.mark.parametrize(
+    "text, message, arguments, expected",
+    [
+        ("a;b;1,250\n", "line 1 could be 1250 or 1.25.*decimal=", {"decimal": ","}, {("a", "b"): 1.25}),
+        ("a;b;1.250\n", "line 1 could be.*decimal=", {"decimal": ","}, {("a", "b"): 1250}),
+        ("a,b,1\nb,c,NA\n", r"line 2 is 'NA'.*missing=\['NA'\]", {"missing": "NA"}, {("a", "b"): 1}),
+        ("a,b,n/a\nb,c,1\n", "line 1 is 'n/a'", {"weight": False}, {("a", "b"): 1, ("b", "c"): 1}),
+        ("a,b,1\nb,c,\nc,a,2\n", "line 2 is ''", {"missing": [""]}, {("a", "b"): 1, ("c", "a"): 2}),
+        ("1 2 5 1999\n", r"columns \[2, 3\].*weight=", {"weight": 2}, {(1, 2): 5}),
+        ("a,b,x,y\nc,d,1,2\n", r"\['x', 'y'\].*weight=", {"weight": "Y"}, {("c", "d"): 2}),
+        (
+            "1 2\n2 3 4\n3 1\n",
+            r"Line 2 has 3 cells.*skip_rows=\[2\]",
+            {"skip_rows": [2]},
+            {(1, 2): 1, (3, 1): 1},
+        ),
+        ("3 2\n1 2 5\n2 3 6\n", "Line 1 has 2 cells", {"skip_rows": 1}, {(1, 2): 5, (2, 3): 6}),
+        ("from,to\na,\nb,c\n", "line 2 has no target", {"skip_rows": [2]}, {("b", "c"): 1}),
+        ("a|x,b|y\n", "Both.*sep=", {"sep": ","}, {("a|x", "b|y"): 1}),
+        ("a,b\n#b,a\n", "Line 2 could be a comment", {"comment": "#"}, {("a", "b"): 1}),
+        ("a,b\n#b,a\n", "comment=''", {"comment": ""}, {("a", "b"): 1, ("#b", "a"): 1}),
+        ("a pp b\nb pp c\n", "source= and target=", {"target": 2}, {("a", "b"): 1, ("b", "c"): 1}),
+        ("km,j,i\n1.5,2,1\n3,1,2\n", "source= and", {"source": "i", "target": "j"}, {(1, 2): 1.5, (2, 1): 3}),
+        ("user,film,stars\nx,7,5\n", "format=", {"format": "edges"}, {("x", "7"): 5}),
+        ("Гена,Вера\n".encode("cp1251"), "Line 1.*encoding=", {"encoding": "cp1251"}, {("Гена", "Вера"): 1}),
+        (
+            "Wer,Wen\na,b\nb,c\nc,a\n",
+            "Line 1.*header=True",
+            {"header": True},
+            {("a", "b"): 1, ("b", "c"): 1, ("c", "a"): 1},
+        ),
+    ],
+)
+def test_doubt_is_an_error_that_names_the_argument_which_settles_it(read, text, message, arguments, expected):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+    assert arrows(read(text, **arguments)) == expected
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("", "empty"),
+        (",,\n,,\n", "empty"),
+        ("# nothing\n", "only comments"),
+        ("source,target\n", "no edges"),
+        ("from,to\n,a\n,b\nc,a\n", "line 2 has no source"),
+        ("a\nb\n", "source and a target"),
+        ("target,weight\na,1\n", "source and a target"),
+        ("1,2,3\n2,3,1e999\n", "line 2 is '1e999'"),
+        ("a,b,1\nb,c,nan\n", "line 2 is 'nan'"),
+        ("a,b,1\nb,c,1_0\n", "line 2 is '1_0'"),
+        ("a;b;1.5\nb;c;2,5\n", "line 2.*decimal mark"),
+        ("source,target,weight\na,b,1,5\nb,c,2,5\n", "Line 2 has 4 cells"),
+        ('a,b\nb,"c\nc,d\n', "Line 2 has a quote"),
+        ('a,b\nb,"c\nc,d"\n', "Line 2 has a quote"),
+        ('from,to,w\n"two\nlines",b,1\n\nb,c,x\n', "line 5 is 'x'"),
+        ("a,b\nb,c\0\n" + "c,d\n" * 9, "Line 2 has a NUL"),
+        (",a,b\na,0,1\na,1,0\n", "line 3 repeats the label 'a'"),
+        (",a,b\na,0,1\nb,1\n", "Line 3 has 2 cells"),
+        (",a,b\na,0,1\nb,x,0\n", "line 3, column 'a' is 'x'"),
+        (",a,b\n0,5,6\n1,6,7\n2,7,5\n3,5,7\n", "format='edges'"),
+        ("0 1 1\n1 0 0\n1 0 0\n", "format='table'"),
+        ("<!DOCTYPE html>\n<p>a, b</p>", "web page"),
+        ('{"nodes": [1, 2]}', "JSON"),
+        (gzip.compress(EDGES.encode())[:-9], "cut short"),
+    ],
+)
+def test_a_broken_file_is_an_error_that_names_it(read, text, message):
+    with pytest.raises(ValueError, match=f"graph.csv: .*{message}"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "text, message, dense",
+    [
+        (EDGES.encode("cp1252"), "Windows-1252", DENSE),
+        (EDGES + "Total,,1250.75\n", "totals at line 6", DENSE),
+        (",a,b,Total\na,1,2,3\nb,0,4,4\nTotal,1,6,7\n", "totals", [[1, 2], [0, 4]]),
+        (",a,b,Note\na,1,2,fine\nb,0,4,checked\n", "'Note' holds text", [[1, 2], [0, 4]]),
+        ('"East.Asia" "X1"\n"East Asia" 1 2\n"1" 0 4\n', "'East.Asia' was taken", [[1, 2], [0, 4]]),
+        ("a,b,1\nb,a,5\na,b,2\na,b,4\n", "2 repeated entries were summed.*line 3", [[0, 5], [7, 0]]),
+        ("1 2\n\n1 2\n", "1 repeated entries were merged.*line 3", [[0, 0], [1, 0]]),
+        ("Ann,ANN\n", "two nodes", [[0, 0], [1, 0]]),
+    ],
+)
+def test_a_judgement_is_reported(read, text, message, dense):
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert read(text).to_dense().tolist() == dense
+    assert caught[0].filename == __file__
+
+
+def test_a_stray_word_among_integers_is_reported(read):
+    with pytest.warns(UserWarning, match="'n/a' is not"):
+        assert read("1 2\n2 3\n3 n/a\n").pattern.row_labels == ("1", "2", "3", "n/a")
+
+
+def test_symmetric(read):
+    W = read("b,a,2\na,a,5\nc,a,0\na,b,2\n", symmetric=True)
+    assert W.theta.tolist() == [2, 5, 0]
+    assert W.pattern.index_map().tolist() == [[-1, 0, -1], [0, 1, 2], [-1, 2, -1]]
+    assert read(",a,b\na,1,\nb,2,3\n", symmetric=True).to_dense().tolist() == [[1, 2], [2, 3]]
+    with pytest.raises(ValueError, match="line 1 gives 2.0 and line 3 gives 3.0"):
+        read("a,b,2\nb,c,1\nb,a,3\n", symmetric=True)
+
+
+@pytest.mark.parametrize("text", ["5 7 2\n6 5 3\n9 7 4\n", ",5,6,9\n5,0,3,0\n7,2,0,4\n"])
+def test_given_names_fix_the_order(read, text):
+    W = read(text, bipartite=True)
+    assert (W.pattern.row_labels, W.pattern.col_labels) == ((5, 7), (5, 6, 9))
+    assert W.to_dense().tolist() == [[0, 3, 0], [2, 0, 4]]
+    W = read(text, sources=["6", "8", "5"], targets=np.array([7, 5]), unknown="drop")
+    assert W.to_dense().tolist() == [[0, 0, 2], [3, 0, 0]]
+    assert W.pattern.col_labels == ("6", "8", "5")
+    assert read(text, nodes=[7, 5], unknown="drop").to_dense().tolist() == [[0, 2], [0, 0]]
+    with pytest.raises(ValueError, match="node 9 at line [13] is not in nodes.*unknown='drop'"):
+        read(text, nodes=[5, 6, 7])
+
+
+def test_tables(read):
+    assert read("to/from,b,a\na,1,2\nb,3,0\n").to_dense().tolist() == [[2, 1], [0, 3]]
+    assert read("b,a,\n1,2,a\n3,0,b\n").to_dense().tolist() == [[2, 1], [0, 3]]
+    assert read("id,2,1\n2,0,5\n1,6,0\n").pattern.row_labels == (2, 1)
+    assert read("0 1 2\n3 0 0\n", format="table").to_dense().tolist() == [[0, 1, 2], [3, 0, 0]]
+    W = read("gene,s1,s2,s3\nx,1,0,2\ny,0,3,0\n")
+    assert arrows(W) == {("s1", "x"): 1, ("s3", "x"): 2, ("s2", "y"): 3}
+    assert read(",b,c\na,1,0\nb,0,2\n", bipartite=False).to_dense().tolist() == [
+        [0, 1, 0],
+        [0, 0, 2],
+        [0, 0, 0],
+    ]
+
+
+@pytest.mark.parametrize("writer", [nx.write_edgelist, nx.write_weighted_edgelist])
+def test_files_that_networkx_writes(tmp_path, writer):
+    graph = nx.karate_club_graph()
+    writer(graph, tmp_path / "karate.txt")
+    W = sm.read(tmp_path / "karate.txt", symmetric=True, dtype=torch.float32)
+    assert (W.dtype, W.pattern.n_params) == (torch.float32, 78)
+    assert np.array_equal(W.to_dense(), nx.to_numpy_array(graph))
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"sep": "::"}, "one character"),
+        ({"encoding": "klingon"}, "text encoding"),
+        ({"format": "xls"}, "format must be"),
+        ({"dtype": torch.int64}, "dtype must be"),
+        ({"source": ["Ann"]}, "sources="),
+        ({"source": "sender"}, "must pick one column"),
+        ({"source": 0, "target": 0}, "different columns"),
+        ({"sources": ["Ann"], "symmetric": True}, "bipartite"),
+        ({"missing": [0]}, "strings"),
+        ({"max_bytes": 10}, "max_bytes=10"),
+    ],
+)
+def test_bad_arguments(read, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        read(EDGES, **arguments)
+
+
+@given(
+    st.dictionaries(
+        st.tuples(st.integers(-3, 10**6), st.integers(0, 5)),
+        st.floats(allow_nan=False, allow_infinity=False),
+        min_size=1,
+    ),
+    st.sampled_from([" ", "\t", ",", " , "]),
+    st.sampled_from(["{}", '"{}"']),
+)
+def test_numbered_edges_are_read_exactly_with_and_without_quotes(read, edges, sep, cell):
+    rows = [("source", "target", "weight"), *((u, v, w) for (u, v), w in edges.items())]
+    W = read("".join(sep.join(map(cell.format, row)) + "\n" for row in rows))
+    assert arrows(W) == edges
+    assert W.theta.tolist() == list(edges.values())
+    assert list(W.pattern.row_labels) == sorted({node for edge in edges for node in edge})
+
+
+_TEXT = (
+    st.text(max_size=6)
+    | st.text("=+-@'~\"#%,;| \t\n01a.`{}", max_size=5)
+    | st.sampled_from(["Total", "source"])
+)
+_LABELS = st.one_of(
+    st.lists(kind, min_size=1, max_size=4, unique=True)
+    for kind in (
+        _TEXT,
+        st.integers(),
+        st.integers(-9, 9).map(str),
+        _TEXT | st.integers() | st.tuples(st.integers(), _TEXT),
+    )
+)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@settings(max_examples=300)
+@given(_LABELS, st.none() | _LABELS, st.integers(0, 99), st.sampled_from([".csv", ".tsv"]), st.booleans())
+def test_a_written_file_reads_back_and_holds_no_formula(tmp_path, rows, cols, seed, suffix, as_table):
+    rng = np.random.default_rng(seed)
+    shape = len(rows), len(cols or rows)
+    dense = rng.normal(size=shape) * (rng.random(shape) < 0.6)
+    W = sm.Operator(sm.from_mask(dense).with_labels(rows, cols), torch.tensor(dense[dense != 0]))
+    path = tmp_path / f"graph{suffix}"
+    sm.write(path, W, format="table" if as_table else None)
+    back = sm.read(path, bipartite=True if as_table and cols else None)
+    assert (back.pattern.row_labels, back.pattern.col_labels) == (tuple(rows), tuple(cols or rows))
+    assert np.array_equal(back.to_dense(), dense)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        for row in csv.reader(file, delimiter="," if suffix == ".csv" else "\t"):
+            for cell in row:
+                assert not cell.lstrip().startswith(("=", "+", "@"))
+                assert not cell.startswith("-") or float(cell) < 0
+
+
+def test_a_written_edge_list_is_plain(tmp_path):
+    W = sm.Operator(sm.graph([("a", "=1+1"), ("=1+1", "b c")]), torch.tensor([0.0, -2.5]))
+    sm.write(tmp_path / "a.csv.gz", W)
+    text = gzip.decompress((tmp_path / "a.csv.gz").read_bytes()).decode()
+    assert text == "source,target,weight\na,'=1+1,0.0\n'=1+1,\"b c\",-2.5\n"
+    assert arrows(sm.read(tmp_path / "a.csv.gz")) == {("a", "=1+1"): 0, ("=1+1", "b c"): -2.5}
+
+
+@pytest.mark.parametrize("length", [7, 8, 16, 63, 64, 200])
+def test_a_long_label_far_down_is_whole(read, length):
+    names = [f"n{i}" for i in range(300)] + ["x" * (length - 1) + end for end in "ab"] + ["é" * length]
+    W = read("".join(f"{name},n0,1\n" for name in names))
+    assert W.pattern.row_labels == tuple(names)
