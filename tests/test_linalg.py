@@ -1,6 +1,7 @@
 """Solves: values and gradients against dense torch.linalg and SciPy."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -146,15 +147,17 @@ def test_matrices_that_need_pivoting(n, density, seed, symmetric):
 
 @pytest.mark.parametrize("count", [1, 3, 7, 16, 37])
 @pytest.mark.parametrize("threads", [1, 2])
-def test_any_number_of_right_hand_sides(count, threads):
-    pattern, before = sm.grid((16, 16), symmetric=False).laplacian(), torch.get_num_threads()
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_any_number_of_right_hand_sides(count, threads, symmetric):
+    pattern, before = sm.grid((16, 16), symmetric=symmetric).laplacian(), torch.get_num_threads()
     theta, b = weights(pattern), leaf(count, 256).mT
     torch.set_num_threads(threads)
     try:
         x = factorize(shifted(pattern, theta)).solve(b)
+        (adjoint,) = torch.autograd.grad(x, b, b)
     finally:
         torch.set_num_threads(before)
-    close(shifted(pattern, theta) @ x, b)
+    close((shifted(pattern, theta) @ x, shifted(pattern, theta).T @ adjoint), (b, b))
 
 
 @pytest.mark.parametrize("method", ["direct", "iterative"])
@@ -232,6 +235,27 @@ def test_scaling_does_not_make_a_matrix_singular():
     for r, c in ((rows, torch.ones_like(cols)), (torch.ones_like(rows), cols)):
         W = sm.Operator(pattern, pattern.params_from(r[:, None] * matrix * c))
         close(solve(W, r * (matrix @ x)) * c, x, 1e-8)
+
+
+def test_a_copied_factorisation_stands_alone():
+    W, b = shifted(GRID.laplacian(), weights(GRID).detach()), leaf(12)
+    factors = factorize(W)
+    factors.solve(b)
+    twin = pickle.loads(pickle.dumps(factors))
+    factors._equations.system._solver.factors.reciprocals[:] = 0
+    close(W @ twin.solve(b), b)
+
+
+def test_triangle_whose_columns_end_alike():
+    rows, cols = np.indices((120, 120))
+    mask = (rows >= cols) & ((rows // 5 == cols // 5) | (rows > 115))
+    pattern = sm.from_mask(mask)
+    check_step(
+        lambda t, b: solve(shifted(pattern, t), b),
+        lambda t, b: dense_solve(pattern, t, b),
+        weights(pattern),
+        leaf(120, 2),
+    )
 
 
 def test_hub(device):

@@ -92,6 +92,12 @@ class Columns:
                 f"{name} has shape {tuple(data.shape)}, but the matrix has {self.n} nodes. Pass ({self.n},) or "
                 f"(..., {self.n}, k), or (..., {self.n}) with dim=-1."
             )
+        self.shape: tuple[int, ...] = data.shape
+        self.is_plain = data.ndim == self.inner == 2 and fixed is None and len(W.shape) == 2
+        if not self.is_plain:
+            self._arrange(data, name, dim, W, fixed)
+
+    def _arrange(self, data: Tensor, name: str, dim: int | None, W: Operator, fixed: Tensor | None) -> None:
         batches = {"theta": W.shape[:-2], "fixed": () if fixed is None else fixed.shape[:-1]}
         if dim is not None:
             _require_equally_many({**batches, name: data.shape[:-1]})

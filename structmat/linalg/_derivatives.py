@@ -17,7 +17,7 @@ from torch.linalg import LinAlgError
 from .._structure import Structure
 from ..kernels import derivatives, product
 from ..kernels.calls import Call
-from ..kernels.derivatives import _batch_first
+from ..kernels.derivatives import _batch_first, _only_reverse_mode
 from ..pattern import Pattern
 from ._choice import make_solver
 from ._problem import Options, Problem, all_finite, require_finite, split
@@ -72,7 +72,12 @@ def solve(
     strict: bool = False,
 ) -> Tensor:
     """Only a `strict` solve refuses NaN in b: gradients pass theirs on, as loss scaling expects."""
-    return _Solve.apply(theta, fixed, b, guess, system, transpose, strict)
+    inputs = (theta, fixed, b, guess, system, transpose, strict)
+    if not _only_reverse_mode():
+        return _Solve.apply(*inputs)
+    if torch.is_grad_enabled() and (theta.requires_grad or b.requires_grad):
+        return _EagerSolve.apply(*inputs)
+    return _Solve.forward(*inputs)
 
 
 def logdet(system: System, theta: Tensor, fixed: Tensor | None) -> Tensor:
@@ -157,6 +162,18 @@ class _Solve(Function):
         columns = [None if t is None else t.movedim(0, -1).flatten(-2) for t in (b, guess)]
         x = _Solve.apply(theta, fixed, *columns, *rest)
         return x.unflatten(-1, (b.shape[-1], info.batch_size)), x.ndim
+
+
+class _EagerSolve(Function):
+    """Without `setup_context`, which `torch.func` needs and which costs as much as a small solve."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        x = _Solve.forward(*inputs)
+        _Solve.setup_context(ctx, inputs, x)
+        return x
+
+    backward = staticmethod(_Solve.backward)
 
 
 class _OfMatrix(Function):

@@ -101,7 +101,7 @@ def _definite_factors(assembly: Assembly) -> Factors | None:
     if lu is None or not np.array_equal(lu.perm_r, lu.perm_c):
         return None
     pivots, order = lu.U.diagonal(), assembly.nodes[np.argsort(lu.perm_c)]
-    return Factors(Triangle.of(lu.L), pivots, None, order, order) if (pivots > 0).all() else None
+    return Factors(Triangle.of(lu.L, True), pivots, None, order, order) if (pivots > 0).all() else None
 
 
 def _general_factors(assembly: Assembly) -> Factors:
@@ -121,4 +121,10 @@ def _general_factors(assembly: Assembly) -> Factors:
             lower.data, exponents[lower.indices] - np.repeat(exponents, np.diff(lower.indptr))
         )
         pivots = np.ldexp(pivots, exponents)
-    return Factors(Triangle.of(lower), pivots, Triangle.of(upper), assembly.nodes[rows], assembly.nodes[cols])
+    return Factors(
+        Triangle.of(lower, True),
+        pivots,
+        Triangle.of(upper, False),
+        assembly.nodes[rows],
+        assembly.nodes[cols],
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,28 +14,31 @@ from .._arrays import Array, offsets_of
 from ..kernels.layouts import index_type
 from ..kernels.memory import empty
 from ..kernels.numba_backend.launch import address
-from ._kernels import fill_in, invert_selected, substitute
+from ._kernels import fill_in, find_blocks, invert_selected, substitute
 
 
 class Triangle(NamedTuple):
-    """A unit triangle by columns. Where its diagonal is stored, it is stored as zeros."""
+    """A unit triangle by columns, without its diagonal."""
 
     starts: Array
     rows: Array
     values: Array
+    blocks: Array
 
     @staticmethod
-    def of(matrix: Any) -> Triangle:
-        """Takes over the values of a CSC matrix."""
-        kind = index_type(matrix.shape[0])
-        rows = np.ascontiguousarray(matrix.indices, kind)
+    def of(matrix: Any, lower: bool) -> Triangle:
+        """Overwrites the CSC matrix that it is given."""
+        n = matrix.shape[0]
+        starts, blocks = matrix.indptr.astype(np.int64), np.zeros(n, np.int64)
+        rows = np.ascontiguousarray(matrix.indices, index_type(n))
         values = np.ascontiguousarray(matrix.data, np.float64)
-        values[rows == np.repeat(np.arange(matrix.shape[0], dtype=kind), np.diff(matrix.indptr))] = 0
-        return Triangle(matrix.indptr.astype(np.int64), rows, values)
+        launch = find_blocks(torch.float64, wide=rows.itemsize == 8)
+        launch(1, 0, n, *map(address, (starts, rows, values)), lower, address(blocks))
+        return Triangle(starts, rows, values, blocks)
 
     @staticmethod
     def identity(n: int) -> Triangle:
-        return Triangle.of(csc_array((n, n)))
+        return Triangle.of(csc_array((n, n)), False)
 
 
 class Factors:
@@ -48,35 +52,40 @@ class Factors:
             self.reciprocals = 1 / pivots
         self.rows, self.cols = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(cols, np.int64)
         self.wide = lower.rows.itemsize == 8
+        self.entries = len(lower.rows) + len((upper or lower).rows)
+
+    @cached_property
+    def addresses(self) -> list[tuple[int, ...]]:
+        """The arguments of `substitute` that never change, for A and for Aᵀ."""
+        triangles = (*self.lower, *(self.upper or self.lower)[:3])
+        ends = (self.rows, self.cols), (self.cols, self.rows)
+        return [tuple(map(address, (self.reciprocals, *pair, *triangles))) for pair in ends]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's arrays lie elsewhere."""
+        return {name: value for name, value in self.__dict__.items() if name != "addresses"}
 
     def solve(self, b: Tensor, transpose: bool) -> Tensor:
         """b is `(..., k)`, with all of A's rows on its leading axes. Those not in the factors get zeros."""
         data = b.to("cpu", torch.float64).contiguous()
         n, count = len(self.pivots), b.shape[-1]
         out = empty(b.shape, data) if n * count == b.numel() else torch.zeros_like(data)
-        if self.upper is None:
-            ends, down, up = (self.rows, self.cols), (self.lower, False), (self.lower, True)
-        elif transpose:
-            ends, down, up = (self.cols, self.rows), (self.upper, True), (self.lower, True)
-        else:
-            ends, down, up = (self.rows, self.cols), (self.lower, False), (self.upper, False)
+        transpose = transpose and self.upper is not None
         share = -(-count // torch.get_num_threads())
         width = 1 if count == 1 else 4 if share <= 4 else 8 if share <= 8 else 16
         tiles = -(-count // width)
         work = empty((tiles, n, width), data)
         substitute(torch.float64, width, wide=self.wide)(
             tiles,
-            (len(down[0].rows) + len(up[0].rows)) * count,
+            self.entries * count,
             n,
             count,
             data.data_ptr(),
             out.data_ptr(),
             work.data_ptr(),
-            *map(address, (self.reciprocals, *ends)),
-            *map(address, down[0]),
-            down[1],
-            *map(address, up[0]),
-            up[1],
+            *self.addresses[transpose],
+            not transpose,
+            transpose or self.upper is None,
         )
         return out.to(b.device, b.dtype)
 
@@ -96,7 +105,7 @@ class Factors:
         fill_in(torch.float64)(1, 0, n, *map(address, (*tree, cursor, filled)), True)
 
         (spread, column, diagonal), below = np.zeros((3, n)), np.zeros(len(filled))
-        arrays = (*self.lower, self.reciprocals, starts, filled, spread, column, below, diagonal)
+        arrays = (*self.lower[:3], self.reciprocals, starts, filled, spread, column, below, diagonal)
         invert_selected(torch.float64, wide=self.wide)(1, 0, n, *map(address, arrays))
         result, off = diagonal[low], high != low
         if off.any():

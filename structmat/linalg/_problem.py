@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ class Options(NamedTuple):
 
 def all_finite(tensor: Tensor) -> bool:
     """A sum is several times faster than `isfinite`, and can only err by overflowing."""
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def require_finite(tensor: Tensor, name: str) -> None:

@@ -151,7 +151,7 @@ class _Equations:
             check_data(x0, "x0", self.W)
             if x0.shape not in (b.shape, columns.shape):
                 raise ValueError(
-                    f"x0 has shape {tuple(x0.shape)} but the solution has {columns.shape}. Pass one guess a "
+                    f"x0 has shape {tuple(x0.shape)} but the solution has {tuple(columns.shape)}. Pass one guess a "
                     "right-hand side."
                 )
             x0 = _as_real(columns.gather(x0.detach()))

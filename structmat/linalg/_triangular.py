@@ -30,7 +30,7 @@ class SparseTriangle(Solver):
         assembly = Assembly(problem)
         pivots, matrix = assembly.diagonal, assembly.matrix.copy()
         matrix.data /= pivots[assembly.rows if upper else assembly.cols]
-        unit, identity = Triangle.of(matrix.tocsc()), Triangle.identity(assembly.size)
+        unit, identity = Triangle.of(matrix.tocsc(), not upper), Triangle.identity(assembly.size)
         first, second = (identity, unit) if upper else (unit, identity)
         self.factors = Factors(first, pivots, second, assembly.nodes, assembly.nodes)
 
