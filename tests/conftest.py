@@ -24,11 +24,34 @@ def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="test only this backend; it must be installed")
 
 
+def _device_type(config):
+    return torch.device(config.getoption("device")).type
+
+
+def _backends(config):
+    fast = {"cpu": ["numba"], "cuda": ["triton"]}.get(_device_type(config), [])
+    return config.getoption("backend") or [*fast, "scatter"]
+
+
+def pytest_configure(config):
+    try:
+        torch.empty(1, device=config.getoption("device"))
+    except (AssertionError, RuntimeError) as error:
+        raise pytest.UsageError(
+            f"--device {config.getoption('device')} is not usable here: {error}"
+        ) from error
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Without a GPU, `test_triton.py` runs the kernels' tests in a process of their own."""
+    if collection_path.name == "test_triton_kernels.py" and "triton" not in _backends(config):
+        return True
+    return (collection_path.name == "test_triton_cuda.py" and _device_type(config) != "cuda") or None
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        kind = torch.device(metafunc.config.getoption("device")).type
-        fast = {"cpu": ["numba"], "cuda": ["triton"]}.get(kind, [])
-        metafunc.parametrize("backend", metafunc.config.getoption("backend") or [*fast, "scatter"])
+        metafunc.parametrize("backend", _backends(metafunc.config))
 
 
 @pytest.fixture

@@ -28,8 +28,10 @@ class Backend(NamedTuple):
 BACKENDS = {
     "scatter": Backend(".scatter", ""),
     "numba": Backend(".numba_backend", "pip install numba"),
+    "triton": Backend(".triton_backend", "pip install triton"),
+    "torch_scatter": Backend(".torch_scatter_backend", "pip install --no-build-isolation torch-scatter"),
 }
-_FASTEST = {"cpu": "numba"}
+_FASTEST = {"cpu": "numba", "cuda": "triton"}
 _resolved: dict[tuple[str, str], str] = {}
 
 
@@ -55,7 +57,7 @@ def resolve(name: str, device_type: str) -> str:
 def _load(name: str, device_type: str) -> None:
     try:
         module = importlib.import_module(BACKENDS[name].module, __package__)
-    except ImportError as error:
+    except (ImportError, OSError) as error:  # OSError: a library built for another torch
         raise ImportError(
             f"The {name} backend cannot be loaded ({error}). Install it with: {BACKENDS[name].install}"
         ) from error

@@ -1,0 +1,53 @@
+"""A plan's tables on its device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._arrays import Array
+from ..._caching import to_tensor
+from ..layouts import index_type
+
+
+class Tables:
+    """Copies arrays to a device. The copies block, so any stream may read them afterwards."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: list[Tensor] = []
+        self.streams: set[int] = set()
+
+    def _keep(self, array: Array) -> Tensor:
+        self.tensors.append(to_tensor(array, self.device))
+        return self.tensors[-1]
+
+    def indices(self, array: Array) -> Tensor:
+        return self._keep(array.astype(index_type(int(array.max(initial=0)))))
+
+    def coefficients(self, coefs: Array) -> Tensor | None:
+        """`None` if all are 1, and float32 where that loses nothing."""
+        if (coefs == 1).all():
+            return None
+        with np.errstate(over="ignore"):
+            single = coefs.astype(np.float32)
+        return self._keep(single if (single == coefs).all() else coefs)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make the device current, since Triton launches there and not where its arguments are."""
+        if self.device.type != "cuda":
+            yield
+            return
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream()
+            if stream.cuda_stream not in self.streams:
+                # Once the plan is dropped, its memory must not be reused before this stream is done with it.
+                for tensor in self.tensors:
+                    tensor.record_stream(stream)
+                self.streams.add(stream.cuda_stream)
+            yield

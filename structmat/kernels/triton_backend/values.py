@@ -1,0 +1,92 @@
+"""From θ to a layout's values on the device, and from their gradient back to θ's."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from ..._arrays import offsets_of
+from ..._storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store
+from ..gathered import Gathered
+from ..layouts import Slots
+from ..plan import Plan, Sizes
+from .launch import room_for_sums
+from .sums import Sums
+from .sweeps import sweep_along
+from .tables import Tables
+
+# Runs are copied whole from this mean length on. Shorter ones would leave most of a program idle.
+LONG_RUN = 128
+
+
+class _Listed:
+    """A `ValueMap` that gathers term by term."""
+
+    is_identity = False
+
+    def __init__(self, tables: Tables, terms: Listed, count: int, n_params: int) -> None:
+        self.count = count
+        self.forth = Sums(tables, (count, n_params), terms.rows, params=terms.params, coefs=terms.coefs)
+        terms = terms.take(terms.params != CONSTANT)
+        self.back = Sums(tables, (n_params, count), terms.params, sources=terms.rows, coefs=terms.coefs)
+
+    def values(self, theta: Tensor, matrices: int, constants: bool) -> Tensor:
+        values = theta.new_empty((matrices, self.count))
+        self.forth(values, Sizes(matrices, 1, 1), None, theta, constants)
+        return values
+
+    def gradient(self, dvalues: Tensor, dtheta: Tensor, matrices: int) -> None:
+        self.back(dtheta, Sizes(matrices, 1, 1), dvalues)
+
+
+class _Copied:
+    """A `ValueMap` that copies runs of θ. That is a product with a constant matrix of diagonal runs."""
+
+    is_identity = False
+
+    def __init__(self, tables: Tables, runs: Runs, fixed: Listed, count: int, n_params: int) -> None:
+        self.count, self.n_params = count, n_params
+        copies = Runs.of((runs.start[ROW], runs.params, CONSTANT), (1, 1, 0), runs.length, runs.coefs)
+        self.forth = sweep_along(tables, copies, (ROW, PARAM, COL), count)
+        self.back = sweep_along(tables, copies, (COL, PARAM, ROW), n_params)
+        self.fixed = Sums(tables, (count, 0), fixed.rows, coefs=fixed.coefs, add=True)
+
+    def values(self, theta: Tensor, matrices: int, constants: bool) -> Tensor:
+        values = theta.new_empty((matrices, self.count))
+        self.forth.product(values, theta, theta, self.n_params, Sizes(1, matrices, 1), True)
+        if constants:
+            self.fixed(values, Sizes(matrices, 1, 1), None)
+        return values
+
+    def gradient(self, dvalues: Tensor, dtheta: Tensor, matrices: int) -> None:
+        self.back.product(dtheta, dvalues, dvalues, self.count, Sizes(1, matrices, 1), True)
+
+
+def _is_theta(terms: Store, count: int, n_params: int) -> bool:
+    """Whether the values are θ as it stands."""
+    if not count == n_params == terms.n_terms or (terms.coefs != 1).any():
+        return False
+    if isinstance(terms, Listed):
+        return np.array_equal(terms.rows, np.arange(count)) and np.array_equal(terms.rows, terms.params)
+    places = offsets_of(terms.length)[:-1]
+    return bool((terms.step[[ROW, PARAM]] == 1).all() and (terms.start[[ROW, PARAM]] == places).all())
+
+
+class _WideGathered(Gathered):
+    """The values' gradient stays in float32 until a parameter's share of it has been added up."""
+
+    def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:
+        return room_for_sums(dtheta, sizes.matrices, self.map.count)
+
+
+def on_theta(tables: Tables, inner: Plan, slots: Slots, n_params: int) -> Plan:
+    """`inner`, which takes the values that `slots` describes, as a plan that takes θ."""
+    terms, count = slots
+    if _is_theta(terms, count, n_params):
+        return inner
+    if isinstance(terms, Runs):
+        fixed = terms.params == CONSTANT
+        moving = terms.take(~fixed)
+        if moving.n_terms > LONG_RUN * len(moving.length) and (moving.step[[ROW, PARAM]] == 1).all():
+            return _WideGathered(inner, _Copied(tables, moving, terms.take(fixed).listed(), count, n_params))
+    return _WideGathered(inner, _Listed(tables, terms.listed(), count, n_params))

@@ -1,0 +1,23 @@
+"""The Triton kernels in the interpreter, which has to be chosen before Triton is imported."""
+
+import re
+
+from helpers import ROOT, run_python
+
+
+def test_kernels_in_the_interpreter():
+    arguments = [
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "--backend",
+        "triton",
+        "tests/test_triton_kernels.py",
+    ]
+    output = run_python(
+        f"import pytest; raise SystemExit(pytest.main({arguments}))",
+        env={"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""},
+        cwd=ROOT,
+    )
+    assert re.search(r"^\d+ passed", output, re.MULTILINE) and "skipped" not in output
