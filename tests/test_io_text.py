@@ -123,7 +123,10 @@ def test_columns_are_found(read, text):
     assert W.pattern.row_labels == (1, 2, 10)
 
 
-@pytest.mark.parametrize("header", ["", "from,to\n", "gene1,gene2\n", "Regulator,Gene\n", "pre_id,post_id\n"])
+@pytest.mark.parametrize(
+    "header",
+    ["", "My,graph\nsource,target\n", "from,to\n", "gene1,gene2\n", "Regulator,Gene\n", "pre_id,post_id\n"],
+)
 def test_a_header_above_names_is_recognised(read, header):
     assert arrows(read(header + "b,a\na,c\n")) == {("b", "a"): 1, ("a", "c"): 1}
 
@@ -134,9 +137,23 @@ def test_nodes_may_have_the_names_of_columns(read, text):
 
 
 def test_a_label_is_text(read):
-    names = ["NA", "007", "7", "1e5", "TRUE", "null", "nan", "1.10", "'s-Hertogenbosch", "a#b", "Dr. X, Jr"]
+    names = [
+        "NA",
+        "007",
+        "7",
+        "1e5",
+        "TRUE",
+        "null",
+        "nan",
+        "1.10",
+        "'s-Hertogenbosch",
+        "'90",
+        "a#b",
+        "Dr. X, Jr",
+    ]
     W = read("source,target\n" + "".join(f'hub,"{name}"\n' for name in names))
     assert W.pattern.row_labels == ("hub", *names)
+    assert read("=x '=x\n").pattern.row_labels == ("=x", "'=x")
     assert read("010 9\n9 10\n").pattern.row_labels == ("9", "010", "10")
     assert read("10.0 9.0\n9.0 2.0\n").pattern.row_labels == ("2.0", "9.0", "10.0")
     assert read(f"{2**70} -4\n").pattern.row_labels == ("-4", str(2**70))

@@ -21,7 +21,7 @@ _COMPRESSION = {
     ".bz2": ("bz2", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     ".xz": ("lzma", rb"\xfd7zXZ\x00"),
 }
-_PIECE = 1 << 24
+_PIECE = 1 << 18
 
 
 def as_path(path: Any) -> Path:
@@ -41,13 +41,16 @@ def load(path: Path, request: Request) -> bytes:
     """A file's content, unpacked if it is compressed."""
     with path.open("rb") as file:
         request.allow(os.fstat(file.fileno()).st_size, "The file")
-        data = _drain(file, request, "The file")
+        data = b"".join(_pieces(file, request, "The file"))
     for name, magic in _COMPRESSION.values():
         if re.match(magic, data):
             module = importlib.import_module(name)
             try:
                 with module.open(io.BytesIO(data)) as stream:
-                    return _drain(stream, request, "The unpacked file")
+                    # Measured first, so that a file that unpacks to too much is refused without filling memory.
+                    size = sum(map(len, _pieces(stream, request, "The unpacked file")))
+                    stream.seek(0)
+                    return stream.read(size)
             except (OSError, EOFError, zlib.error, getattr(module, "LZMAError", OSError)) as error:
                 raise ValueError(
                     f"The {name} data is damaged or cut short ({error}). Get the file again."
@@ -55,12 +58,12 @@ def load(path: Path, request: Request) -> bytes:
     return data
 
 
-def _drain(stream: IO[bytes], request: Request, what: str) -> bytes:
-    content = io.BytesIO()
+def _pieces(stream: IO[bytes], request: Request, what: str) -> Iterator[bytes]:
+    size = 0
     while piece := stream.read(_PIECE):
-        request.allow(content.tell() + len(piece), what)
-        content.write(piece)
-    return content.getvalue()
+        size += len(piece)
+        request.allow(size, what)
+        yield piece
 
 
 @contextlib.contextmanager

@@ -14,12 +14,11 @@ from .._arrays import Array
 from .._checks import Labels
 from ._request import Request
 
-_INTEGER = "(?:0|-?[1-9][0-9]{0,17})"
-_is_integer = re.compile(_INTEGER).fullmatch
+_is_integer = re.compile("0|-?[1-9][0-9]{0,17}").fullmatch
 _is_digits = re.compile("[-+]?[0-9]{1,100}").fullmatch
 _is_float = re.compile(r"-?[0-9]+\.0+|-?[0-9](?:\.[0-9]+)?[eE]\+[0-9]{2}").fullmatch
-# An apostrophe goes before a cell that could pass for a formula, a comment, an integer or a JSON label.
-_needs_guard = re.compile(rf"'*(?:'~|[-=+@#%`＝＋－＠]|{_INTEGER}\Z)").match
+# An apostrophe goes before a cell that could pass for a formula, a comment or a label in JSON.
+_needs_guard = re.compile("'*(?:'~|[-=+@#%`＝＋－＠])").match
 _JSON = "'~"
 
 
@@ -51,17 +50,23 @@ def to_cells(labels: Sequence[Hashable]) -> list[str]:
         cells = list(map(str, labels))
         if all(map(_is_integer, cells)):
             return cells
-    all_digits = all(isinstance(label, str) and _is_integer(label) for label in labels)
-    return [_to_cell(label, all_digits) for label in labels]
+    if all(isinstance(label, str) and _is_integer(label) for label in labels):
+        return [f"'{label}" for label in labels]  # as a spreadsheet marks digits that are text
+    cells = list(map(_to_cell, labels))
+    return [_JSON + to_json(label) for label in labels] if _are_marked_digits(cells) else cells
 
 
-def _to_cell(label: Hashable, all_digits: bool) -> str:
+def _are_marked_digits(cells: Sequence[str]) -> bool:
+    return all(cell.startswith("'") and _is_integer(cell[1:]) for cell in cells)
+
+
+def _to_cell(label: Hashable) -> str:
     plain = isinstance(label, str) and label.isprintable() and label == tidy(label) and label != ""
     # A spreadsheet that splits at another separator must not find a formula behind it either.
     if not plain or re.search(r"[,;|][ \"]*[-=+@]", str(label)):
         return _JSON + re.sub(r'"(?:[^"\\]|\\.)*"', _without_signs, to_json(label))
     text = str(label)
-    return "'" + text if _needs_guard(text) and (all_digits or not text.isdigit()) else text
+    return "'" + text if _needs_guard(text) else text
 
 
 def _without_signs(string: re.Match[str]) -> str:
@@ -79,7 +84,10 @@ def from_cells(cells: Sequence[str]) -> list[Hashable]:
     """Text, unless every cell is an integer in its one plain spelling. The cells are tidy."""
     if all(map(_is_integer, cells)):
         return list(map(int, cells))
-    return [_unguarded(cell) if cell.startswith("'") else cell for cell in cells]
+    if _are_marked_digits(cells):
+        return [cell[1:] for cell in cells]
+    labels = [_unguarded(cell) if cell.startswith("'") else cell for cell in cells]
+    return labels if len(set(labels)) == len(labels) else list(cells)
 
 
 def _unguarded(cell: str) -> Hashable:

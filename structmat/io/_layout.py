@@ -121,7 +121,12 @@ def _top(rows: list[Row], request: Request) -> int:
     for number, row in enumerate(rows[:30]):
         if (names and names <= {cell.casefold() for cell in row.cells}) or _names_ends(row.cells):
             set_apart = number and row.line > rows[number - 1].line + 1
-            if set_apart or all(len(r.cells) != len(row.cells) or "" in r.cells for r in rows[:number]):
+            plain = {"source", "target"} <= set(map(key_of, row.cells)) and number < 3
+            if (
+                set_apart
+                or plain
+                or all(len(r.cells) != len(row.cells) or "" in r.cells for r in rows[:number])
+            ):
                 return number
     for number, row in enumerate(rows[:30]):
         filled = {i for i, cell in enumerate(row.cells) if cell}
