@@ -101,9 +101,9 @@ def heat_steps(side, steps, columns):
         from torch_sla import spsolve
 
         matrix = (heat.values(weights), heat.rows, heat.cols, (heat.n, heat.n))
-        options = {"tol": PEER_RTOL, "atol": PEER_RTOL, "is_symmetric": True, "is_spd": True}
-        options["preconditioner"] = "none"  # its Jacobi takes only one right-hand side
-        return run(lambda u: spsolve(*matrix, u, backend=backend, method=method, **options))
+        # Its Jacobi preconditioner takes only one right-hand side, and only its absolute tolerance can be set.
+        options = {"backend": backend, "method": method, "preconditioner": "none", "is_spd": True}
+        return run(lambda u: spsolve(*matrix, u, atol=PEER_RTOL * float(u.detach()[:, 0].norm()), **options))
 
     found = {"structmat": lambda: run(sm.linalg.factorize(heat.operator(weights)).solve), BY_HAND: by_hand}
     libraries = {}
