@@ -1,6 +1,6 @@
 """Trainable structured matrices for PyTorch."""
 
-from . import nn
+from . import linalg, nn, plot
 from .builders.bands import banded, circulant, diagonals, toeplitz
 from .builders.blocks import block, block_diag, kron
 from .builders.convolution import convolution
@@ -9,6 +9,7 @@ from .builders.grid import grid
 from .builders.masks import from_index_map, from_mask
 from .builders.random import random
 from .builders.triangles import symmetric, triangular
+from .io import as_operator, read, write
 from .operator import Operator
 from .pattern import Pattern
 
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Operator",
     "Pattern",
+    "as_operator",
     "banded",
     "block",
     "block_diag",
@@ -28,9 +30,13 @@ __all__ = [
     "graph",
     "grid",
     "kron",
+    "linalg",
     "nn",
+    "plot",
     "random",
+    "read",
     "symmetric",
     "toeplitz",
     "triangular",
+    "write",
 ]

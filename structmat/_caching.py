@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -19,7 +21,8 @@ T = TypeVar("T")
 def plain_tensors() -> Iterator[None]:
     """Tensors made here are fit to keep: not fake, traced, wrapped by `torch.func` or inference-only."""
     tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    if tracing:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with (
             _disable_current_modes(),
@@ -29,7 +32,8 @@ def plain_tensors() -> Iterator[None]:
         ):
             yield
     finally:
-        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+        if tracing:
+            torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
 def to_tensor(array: Array, device: Any = "cpu", dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -43,22 +47,45 @@ def run_while_tracing(function: Callable[..., T]) -> Callable[..., T]:
     return function
 
 
-def cached(owner: Any, name: str, make: Callable[..., T], *args: Any) -> T:
+class Owner:
+    """An object that keeps cached values. Dynamo can pass it to `run_while_tracing` only by its name."""
+
+    _name: str
+
+    def _enrol(self) -> None:
+        self.__dict__["_name"] = name = f"owner_{next(_numbers)}"
+        _owners[name] = self
+
+
+_numbers = itertools.count()
+_owners: weakref.WeakValueDictionary[str, Owner] = weakref.WeakValueDictionary()
+
+
+def cached(owner: Owner, name: str, make: Callable[..., T], *args: Any) -> T:
     """`make(owner, *args)`, kept as the attribute `name`. `make` is a module-level function.
 
-    Dynamo runs `_fill` for its effect and then guards on the attribute as on any other, so NumPy code
-    can derive a pattern in the middle of a `fullgraph=True` trace.
+    Dynamo runs `_fill_by_name` for its effect and then guards on the attribute as on any other, so NumPy
+    code can derive a pattern in the middle of a `fullgraph=True` trace.
     """
-    _fill(owner, name, make, *args)
+    if torch.compiler.is_dynamo_compiling():
+        _fill_by_name(
+            name, make, *[(True, a._name) if isinstance(a, Owner) else (False, a) for a in (owner, *args)]
+        )
+    elif name not in owner.__dict__:
+        _fill(name, make, owner, *args)
     return getattr(owner, name)
 
 
 @run_while_tracing
-def _fill(owner: Any, name: str, make: Callable[..., Any], *args: Any) -> bool:
+def _fill_by_name(name: str, make: Callable[..., Any], *args: tuple[bool, Any]) -> bool:
+    _fill(name, make, *(_owners[value] if is_name else value for is_name, value in args))
+    return True
+
+
+def _fill(name: str, make: Callable[..., Any], owner: Owner, *args: Any) -> None:
     if name not in owner.__dict__:
         with plain_tensors():
             owner.__dict__.setdefault(name, make(owner, *args))
-    return True
 
 
 def device_name(device: torch.device) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ._arrays import Array
+from ._caching import plain_tensors
 
 Labels = tuple[Hashable, ...]
 
@@ -63,8 +64,11 @@ def as_array(value: Any, name: str) -> Array:
     if isinstance(value, torch.Tensor):
         if value.is_meta:
             raise ValueError(f"{name} is on the meta device and has no values. Create it with device='cpu'.")
-        value = value.to_dense()
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        if torch._C._functorch.is_batchedtensor(value):
+            raise ValueError(f"{name} cannot be mapped by vmap: a pattern is fixed. Map over theta instead.")
+        with plain_tensors():
+            value = value.to_dense()
+            return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
         value = [as_array(item, name) for item in value]
     try:

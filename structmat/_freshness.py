@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _keys = itertools.count(2)
 _alive: weakref.WeakValueDictionary[int, Sources] = weakref.WeakValueDictionary()
@@ -26,6 +29,7 @@ class Sources:
             if not tensor.is_inference():
                 self.watched[id(tensor)] = (tensor, tensor._version)
         self._register()
+        _watch_optimisers()
 
     def _register(self) -> None:
         self.key = next(_keys)
@@ -56,6 +60,27 @@ class Sources:
     def __setstate__(self, state: bool) -> None:
         self.watched = {}
         self._register()
+
+
+@functools.cache
+def _watch_optimisers() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
+    """A fused optimiser writes to its parameters without raising their versions, so its steps are noted here."""
+    if torch.compiler.is_compiling() or not _alive:
+        return
+    fused = (p for group in optimiser.param_groups if group.get("fused") for p in group["params"])
+    stepped = {_memory(p) for p in fused if p.grad is not None}
+    for reference in _alive.valuerefs() if stepped else ():
+        if (sources := reference()) is not None:
+            changed = {key: (t, -1) for key, (t, _) in sources.watched.items() if _memory(t) in stepped}
+            sources.watched.update(changed)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def _one_if_fresh(values: Tensor, key: int) -> Tensor:

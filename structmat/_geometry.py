@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._arrays import Array
-from ._caching import cached, device_name, to_tensor
+from ._caching import Owner, cached, device_name, to_tensor
 
 Offset = tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Geometry:
+class Geometry(Owner):
     """The arguments of `grid`, settled. Never changed after it is made."""
 
     shape: tuple[int, ...]
@@ -30,6 +30,7 @@ class Geometry:
     share: bool
 
     def __post_init__(self) -> None:
+        self._enrol()
         self.masked = self.mask is not None
         self.n_nodes = math.prod(self.shape) if self.mask is None else int(self.mask.sum())
         self.boxes = tuple(self._box(offset) for offset in self.offsets)

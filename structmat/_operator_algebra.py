@@ -14,6 +14,7 @@ from . import _algebra
 from ._caching import cached, device_name, to_tensor
 from ._structure import Structure
 from .kernels import product
+from .kernels.plan import accumulator
 from .pattern import Pattern, derived
 
 Matrix = tuple[Pattern, Tensor]
@@ -71,6 +72,9 @@ def _with_diagonal(pattern: Pattern, shared: bool) -> Pattern:
 
 
 def laplacian(pattern: Pattern, theta: Tensor, normalization: str | None, backend: str) -> Matrix:
+    if normalization is not None and theta.dtype != accumulator(theta.dtype):
+        pattern, values = laplacian(pattern, theta.float(), normalization, backend)
+        return pattern, values.to(theta.dtype)
     d = row_sums(pattern._structure, theta, backend)
     if normalization is not None:
         pattern, theta = _divided(pattern, theta, d, normalization == "sym", backend)
@@ -81,6 +85,9 @@ def laplacian(pattern: Pattern, theta: Tensor, normalization: str | None, backen
 
 def normalize(pattern: Pattern, theta: Tensor, kind: str, backend: str) -> Matrix:
     structure = pattern._structure
+    if theta.dtype != accumulator(theta.dtype):  # sums and their inverses overflow in half precision
+        pattern, values = normalize(pattern, theta.float(), kind, backend)
+        return pattern, values.to(theta.dtype)
     if kind == "col":
         free, values = normalize(pattern.T, theta, "row", backend)
         return free.T, values
@@ -95,7 +102,7 @@ def normalize(pattern: Pattern, theta: Tensor, kind: str, backend: str) -> Matri
     else:
         pattern, theta = entries(pattern, theta, backend)
         sums = row_sums(pattern._structure, theta.abs(), backend)
-    return _divided(pattern, theta, sums.to(theta.dtype), kind == "sym", backend)
+    return _divided(pattern, theta, sums, kind == "sym", backend)
 
 
 def _has_single_terms(structure: Structure) -> bool:
@@ -140,7 +147,7 @@ def _shifted_exp(free: Structure, values: Tensor) -> Tensor:
     rows = cached(free, f"_rows_{device_name(values.device)}", _entry_rows, values.device)
     lowest = values.detach().new_full((*values.shape[:-1], free.shape[0]), torch.finfo(values.dtype).min)
     highest = lowest.scatter_reduce(-1, rows.expand(values.shape), values.detach(), "amax")
-    return (values - highest.index_select(-1, rows)).exp().to(values.dtype)
+    return (values - highest.index_select(-1, rows)).exp()
 
 
 def _entry_rows(free: Structure, device: torch.device) -> Tensor:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from ._arrays import group_starts, sort_order
+from ._caching import Owner
 from ._checks import check_range
-from ._storage import CONSTANT, PARAM, Listed, Runs, Store, diagonal_union
+from ._storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store, diagonal_union
 
 FINGERPRINT_VERSION = 1
 
@@ -21,7 +22,7 @@ _keys = itertools.count(2)
 _alive: weakref.WeakValueDictionary[int, Structure] = weakref.WeakValueDictionary()
 
 
-class Structure:
+class Structure(Owner):
     """A shape, a parameter count and terms that are known to lie within them.
 
     Kernels check no bounds. Whoever makes a structure from outside data calls `validate`.
@@ -38,6 +39,7 @@ class Structure:
         self.plans: dict[Any, Any] = {}
         self.key = next(_keys)
         _alive[self.key] = self
+        self._enrol()
 
     @staticmethod
     def find(key: int) -> Structure:
@@ -72,8 +74,12 @@ class Structure:
     def nnz(self) -> int:
         if self.distinct:
             return self.n_terms
-        if isinstance(self.store, Runs) and self.store.is_diagonal:
-            return diagonal_union(self.store)[0].n_terms
+        if isinstance(self.store, Runs):
+            runs = self.store
+            if runs.is_diagonal:
+                return diagonal_union(runs)[0].n_terms
+            if (count := _count_along_rows(runs)) is not None:
+                return count
         return sum(int(group_starts(block.rows, block.cols).sum()) for block in self.merged_blocks())
 
     def merged_blocks(self) -> Iterator[Listed]:
@@ -96,3 +102,16 @@ class Structure:
             coefs = (block.coefs + 0.0).view(np.int64)  # adding 0.0 turns -0.0 into 0.0
             digest.update(np.stack([block.rows, block.cols, block.params, coefs], 1, dtype="<i8").data)
         return digest.digest()
+
+
+def _count_along_rows(runs: Runs) -> int | None:
+    """The distinct entries, if most terms are in runs along rows or on single entries, as in a triangle."""
+    along = (runs.step[ROW] == 0) & (runs.step[COL] <= 1)
+    rest = runs.take(~along)
+    if rest.n_terms > 1 << 20:
+        return None
+    points, lines = rest.listed(), runs.take(along)
+    rows, cols = np.append(lines.start[ROW], points.rows), np.append(lines.start[COL], points.cols)
+    length = np.append(lines.last[COL] - lines.start[COL] + 1, np.ones_like(points.rows))
+    # Shearing turns rows into diagonals.
+    return diagonal_union(Runs.of((cols, cols + rows, 0), (1, 1, 0), length))[0].n_terms

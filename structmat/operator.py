@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import _export, _torch_function
 from . import _operator_algebra as algebra
-from ._caching import run_while_tracing
 from ._checks import as_choice, require_memory, require_square
 from ._freshness import Sources
 from .kernels import product, resolve
@@ -144,10 +144,11 @@ class Operator:
     def _apply(self, x: Tensor, dim: int, inner: int, transpose: bool) -> Tensor:
         """The product along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
         structure, theta = self._pattern._structure, self._values()
-        if x.shape[dim] != structure.shape[not transpose]:
+        needed = structure.shape[0 if transpose else 1]
+        if x.shape[dim] != needed:
             raise ValueError(
                 f"x has shape {tuple(x.shape)}, but a matrix of shape {structure.shape} needs size "
-                f"{structure.shape[not transpose]} on axis {dim}. W @ x takes (..., cols, features), "
+                f"{needed} on axis {dim}. W @ x takes (..., cols, features), "
                 "W.matvec(x) takes (..., cols), and x @ W takes (..., rows)."
             )
         if x.device != theta.device:
@@ -189,6 +190,32 @@ class Operator:
         places = (terms.rows * n_cols + terms.cols).expand(values.shape)
         flat = values.new_zeros((*theta.shape[:-1], n_rows * n_cols)).scatter_add(-1, places, values)
         return flat.unflatten(-1, (n_rows, n_cols)).to(theta.dtype)
+
+    def to_sparse(self, layout: torch.layout = torch.sparse_coo) -> Tensor:
+        """The matrix as a COO, CSR or CSC tensor, batch axes included. Differentiable, with no dense gradient.
+
+        Some of torch's own sparse functions, such as `torch.sparse.mm`, do have a dense backward.
+        """
+        return _export.to_sparse(self._pattern, self._values(), layout)
+
+    def to_scipy(self) -> Any:
+        """One matrix as a `scipy.sparse.csr_array`, with stored zeros kept. Half precision becomes float32."""
+        return _export.to_scipy(self._pattern, self._values())
+
+    def to_networkx(self) -> Any:
+        """A weighted networkx graph with the node labels, in which `W[v, u]` is the edge u → v.
+
+        It is a `Graph` if the pattern ties W to its transpose, and otherwise a `DiGraph`. Where rows and
+        columns are different nodes, unlabelled ones are named `("source", j)` and `("target", i)`.
+        """
+        return _export.to_networkx(self._pattern, self._values())
+
+    def to_edge_index(self) -> tuple[Tensor, Tensor]:
+        """PyG's `(edge_index, edge_weight)`, in θ's order, in which `W[v, u]` is the edge u → v.
+
+        The weights are `(..., nnz)` and differentiable.
+        """
+        return _export.to_edge_index(self._pattern, self._values())
 
     def diagonal(self) -> Tensor:
         """The main diagonal, `(..., min(rows, cols))`."""
@@ -232,7 +259,9 @@ class Operator:
                     f"{n}), or (..., 1) for one value a matrix."
                 )
             _check_device(d, theta, "d")
-            values = d.to(theta.device, torch.result_type(theta, d)).reshape(d.shape if d.dim() else (1,))
+            values = d.to(
+                theta.device, (theta.new_empty(0) * d.new_empty((0,) if d.dim() else ())).dtype
+            ).reshape(d.shape if d.dim() else (1,))
         elif _is_number(d):
             values = torch.full((1,), d, dtype=(theta[..., :0] * d).dtype, device=theta.device)
         else:
@@ -277,6 +306,13 @@ class Operator:
         _check_summand(other)
         return self + -other
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        """Serves `torch.matmul`, and `torch.compile`, which sends every operation with a tensor this way."""
+        return _torch_function.dispatch(Operator, function, args, kwargs)
+
     def __repr__(self) -> str:
         return (
             f"Operator(shape={tuple(self.shape)}, nnz={self._pattern.nnz}, n_params={self._pattern.n_params}, "
@@ -300,8 +336,9 @@ def _check_theta(pattern: Pattern, theta: Any) -> None:
         )
 
 
-@run_while_tracing
 def _describe_entries(pattern: Pattern) -> str:
+    if torch.compiler.is_dynamo_compiling():
+        return f"shape {pattern.shape}"
     return f"{pattern.nnz} entries" + (", some tied or fixed" if pattern.nnz > pattern.n_params else "")
 
 

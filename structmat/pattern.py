@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _algebra, _index_maps, _state
+from . import _algebra, _index_maps, _picture, _state
 from ._arrays import Array
-from ._caching import cached, device_name, to_tensor
+from ._caching import Owner, cached, device_name, to_tensor
 from ._checks import (
     Labels,
     as_array,
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
     coefs: Tensor
 
 
-class Pattern:
+class Pattern(Owner):
     """The structure of a matrix: a list of terms `W[row, col] += coef * theta[param]`.
 
     Terms with one parameter are tied, terms on one entry add, and parameter -1 makes the constant `coef`.
@@ -62,7 +62,6 @@ class Pattern:
 
     _structure: Structure
     _notes: Notes
-    _name: str  # unique among live patterns; a string, so that Dynamo keeps it constant
 
     def __init__(
         self,
@@ -86,7 +85,8 @@ class Pattern:
         self._adopt(Structure(shape, n_params, Listed(rows, cols, params, coefs)).validate(), Notes())
 
     def _adopt(self, structure: Structure, notes: Notes) -> None:
-        self.__dict__.update(_structure=structure, _notes=notes, _name=str(id(self)))
+        self.__dict__.update(_structure=structure, _notes=notes)
+        self._enrol()
 
     @classmethod
     def _of(cls, structure: Structure, notes: Notes | None = None) -> Pattern:
@@ -315,6 +315,12 @@ class Pattern:
         if self.row_labels is not None or self.col_labels is not None:
             parts.append("labelled")
         return f"Pattern({', '.join(parts)})"
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{_picture.text(self._structure)}".rstrip()
+
+    def _repr_png_(self) -> bytes | None:
+        return _picture.png(self._structure)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
         return self
