@@ -122,6 +122,7 @@ PATTERNS = {
     "band mask": lambda: sm.from_mask(torch.ones(900, 900).tril(2).triu(-2)),
     "triangular": lambda: sm.triangular(140),
     "unit upper": lambda: sm.triangular((130, 150), upper=True, unit=True),
+    "triangle laplacian": lambda: sm.triangular(9, unit=True).laplacian(),
     "small triangle": lambda: sm.triangular(5, unit=True),
     "symmetric": lambda: sm.symmetric(70),
     "skew": lambda: sm.symmetric(75, skew=True),
