@@ -47,6 +47,12 @@ def run_while_tracing(function: Callable[..., T]) -> Callable[..., T]:
     return function
 
 
+@run_while_tracing
+def is_exporting() -> bool:
+    """Traced directly, torch 2.11's `is_exporting` is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 class Owner:
     """An object that keeps cached values. Dynamo can pass it to `run_while_tracing` only by its name."""
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ._caching import is_exporting
+
 _keys = itertools.count(2)
 _alive: weakref.WeakValueDictionary[int, Sources] = weakref.WeakValueDictionary()
 
@@ -46,7 +48,7 @@ class Sources:
 
     def guard(self, values: Tensor) -> Tensor:
         """`values`, if they are fresh. A compiled graph checks each time that it runs."""
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_compiling() and not is_exporting():
             return values * torch.ops.structmat.one_if_fresh(values.detach(), self.key)
         if not torch.compiler.is_dynamo_compiling():
             self.check()

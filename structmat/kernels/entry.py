@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._caching import cached, device_name
+from .._caching import cached, device_name, is_exporting
 from .._structure import Structure
 from . import derivatives
 from .calls import Call
@@ -35,7 +35,7 @@ def product(
         return torch.complex(a[0] - b[1], a[1] + b[0])
     n_rows, n_cols = structure.shape
     compiling = torch.compiler.is_compiling()
-    if (compiling and torch.compiler.is_exporting()) or torch.jit.is_tracing():
+    if (compiling and is_exporting()) or torch.jit.is_tracing():
         terms = terms_on(structure, x.device)
         if not constants:
             count = terms.n_trainable

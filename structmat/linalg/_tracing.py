@@ -10,6 +10,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from .._caching import is_exporting
 from ..kernels.ops import can_bypass
 
 P = ParamSpec("P")
@@ -30,7 +31,7 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def refuse_recording() -> None:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if is_exporting() or torch.jit.is_tracing():
         raise NotImplementedError(
             "structmat.linalg cannot be exported or traced, since its steps depend on the values. Export the "
             "parts of the model before and after it."
