@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs test-torch-scatter
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/denoise.py
@@ -16,6 +16,15 @@ lint: .venv/dev-installed
 
 bench: .venv/demo-installed
 	$(BIN)/python -m benchmarks.race
+
+docs: .venv/dev-installed
+	$(BIN)/mkdocs build --strict
+
+# torch-scatter compiles for up to 15 minutes, so CI leaves it out.
+test-torch-scatter: .venv/dev-installed
+	$(BIN)/python -m pip install setuptools wheel ninja
+	$(BIN)/python -m pip install --no-build-isolation torch-scatter==2.1.2
+	$(BIN)/python -m pytest -q tests/test_contract.py tests/test_dtypes.py tests/test_backends.py --backend torch_scatter
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
