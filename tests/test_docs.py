@@ -42,7 +42,8 @@ def test_code_blocks_run(page):
 def test_docstring_examples():
     names = [m.name for m in pkgutil.walk_packages(sm.__path__, "structmat.") if ".kernels" not in m.name]
     results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"sm": sm, "torch": torch}) for name in names
+        doctest.testmod(importlib.import_module(name), extraglobs={"sm": sm, "torch": torch})
+        for name in names
     ]
     assert sum(result.attempted for result in results) > 20
     assert not any(result.failed for result in results)

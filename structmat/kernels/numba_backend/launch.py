@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 
 import numba
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -45,13 +45,9 @@ _TASK = types.void(types.int64, types.int64, types.CPointer(types.int64))
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
-@functools.cache
 def tile_width(dtype: torch.dtype) -> int:
     """The most lanes that a kernel should hold sums in: four registers' worth, or eight of 128 bits."""
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten()
-    return (256 if "+avx512f" in features and numba.config.ENABLE_AVX else 128) // dtype.itemsize
+    return max(4 * vectors.REGISTER, 128) // dtype.itemsize
 
 
 def _find_parallel_for() -> Any:

@@ -11,14 +11,14 @@ from typing import Any
 
 from .launch import Indices, Lanes, Reals, Table, inline, kernel
 from .vectors import (
-    SCRATCH_LINES,
+    SCRATCH_VECTORS,
     add,
+    folded_dot,
     limit,
-    line,
-    line_dot,
     load,
     masked,
     prefetch,
+    register,
     scratch,
     store,
     times,
@@ -35,9 +35,12 @@ AHEAD = 12
 def _flush(pending: Any, count: int, dvalues: Any, at: int, adds: Any, side: Any) -> None:
     """Finish the dot products that wait as vectors in `pending`."""
     for k in range(0, count, width(side)):
-        part = limit(masked(side), count - k)
         sums = totals(pending, k * width(side), side)
-        store(dvalues, at + k, add(sums, load(dvalues, at + k, part)) if adds else sums, part)
+        if count - k >= width(side):
+            store(dvalues, at + k, add(sums, load(dvalues, at + k, side)) if adds else sums, side)
+        else:
+            part = limit(masked(side), count - k)
+            store(dvalues, at + k, add(sums, load(dvalues, at + k, part)) if adds else sums, part)
 
 
 @kernel
@@ -62,7 +65,7 @@ def rows_by_vector(
     multiplies: bool,
     dots: bool,
 ) -> None:
-    side, pending = line(lanes), scratch(lanes)
+    side, pending = register(lanes), scratch(lanes)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
         top, bottom = (
             blocks[max(begin - matrix * n_blocks, 0)],
@@ -77,17 +80,23 @@ def rows_by_vector(
                 for row in range(top, bottom):
                     place = (sample * n_rows + row) * features + f
                     sums, own = zeros(lanes), load(other, place, part) if dots else zeros(lanes)
-                    for e in range(starts[row], starts[row + 1]):
-                        if far:
-                            prefetch(source, origin + cols[e + AHEAD] * features, lanes)
-                        node = load(source, origin + cols[e] * features, part)
-                        if multiplies:
-                            sums = add(sums, times(values[base + e], node))
-                        if dots:
-                            store(pending, (e - flushed) * width(side), line_dot(own, node, lanes), side)
-                            if e + 1 - flushed == SCRATCH_LINES:
-                                _flush(pending, SCRATCH_LINES, dvalues, base + flushed, adds, side)
-                                flushed = e + 1
+                    first, stop = starts[row], starts[row + 1]
+                    while True:
+                        pause = min(stop, flushed + SCRATCH_VECTORS) if dots else stop
+                        for e in range(first, pause):
+                            if far:
+                                prefetch(source, origin + cols[e + AHEAD] * features, lanes)
+                            node = load(source, origin + cols[e] * features, part)
+                            if multiplies:
+                                sums = add(sums, times(values[base + e], node))
+                            if dots:
+                                store(
+                                    pending, (e - flushed) * width(side), folded_dot(own, node, lanes), side
+                                )
+                        if pause == stop:
+                            break
+                        _flush(pending, SCRATCH_VECTORS, dvalues, base + flushed, adds, side)
+                        first = flushed = pause
                     if multiplies:
                         store(out, place, sums, part)
                 if dots:

@@ -6,23 +6,50 @@ from typing import Any
 
 from .launch import Doubles, Lanes, Reals, Table, inline, kernel
 from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
-from .vectors import add, limit, line, line_dot, load, masked, store, times, total, width, zeros
+from .vectors import (
+    add,
+    folded_dot,
+    limit,
+    load,
+    masked,
+    narrow,
+    register,
+    single,
+    store,
+    times,
+    total,
+    width,
+    without_first,
+    zeros,
+)
 
 
 @inline
-def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, i: int, lanes: Any) -> None:
-    """One vector of a segment. `out`, `u` and `v` are (pointer, offset) pairs."""
+def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, length: int, lanes: Any) -> None:
+    """A segment of at least `width(lanes)` nodes. `out`, `u` and `v` are (pointer, offset) pairs.
+
+    A vector steps back over the one before it to align its store, or to end with the segment: a masked
+    store is slow on some CPUs.
+    """
     taps, coefs, constants = table
     start, first, fixed, stop = record
-    sums = load(out[0], out[1] + start + i, lanes) if adds else zeros(lanes)
-    for k in range(first, fixed):
-        weights = times(coefs[k], load(u[0], u[1] + taps[2 * k] + i, lanes))
-        sums = add(sums, times(weights, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
-    for k in range(fixed, stop):
-        if taps[2 * k] >= 0 or constants:
-            weight = coefs[k] * u[0][u[1] + taps[2 * k]] if taps[2 * k] >= 0 else coefs[k]
-            sums = add(sums, times(weight, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
-    store(out[0], out[1] + start + i, sums, lanes)
+    done = 0
+    while done < length:
+        aligned = done - ((out[1] + start + done) & (width(register(lanes)) - 1))
+        i, sums = min(max(aligned, 0), length - width(lanes)), zeros(lanes)
+        for k in range(first, fixed):
+            weights = times(coefs[k], load(u[0], u[1] + taps[2 * k] + i, lanes))
+            sums = add(sums, times(weights, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
+        for k in range(fixed, stop):
+            if taps[2 * k] >= 0 or constants:
+                weight = coefs[k] * u[0][u[1] + taps[2 * k]] if taps[2 * k] >= 0 else coefs[k]
+                sums = add(sums, times(weight, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
+        if adds:
+            if i < done:
+                sums = without_first(sums, done - i)
+            sums = add(sums, load(out[0], out[1] + start + i, lanes))
+        store(out[0], out[1] + start + i, sums, lanes)
+        done = i + width(lanes)
 
 
 @inline
@@ -30,16 +57,17 @@ def _sweep(
     out: Any, u: Any, v: Any, segments: Any, first: int, stop: int, table: Any, again: Any, lanes: Any
 ) -> None:
     """Segments of nodes that lie side by side, so that a vector spans nodes."""
-    tail = masked(line(lanes))
     for s in range(first * RECORD, stop * RECORD, RECORD):
         record = (segments[s + START], segments[s + FIRST], segments[s + FIXED], segments[s + STOP])
-        length, adds, i = segments[s + LENGTH], again or segments[s + ADD] != 0, 0
-        while i + width(lanes) <= length:
-            _sum_taps(out, u, v, table, record, adds, i, lanes)
-            i += width(lanes)
-        while i < length:
-            _sum_taps(out, u, v, table, record, adds, i, limit(tail, length - i))
-            i += width(tail)
+        length, adds = segments[s + LENGTH], again or segments[s + ADD] != 0
+        if length >= width(lanes):
+            _sum_taps(out, u, v, table, record, adds, length, lanes)
+        elif length >= width(register(lanes)):
+            _sum_taps(out, u, v, table, record, adds, length, register(lanes))
+        elif length >= width(narrow(lanes)):
+            _sum_taps(out, u, v, table, record, adds, length, narrow(lanes))
+        else:
+            _sum_taps(out, u, v, table, record, adds, length, single(lanes))
 
 
 @inline
@@ -66,11 +94,11 @@ def _sweep_features(
 
 @inline
 def _dot(g: Any, g_at: int, x: Any, x_at: int, count: int, lanes: Any) -> Any:
-    """The products of `count` elements, folded into one line of lanes."""
-    sums = zeros(line(lanes))
+    """The products of `count` elements, folded into one register."""
+    sums = zeros(register(lanes))
     for i in range(0, count, width(lanes)):
         part = limit(lanes, count - i)
-        sums = add(sums, line_dot(load(g, g_at + i, part), load(x, x_at + i, part), lanes))
+        sums = add(sums, folded_dot(load(g, g_at + i, part), load(x, x_at + i, part), lanes))
     return sums
 
 
@@ -91,7 +119,7 @@ def _dot_features(
     taps, coefs, _ = table
     for s in range(first * RECORD, stop * RECORD, RECORD):
         for i in range(segments[s + LENGTH]):
-            sums = zeros(line(lanes))
+            sums = zeros(register(lanes))
             for k in range(segments[s + FIRST], segments[s + STOP]):
                 g_at, x_at = g[1] + (taps[2 * k] + i) * features, x[1] + (taps[2 * k + 1] + i) * features
                 sums = add(sums, times(coefs[k], _dot(g[0], g_at, x[0], x_at, features, lanes)))

@@ -17,7 +17,7 @@ from .sweep_kernels import sweep
 from .tiles import best_width
 
 # A block's θ and dθ stay in cache while the batch passes through it.
-BLOCK_NODES = 4096
+BLOCK_NODES = 8192
 BLOCK_NODES_WITH_FEATURES = 512
 BLOCK_TERMS = 1 << 16
 _PARAM_CELL = 1024

@@ -9,14 +9,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 _I1, _I32, _I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 _FAST = ("contract", "reassoc", "nsz")
 CACHE_LINE = 64
+
+
+def _register_bytes() -> int:
+    features = config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten() if config.ENABLE_AVX else ""
+    names = features.split(",")
+    return 64 if "+avx512f" in names else 32 if "+avx" in names else 16
+
+
+#: The size of the CPU's vector registers. It affects speed alone: the code is right on any CPU.
+REGISTER = _register_bytes()
 
 
 class Vector(types.Type):
@@ -30,6 +42,7 @@ class Lanes(types.Type):
         self.dtype, self.width, self.masked = dtype, width, masked
         self.vector = Vector(dtype, width)
         self.line = min(width, CACHE_LINE * 8 // dtype.bitwidth)  # the lanes in one cache line
+        self.register = min(width, REGISTER * 8 // dtype.bitwidth)
         super().__init__(f"Lanes({dtype}, {width}, {masked})")
 
 
@@ -98,12 +111,17 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector
     return _splat(builder, context.cast(builder, value, kind, vector.dtype), vector.width)
 
 
-def _interleave(builder: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    width = a.type.count
-    order = [k // 2 + width * (k % 2) for k in range(2 * width)]
-    return builder.shuffle_vector(a, b, _numbers(order[:width])), builder.shuffle_vector(
-        a, b, _numbers(order[width:])
-    )
+def _exchange(width: int, level: int, dtype: Any) -> list[list[int]]:
+    """The two shuffles of a pair of vectors that are step `level` of a transposition.
+
+    They move groups of `2**level` lanes, and keep within 128 bits while they can: crossing costs more.
+    """
+    if level == 0 and dtype.bitwidth == 32:
+        return [
+            [k // 4 * 4 + k // 2 % 2 + width * (k % 2) + 2 * half for k in range(width)] for half in (0, 1)
+        ]
+    size = 1 << level
+    return [[k + (width - size) * (k // size % 2) + size * half for k in range(width)] for half in (0, 1)]
 
 
 @intrinsic
@@ -111,11 +129,31 @@ def width(typing: Any, lanes: Lanes) -> Any:
     return types.int64(lanes), lambda context, builder, signature, args: _I64(lanes.width)
 
 
+def _narrower(kind: Lanes, count: int) -> Any:
+    return Lanes(kind.dtype, count, False)(kind), lambda context, builder, signature, args: _I64(count)
+
+
 @intrinsic
 def line(typing: Any, lanes: Lanes) -> Any:
     """Unmasked lanes that fill at most one cache line."""
-    kind = Lanes(lanes.dtype, lanes.line, False)
-    return kind(lanes), lambda context, builder, signature, args: _I64(lanes.line)
+    return _narrower(lanes, lanes.line)
+
+
+@intrinsic
+def register(typing: Any, lanes: Lanes) -> Any:
+    """Unmasked lanes that fill at most one register."""
+    return _narrower(lanes, lanes.register)
+
+
+@intrinsic
+def narrow(typing: Any, lanes: Lanes) -> Any:
+    """Unmasked lanes of 128 bits."""
+    return _narrower(lanes, 128 // lanes.dtype.bitwidth)
+
+
+@intrinsic
+def single(typing: Any, lanes: Lanes) -> Any:
+    return _narrower(lanes, 1)
 
 
 @intrinsic
@@ -170,6 +208,16 @@ def prefetch(typing: Any, pointer: Any, index: Any, lanes: Lanes) -> Any:
 
 
 @intrinsic
+def without_first(typing: Any, value: Vector, count: Any) -> Any:
+    """`value` with zeros in its first `count` lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(_mask(builder, args[1], value.width), args[0].type(None), args[0])
+
+    return value(value, types.int64), generate
+
+
+@intrinsic
 def add(typing: Any, a: Vector, b: Vector) -> Any:
     return a(a, b), lambda context, builder, signature, args: builder.fadd(*args, flags=_FAST)
 
@@ -185,18 +233,18 @@ def times(typing: Any, a: Any, b: Vector) -> Any:
 
 
 @intrinsic
-def line_dot(typing: Any, a: Vector, b: Vector, lanes: Lanes) -> Any:
-    """`a * b`, folded into one cache line's lanes with the same total."""
+def folded_dot(typing: Any, a: Vector, b: Vector, lanes: Lanes) -> Any:
+    """`a * b`, folded into one register's lanes with the same total."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result = None
-        for start in range(0, lanes.width, lanes.line):
-            part = _numbers(range(start, start + lanes.line))
+        for start in range(0, lanes.width, lanes.register):
+            part = _numbers(range(start, start + lanes.register))
             term = builder.fmul(*(builder.shuffle_vector(v, v, part) for v in args[:2]), flags=("contract",))
             result = term if result is None else builder.fadd(result, term, flags=("contract",))
         return result
 
-    return Vector(lanes.dtype, lanes.line)(a, b, lanes), generate
+    return Vector(lanes.dtype, lanes.register)(a, b, lanes), generate
 
 
 @intrinsic
@@ -217,10 +265,10 @@ def totals(typing: Any, pointer: Any, index: Any, lanes: Lanes) -> Any:
         size = lanes.width
         places = [builder.add(args[1], _I64(k * size)) for k in range(size)]
         rows = [_load(context, builder, lanes, args[0], place, args[2]) for place in places]
-        even, odd = _numbers(range(0, 2 * size, 2)), _numbers(range(1, 2 * size, 2))
-        while len(rows) > 1:
+        for level in range(size.bit_length() - 1):
+            low, high = map(_numbers, _exchange(size, level, lanes.dtype))
             rows = [
-                builder.fadd(builder.shuffle_vector(a, b, even), builder.shuffle_vector(a, b, odd))
+                builder.fadd(builder.shuffle_vector(a, b, low), builder.shuffle_vector(a, b, high))
                 for a, b in zip(rows[::2], rows[1::2], strict=True)
             ]
         return rows[0]
@@ -263,9 +311,13 @@ def transpose_block(
             )
             for k in range(size)
         ]
-        for _ in range(size.bit_length() - 1):
-            rows = [v for k in range(size // 2) for v in _interleave(builder, rows[k], rows[k + size // 2])]
-        for k, row in enumerate(rows):
+        columns = [list(range(size))] * size  # for each vector, the source column of each lane
+        for level in range(size.bit_length() - 1):
+            orders = _exchange(size, level, reads.dtype)
+            for a, b in ((k, k + (1 << level)) for k in range(size) if not k >> level & 1):
+                rows[a], rows[b] = [builder.shuffle_vector(rows[a], rows[b], _numbers(o)) for o in orders]
+                columns[a], columns[b] = [[(columns[a] + columns[b])[k] for k in o] for o in orders]
+        for (k, *_), row in zip(columns, rows, strict=True):
             _store(
                 builder,
                 writes,
@@ -279,16 +331,16 @@ def transpose_block(
     return types.void(source, index, index, target, index, index, reads, writes), generate
 
 
-SCRATCH_LINES = 128
+SCRATCH_VECTORS = 128
 
 
 @intrinsic
 def scratch(typing: Any, lanes: Lanes) -> Any:
-    """Zeroed room on the stack for `SCRATCH_LINES` vectors of `line(lanes)`."""
+    """Zeroed room on the stack for `SCRATCH_VECTORS` vectors of `register(lanes)`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         element = context.get_value_type(lanes.dtype)
-        room = cgutils.alloca_once(builder, ir.ArrayType(element, SCRATCH_LINES * lanes.line))
+        room = cgutils.alloca_once(builder, ir.ArrayType(element, SCRATCH_VECTORS * lanes.register))
         room.align = CACHE_LINE
         return builder.bitcast(room, element.as_pointer())
 
