@@ -115,8 +115,13 @@ def entries(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
 
 
 def _scale_rows(pattern: Pattern, theta: Tensor, factors: Tensor, backend: str) -> Matrix:
-    free, scaler = cached(pattern, "_split", _split)
+    free, scaler = split(pattern)
     return free, product(scaler, backend, theta, factors)
+
+
+def split(pattern: Pattern) -> tuple[Pattern, Structure]:
+    """The pattern with one parameter an entry, and the structure that maps row factors to their values."""
+    return cached(pattern, "_split", _split)
 
 
 def _split(pattern: Pattern) -> tuple[Pattern, Structure]:

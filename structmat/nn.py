@@ -15,7 +15,7 @@ from ._storage import CONSTANT
 from ._structure import FINGERPRINT_VERSION, Structure
 from .builders.masks import from_mask
 from .kernels import BACKENDS, resolve
-from .operator import Operator, _check_tensor
+from .operator import Operator, check_tensor
 from .pattern import Pattern
 
 __all__ = ["Linear"]
@@ -74,7 +74,6 @@ class Linear(torch.nn.Module):
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"from_dense needs a torch.nn.Linear, but got a {type(linear).__name__}.")
         weight, bias = _current(linear, "weight"), _current(linear, "bias")
-        assert weight is not None
         pattern = from_mask(weight) if pattern is None else pattern
         layer = cls(pattern, bias is not None, device="meta", dtype=weight.dtype)
         layer.weight = torch.nn.Parameter(pattern.params_from(weight.detach()), weight.requires_grad)
@@ -103,7 +102,7 @@ class Linear(torch.nn.Module):
         return Operator(self.pattern, self.weight, backend=self.backend)
 
     def forward(self, x: Tensor) -> Tensor:
-        _check_tensor(x)
+        check_tensor(x)
         if not -x.dim() <= self.dim < x.dim():
             raise ValueError(f"dim is {self.dim} but x has shape {tuple(x.shape)}. Pass x with that axis.")
         dim, W = self.dim - x.dim() if self.dim >= 0 else self.dim, self.operator()
@@ -146,7 +145,7 @@ class Linear(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _current(linear: torch.nn.Linear, name: str) -> Tensor | None:
+def _current(linear: torch.nn.Linear, name: str) -> Any:
     """A pruned layer refreshes `weight` only in its forward pass, so it may lag behind an optimiser step."""
     with torch.enable_grad():
         if hasattr(linear, f"{name}_orig") and hasattr(linear, f"{name}_mask"):

@@ -118,12 +118,12 @@ class Operator:
 
     def __matmul__(self, x: Tensor) -> Tensor:
         """`torch.matmul(W.to_dense(), x)`."""
-        _check_tensor(x)
+        check_tensor(x)
         return self._apply(x, -1, 1, False) if x.dim() == 1 else self._apply(x, -2, 2, False)
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
         """`torch.matmul(x, W.to_dense())`."""
-        _check_tensor(x)
+        check_tensor(x)
         return self._apply(x, -1, min(x.dim(), 2), True)
 
     def matvec(self, x: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class Operator:
 
         θ's batch axes broadcast against x's. If both have some, they must have equally many.
         """
-        _check_tensor(x)
+        check_tensor(x)
         ndim = self._theta.dim()
         if ndim > 1 and x.dim() > 1 and ndim != x.dim():
             hint = f"theta[{':, ' * (ndim - 1)}None]" if ndim < x.dim() else "x[:, None]"
@@ -342,7 +342,7 @@ def _describe_entries(pattern: Pattern) -> str:
     return f"{pattern.nnz} entries" + (", some tied or fixed" if pattern.nnz > pattern.n_params else "")
 
 
-def _check_tensor(x: Any) -> None:
+def check_tensor(x: Any) -> None:
     if not isinstance(x, Tensor):
         advice = (
             "Apply operators in turn: W @ (V @ x)." if isinstance(x, Operator) else "Use torch.as_tensor."

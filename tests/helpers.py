@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import structmat as sm
+from structmat.kernels.backends import plan_for
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -145,9 +146,15 @@ def pattern_named(name):
     return PATTERNS[name]()
 
 
+def _in_panels(pattern):
+    """Panels pay only at sizes that would make the tests slow, so the numba backend is told to use them."""
+    plan_for(pattern._structure, "numba", torch.device("cpu")).layout_for = lambda width: "panels"
+    return pattern
+
+
 #: One pattern for each CPU layout, each with tied parameters and constant terms.
 LAYOUTS = {
     "runs": lambda: sm.block_diag(sm.grid((2, 3)), sm.circulant(2), sm.triangular(1, unit=True)),
     "rows": _general,
-    "panels": lambda: _frozen(sm.symmetric(66).tie(np.arange(66 * 67 // 2) % 7)),
+    "panels": lambda: _in_panels(_frozen(sm.symmetric(66).tie(np.arange(66 * 67 // 2) % 7))),
 }

@@ -26,6 +26,7 @@ THREADED = {
     "small grid": lambda: sm.grid((40, 40), radius=3),
     "shared grid": lambda: sm.grid((100, 130), share=True),
     "random": lambda: sm.random(3000, fan_in=9, seed=0),
+    "long columns": lambda: sm.random((3000, 400), density=0.1, seed=0),
 }
 
 
@@ -104,8 +105,8 @@ def test_install_where_no_cache_can_be_written(tmp_path):
 def test_kernels_on_a_cpu_with_only_baseline_vectors():
     code = """
         import torch, helpers, test_contract as contract
-        from structmat.kernels.numba_backend import launch
-        assert launch.tile_width(torch.float32) == 32
+        from structmat.kernels.numba_backend import registers
+        assert registers.REGISTER == 16
         for name in ("grid", "sparse"):
             for form in (contract.FORMS[2], contract.FORMS[5]):
                 contract.check_form(helpers.pattern_named(name), "numba", "cpu", *form, torch.float32)

@@ -22,7 +22,7 @@ Grads = tuple[Tensor | None, Tensor | None]
 
 def product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
     """W·x or Wᵀ·x. Each wrapper costs microseconds, so a call goes through only those that it needs."""
-    if _only_reverse_mode() and ops.can_bypass(theta, x):
+    if only_reverse_mode() and ops.can_bypass(theta, x):
         if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
             return _apply_eager(theta, x, call)
         return calls.product(theta, x, call)
@@ -33,14 +33,14 @@ def product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
 
 def outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
     """dθ, with g on W's rows and x on its columns. The first `batch_ndim` axes are kept."""
-    if _only_reverse_mode() and not torch.is_grad_enabled() and ops.can_bypass(g, x):
+    if only_reverse_mode() and not torch.is_grad_enabled() and ops.can_bypass(g, x):
         return calls.outer(g, x, call, batch_ndim)
     if is_legacy_batchedtensor(g) or is_legacy_batchedtensor(x):
         return ops.outer(g, x, batch_ndim, *call.numbers())
     return _Outer.apply(g, x, call, batch_ndim)
 
 
-def _only_reverse_mode() -> bool:
+def only_reverse_mode() -> bool:
     return forward_ad._current_level < 0 and not _are_functorch_transforms_active()
 
 
@@ -53,7 +53,7 @@ def _save(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
 
 def _product_grads(ctx: Any, g: Tensor) -> Grads:
     (theta, x), call = ctx.saved_tensors, ctx.call
-    if theta is not None and x is not None and not torch.is_grad_enabled() and _only_reverse_mode():
+    if theta is not None and x is not None and not torch.is_grad_enabled() and only_reverse_mode():
         if ops.can_bypass(theta, g, x):
             return calls.backward(theta, g, x, call)
         if not is_legacy_batchedtensor(g):
@@ -83,7 +83,7 @@ def _tangent(ctx: Any, da: Tensor | None, db: Tensor | None, along_a: Any, along
         return along_a(da, b) + along_b(a, db)
 
 
-def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
@@ -132,7 +132,7 @@ class _Product(Function):
     def vmap(info: Any, in_dims: tuple[Any, ...], theta: Tensor, x: Tensor, call: Call) -> tuple[Tensor, int]:
         if in_dims[0] is None:  # one θ for all: the mapped axis joins x's batch
             return product(theta, x.movedim(in_dims[1], theta.ndim - 1), call), theta.ndim - 1
-        return product(theta.movedim(in_dims[0], 0), _batch_first(x, in_dims[1], info.batch_size), call), 0
+        return product(theta.movedim(in_dims[0], 0), batch_first(x, in_dims[1], info.batch_size), call), 0
 
 
 class _Outer(Function):
@@ -163,7 +163,7 @@ class _Outer(Function):
     def vmap(
         info: Any, in_dims: tuple[Any, ...], g: Tensor, x: Tensor, call: Call, batch_ndim: int
     ) -> tuple[Tensor, int]:
-        g, x = _batch_first(g, in_dims[0], info.batch_size), _batch_first(x, in_dims[1], info.batch_size)
+        g, x = batch_first(g, in_dims[0], info.batch_size), batch_first(x, in_dims[1], info.batch_size)
         return outer(g, x, call, batch_ndim + 1), 0
 
 

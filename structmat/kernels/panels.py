@@ -28,16 +28,20 @@ class PanelPlan(Plan):
         self.covers_cols = self.blocks[0][2:4] == (0, shape[1])
 
     def _panels(self, values: Tensor, sizes: Sizes) -> Iterator[tuple[Tensor, slice, slice]]:
-        values = values.view(sizes.matrices, -1)
+        values = values.view(-1) if sizes.matrices == 1 else values.view(sizes.matrices, -1)
         for top, bottom, left, right, offset in self.blocks:
-            panel = values[:, offset : offset + (bottom - top) * (right - left)]
-            yield panel.view(-1, bottom - top, right - left), slice(top, bottom), slice(left, right)
+            panel = values.narrow(-1, offset, (bottom - top) * (right - left))
+            yield (
+                panel.view(*values.shape[:-1], bottom - top, right - left),
+                slice(top, bottom),
+                slice(left, right),
+            )
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
         x, direct = _nodes_last(x, sizes), sizes.batch == 1 or sizes.features == 1
-        y = _nodes_last(out, sizes) if direct else x.new_empty((*x.shape[:2], self.shape[transpose]))
+        y = _nodes_last(out, sizes) if direct else x.new_empty((*x.shape[:-1], self.shape[transpose]))
         if not (self.covers_cols if transpose else self.covers_rows):
             y.zero_()
         for number, (panel, rows, cols) in enumerate(self._panels(theta, sizes)):
@@ -55,14 +59,19 @@ class PanelPlan(Plan):
 
 
 def _nodes_last(data: Tensor, sizes: Sizes) -> Tensor:
-    """`(matrices, batch · features, nodes)`; a view if either the batch or the features are 1."""
-    return sizes.view(data).mT.flatten(1, 2)
+    """`(matrices, batch · features, nodes)`, without the first axis for one matrix.
+
+    It is a view if either the batch or the features are 1.
+    """
+    matrices, batch, features = sizes
+    shape = (batch * features, -1) if matrices == 1 else (matrices, batch * features, -1)
+    return data.view(shape) if features == 1 else sizes.view(data).mT.reshape(shape)
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     """The `out=` forms are used because autocast leaves them alone."""
-    if len(out) == 1:
-        torch.addmm(out[0], a[0], b[0], beta=int(add), out=out[0])
+    if out.dim() == 2:
+        torch.addmm(out, a, b, beta=int(add), out=out)
         return
     result = torch.bmm(a, b, out=out.new_empty(out.shape))
     if add:

@@ -17,7 +17,7 @@ from torch.linalg import LinAlgError
 from .._structure import Structure
 from ..kernels import derivatives, product
 from ..kernels.calls import Call
-from ..kernels.derivatives import _batch_first, _only_reverse_mode
+from ..kernels.derivatives import batch_first, only_reverse_mode
 from ..pattern import Pattern
 from ._choice import make_solver
 from ._problem import Options, Problem, all_finite, require_finite, split
@@ -73,7 +73,7 @@ def solve(
 ) -> Tensor:
     """Only a `strict` solve refuses NaN in b: gradients pass theirs on, as loss scaling expects."""
     inputs = (theta, fixed, b, guess, system, transpose, strict)
-    if not _only_reverse_mode():
+    if not only_reverse_mode():
         return _Solve.apply(*inputs)
     if torch.is_grad_enabled() and (theta.requires_grad or b.requires_grad):
         return _EagerSolve.apply(*inputs)
@@ -87,7 +87,7 @@ def logdet(system: System, theta: Tensor, fixed: Tensor | None) -> Tensor:
 
 def _all_first(info: Any, in_dims: tuple[Any, ...], *tensors: Tensor | None) -> list[Any]:
     pairs = zip(tensors, in_dims, strict=False)
-    return [None if t is None else _batch_first(t, dim, info.batch_size) for t, dim in pairs]
+    return [None if t is None else batch_first(t, dim, info.batch_size) for t, dim in pairs]
 
 
 def _primals(ctx: Any) -> list[Any]:

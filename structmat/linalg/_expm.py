@@ -15,7 +15,7 @@ from torch.autograd import Function
 from .._caching import plain_tensors
 from .._operator_algebra import add_diagonal, diagonal, entries, row_sums
 from ..kernels import product
-from ..kernels.derivatives import _only_reverse_mode
+from ..kernels.derivatives import only_reverse_mode
 from ..operator import Operator
 from ..pattern import Pattern
 from ._arguments import Columns, check_operator
@@ -59,7 +59,7 @@ def expm_multiply(W: Operator, x: Tensor, *, dim: int | None = None) -> Tensor:
     steps = max(1, math.ceil(norm / _STEP_NORM[real]))
     step = functools.partial(_taylor, pattern, backend, steps, _degree(norm / steps, torch.finfo(real).eps))
     y, growth = columns.gather(x), (shift / steps).exp()[..., None]
-    recomputes = steps > 1 and _only_reverse_mode()
+    recomputes = steps > 1 and only_reverse_mode()
     for _ in range(steps):
         y = growth * (_Recomputed.apply(theta, y, step) if recomputes else step(theta, y))
     if not _inspect(y, all_finite):

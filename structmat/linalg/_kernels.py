@@ -8,10 +8,10 @@ from ..kernels.numba_backend.launch import Doubles, Indices, Lanes, Table, inlin
 from ..kernels.numba_backend.vectors import (
     add,
     limit,
-    line,
     load,
     masked,
     prefetch,
+    single,
     store,
     times,
     width,
@@ -57,9 +57,9 @@ def find_blocks(
 def _fetch(first: int, stop: int, rows: Any, values: Any, lanes: Any) -> int:
     """Prefetch these entries, which may lie outside the arrays. Returns where it stopped."""
     while first < stop:
-        prefetch(rows, first, line(lanes))
-        prefetch(values, first, line(lanes))
-        prefetch(values, first + 8, line(lanes))
+        prefetch(rows, first, single(lanes))
+        prefetch(values, first, single(lanes))
+        prefetch(values, first + 8, single(lanes))
         first += 16
     return first
 

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._caching import cached
-from .._operator_algebra import _split
+from .._operator_algebra import split
 from .._structure import Structure
 from ..pattern import Pattern
 
@@ -78,4 +77,4 @@ def precise(tensor: Tensor) -> Tensor:
 
 def split(pattern: Pattern) -> tuple[Pattern, Structure]:
     """The pattern that `entries` returns, and the structure whose row sums are its values."""
-    return cached(pattern, "_split", _split)
+    return split(pattern)

@@ -24,7 +24,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from . import vectors
+from . import registers
 
 # A kernel's annotations say how its arguments are passed. These come with each launch, as does `int`:
 Reals: TypeAlias = Any  # the address of values of the kernel's dtype
@@ -32,7 +32,7 @@ Doubles: TypeAlias = Any  # the address of float64 values
 Table: TypeAlias = Any  # the address of int64 values
 # These are fixed for each compiled variant, as is `bool`:
 Indices: TypeAlias = Any  # an address, of int32 values or, if `wide`, of int64 values
-Lanes: TypeAlias = Any  # `width` lanes of the kernel's dtype, `masked` or not
+Lanes: TypeAlias = Any  # `width` lanes of the kernel's dtype, whose last register may be `masked`
 
 # Less work than this, in multiply-adds, is over before a second thread has started.
 PARALLEL_FROM = 40_000
@@ -43,11 +43,6 @@ _TASK = types.void(types.int64, types.int64, types.CPointer(types.int64))
 
 #: For kernels and the functions that they call.
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-
-
-def tile_width(dtype: torch.dtype) -> int:
-    """The most lanes that a kernel should hold sums in: four registers' worth, or eight of 128 bits."""
-    return max(4 * vectors.REGISTER, 128) // dtype.itemsize
 
 
 def _find_parallel_for() -> Any:
@@ -118,7 +113,8 @@ def _call_variant(typing: Any, name: Any, begin: Any, end: Any, packed: Any) -> 
 @functools.cache
 def _source_digest(path: str) -> str:
     """Numba checks a cache entry against this file alone, so the other sources go into the entry's name."""
-    return hashlib.sha256(Path(path).read_bytes() + Path(vectors.__file__).read_bytes()).hexdigest()[:10]
+    shared = [Path(__file__).with_stem(stem) for stem in ("registers", "vectors", "shuffles", "widths")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in (Path(path), *shared))).hexdigest()[:10]
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
@@ -137,7 +133,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
             "Doubles": (types.CPointer(types.float64), None),
             "Table": (types.CPointer(types.int64), None),
             "Indices": (types.CPointer(types.int64 if wide else types.int32), None),
-            "Lanes": (vectors.Lanes(_REAL[dtype], width, masked), width),
+            "Lanes": (registers.Lanes(_REAL[dtype], width, int(masked)), width),
             "int": (types.int64, None),
         }
         arguments = [

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from .launch import Indices, Lanes, Reals, Table, inline, kernel
+from .shuffles import totals
 from .vectors import (
     SCRATCH_VECTORS,
     add,
@@ -22,10 +23,10 @@ from .vectors import (
     scratch,
     store,
     times,
-    totals,
     width,
     zeros,
 )
+from .widths import cover, tile
 
 #: How many entries ahead a node's features are prefetched. `cols` is padded by as many.
 AHEAD = 12
@@ -65,7 +66,7 @@ def rows_by_vector(
     multiplies: bool,
     dots: bool,
 ) -> None:
-    side, pending = register(lanes), scratch(lanes)
+    side, pending, tiles = register(lanes), scratch(lanes), cover(features, lanes)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
         top, bottom = (
             blocks[max(begin - matrix * n_blocks, 0)],
@@ -74,8 +75,8 @@ def rows_by_vector(
         base = matrix * starts[n_rows]
         # A tile of the source stays in cache while all of this thread's rows pass over it.
         for sample in range(matrix * batch, (matrix + 1) * batch):
-            for f in range(0, features, width(lanes)):
-                part, adds = limit(lanes, features - f), sample > matrix * batch or f > 0
+            for k in range(tiles[0]):
+                (f, part), adds = tile(tiles, k, lanes), sample > matrix * batch or k > 0
                 origin, flushed = sample * n_cols * features + f, starts[top]
                 for row in range(top, bottom):
                     place = (sample * n_rows + row) * features + f
@@ -90,9 +91,7 @@ def rows_by_vector(
                             if multiplies:
                                 sums = add(sums, times(values[base + e], node))
                             if dots:
-                                store(
-                                    pending, (e - flushed) * width(side), folded_dot(own, node, lanes), side
-                                )
+                                store(pending, (e - flushed) * width(side), folded_dot(own, node), side)
                         if pause == stop:
                             break
                         _flush(pending, SCRATCH_VECTORS, dvalues, base + flushed, adds, side)
@@ -101,6 +100,41 @@ def rows_by_vector(
                         store(out, place, sums, part)
                 if dots:
                     _flush(pending, starts[bottom] - flushed, dvalues, base + flushed, adds, side)
+
+
+@kernel
+def rows_spreading(
+    begin: int,
+    end: int,
+    chunks: Table,
+    n_chunks: int,
+    starts: Table,
+    cols: Indices,
+    n_rows: int,
+    n_cols: int,
+    values: Reals,
+    x: Reals,
+    copies: Reals,
+    g: Reals,
+    dvalues: Reals,
+    lanes: Lanes,
+) -> None:
+    """A backward pass of one tile over W's own rows. Each chunk of rows adds into its own copy of dx."""
+    side, pending, size = register(lanes), scratch(lanes), width(lanes)
+    for task in range(begin, end):
+        matrix, chunk = divmod(task, n_chunks)
+        base, origin, copy = matrix * starts[n_rows], matrix * n_cols * size, task * n_cols * size
+        for col in range(n_cols):
+            store(copies, copy + col * size, zeros(lanes), lanes)
+        for row in range(chunks[chunk], chunks[chunk + 1]):
+            own = load(g, (matrix * n_rows + row) * size, lanes)
+            for first in range(starts[row], starts[row + 1], SCRATCH_VECTORS):
+                count = min(SCRATCH_VECTORS, starts[row + 1] - first)
+                for k in range(count):
+                    place, term = cols[first + k] * size, times(values[base + first + k], own)
+                    store(pending, k * width(side), folded_dot(own, load(x, origin + place, lanes)), side)
+                    store(copies, copy + place, add(load(copies, copy + place, lanes), term), lanes)
+                _flush(pending, count, dvalues, base + first, False, side)
 
 
 @kernel

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..._storage import Listed, Store
@@ -13,14 +14,21 @@ from ..layouts import compress_rows, index_type
 from ..memory import empty
 from ..plan import Plan, Sizes
 from .launch import address
-from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector
-from .tiles import Tiling, best_width
+from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector, rows_spreading
+from .tiles import Tiling
 from .values import Values, balanced_blocks
+from .widths import lanes_for, padded_width, tile_width
 
 # A source tile larger than this does not stay in a core's own cache, and is prefetched.
 NEAR_BYTES = 1 << 20
 # With fewer features than this, vectors are filled from the batch too.
 FEW_FEATURES = 8
+# A backward pass that spreads keeps this many copies of dx, so it needs long columns to pay for them.
+SPREAD_CHUNKS = 16
+
+
+def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
+    return n_entries >= 8 * SPREAD_CHUNKS * shape[1] and n_entries >= 16 * shape[0]
 
 
 class _Side:
@@ -39,6 +47,7 @@ class _Side:
             len(blocks) - 1,
         )
         self.table = (address(blocks), self.n_blocks, address(layout.starts), address(cols), *shape)
+        self.chunks = blocks[np.arange(SPREAD_CHUNKS + 1) * self.n_blocks // SPREAD_CHUNKS]
 
     def run(
         self,
@@ -70,28 +79,32 @@ class _Side:
         other: Tensor | None,
         dvalues: Tensor | None,
     ) -> None:
-        matrices, batch, features = sizes
-        count = batch * features
-        tiling = Tiling(matrices, count, best_width(count, source.dtype))
-
-        def pack(data: Tensor, nodes: int) -> Tensor:
-            return tiling.pack(data if features == 1 else sizes.view(data).mT.contiguous(), nodes)
-
+        tiling = Tiling(sizes, padded_width(sizes.batch * sizes.features, source.dtype))
         tiled = None if out is None else tiling.room(self.n_rows, out)
-        other = None if other is None else pack(other, self.n_rows)
-        self._launch(
-            Sizes(matrices, tiling.n_tiles, tiling.width),
-            values,
-            pack(source, self.n_cols),
-            tiled,
-            other,
-            dvalues,
-        )
+        other = None if other is None else tiling.pack(other, self.n_rows)
+        part = Sizes(sizes.matrices, tiling.n_tiles, tiling.width)
+        self._launch(part, values, tiling.pack(source, self.n_cols), tiled, other, dvalues)
         if out is not None and tiled is not None:
-            plain = out if features == 1 else empty((matrices, batch, features, self.n_rows), out)
-            tiling.unpack(tiled, plain)
-            if features > 1:
-                sizes.view(out).copy_(plain.mT)
+            tiling.unpack(tiled, out)
+
+    def spread(self, sizes: Sizes, theta: Tensor, g: Tensor, x: Tensor, dtheta: Tensor, dx: Tensor) -> None:
+        """A backward pass of at most one tile that leaves θ in its order, which must be this side's.
+
+        Transposing θ and dθ would cost more than the arithmetic.
+        """
+        count = sizes.batch * sizes.features
+        tiling = Tiling(sizes, 1 if count == 1 else max(4, 1 << (count - 1).bit_length()))
+        copies = empty((sizes.matrices, SPREAD_CHUNKS, self.n_cols, tiling.width), x)
+        data = theta, tiling.pack(x, self.n_cols), copies, tiling.pack(g, self.n_rows), dtheta
+        rows_spreading(x.dtype, tiling.width, wide=self.wide)(
+            sizes.matrices * SPREAD_CHUNKS,
+            4 * theta.numel(),
+            address(self.chunks),
+            SPREAD_CHUNKS,
+            *self.table[2:],
+            *(t.data_ptr() for t in data),
+        )
+        tiling.unpack(torch.sum(copies, 1, out=tiling.room(self.n_cols, x)), dx)
 
     def _launch(
         self,
@@ -114,9 +127,8 @@ class _Side:
                 n_tasks, work, *self.table, *data
             )
             return
-        width = best_width(features, dtype)
         launch = rows_by_vector(
-            dtype, width, features % width != 0, self.wide, multiplies=multiplies, dots=dots
+            dtype, *lanes_for(features, dtype), self.wide, multiplies=multiplies, dots=dots
         )
         launch(
             n_tasks,
@@ -164,6 +176,10 @@ class RowPlan(Plan):
         transpose: bool,
         constants: bool,
     ) -> None:
+        narrow = sizes.batch * sizes.features <= tile_width(x.dtype)
+        if narrow and not transpose and can_spread(self.n_params, self.shape) and self.by_row.map.is_identity:
+            self.by_row.spread(sizes, theta, g, x, dtheta, dx)
+            return
         side = self.by_row if transpose else self.by_col
         for part, (theta_, g_, x_, dtheta_, dx_) in groups(side.map.count, sizes, theta, g, x, dtheta, dx):
             side.run(part, g_, (theta_, dx_, constants), (x_, dtheta_))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._arrays import Array, offsets_of, ragged_range, sort_order
+from ..._arrays import Array, group_starts, offsets_of, ragged_range, sort_order
 from ..._storage import Runs
 from .launch import address
 
@@ -29,7 +29,8 @@ class Segments:
     def __init__(self, runs: Runs, n_out: int, cell: int, n_tasks: int, follow: int | None = None) -> None:
         cells = np.arange(0, n_out, cell)
         ends = runs.start[0] + runs.length
-        cuts = np.unique(np.concatenate([cells, runs.start[0], ends, [n_out]]))
+        cuts = np.sort(np.concatenate([cells, runs.start[0], ends, [n_out]]))
+        cuts = cuts[group_starts(cuts)]
         first, stop = np.searchsorted(cuts, runs.start[0]), np.searchsorted(cuts, ends)
         vectors = offsets_of(-(-np.diff(cuts) // 16))
         if (vectors[stop] - vectors[first]).sum() <= 3 * (-(-runs.length // 16)).sum():

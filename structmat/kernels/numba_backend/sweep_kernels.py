@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from .launch import Doubles, Lanes, Reals, Table, inline, kernel
+import numpy as np
+
+from .launch import Doubles, Lanes, Launcher, Reals, Table, inline, kernel
 from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
 from .vectors import (
     add,
@@ -22,6 +25,9 @@ from .vectors import (
     without_first,
     zeros,
 )
+from .widths import cover, tile
+
+_OVERWRITE = np.False_  # for a literal False, Numba would compile the callee a second time
 
 
 @inline
@@ -53,10 +59,9 @@ def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, leng
 
 
 @inline
-def _sweep(
-    out: Any, u: Any, v: Any, segments: Any, first: int, stop: int, table: Any, again: Any, lanes: Any
-) -> None:
+def _sweep_nodes(out: Any, u: Any, v: Any, work: Any, table: Any, again: Any, _: int, lanes: Any) -> None:
     """Segments of nodes that lie side by side, so that a vector spans nodes."""
+    segments, first, stop = work
     for s in range(first * RECORD, stop * RECORD, RECORD):
         record = (segments[s + START], segments[s + FIRST], segments[s + FIXED], segments[s + STOP])
         length, adds = segments[s + LENGTH], again or segments[s + ADD] != 0
@@ -72,15 +77,15 @@ def _sweep(
 
 @inline
 def _sweep_features(
-    out: Any, theta: Any, x: Any, segments: Any, first: int, stop: int, table: Any, features: int, lanes: Any
+    out: Any, theta: Any, x: Any, work: Any, table: Any, _: Any, features: int, lanes: Any
 ) -> None:
     """A product in which a vector spans one node's features."""
-    taps, coefs, constants = table
+    (segments, first, stop), (taps, coefs, constants), tiles = work, table, cover(features, lanes)
     for s in range(first * RECORD, stop * RECORD, RECORD):
         for i in range(segments[s + LENGTH]):
             place = out[1] + (segments[s + START] + i) * features
-            for f in range(0, features, width(lanes)):
-                part = limit(lanes, features - f)
+            for t in range(tiles[0]):
+                f, part = tile(tiles, t, lanes)
                 sums = load(out[0], place + f, part) if segments[s + ADD] else zeros(lanes)
                 for k in range(segments[s + FIRST], segments[s + STOP]):
                     param = taps[2 * k] + (i if k < segments[s + FIXED] else 0)
@@ -95,99 +100,98 @@ def _sweep_features(
 @inline
 def _dot(g: Any, g_at: int, x: Any, x_at: int, count: int, lanes: Any) -> Any:
     """The products of `count` elements, folded into one register."""
-    sums = zeros(register(lanes))
-    for i in range(0, count, width(lanes)):
-        part = limit(lanes, count - i)
-        sums = add(sums, folded_dot(load(g, g_at + i, part), load(x, x_at + i, part), lanes))
-    return sums
+    sums, whole = zeros(register(lanes)), count - count % width(lanes)
+    for i in range(0, whole, width(lanes)):
+        sums = add(sums, folded_dot(load(g, g_at + i, lanes), load(x, x_at + i, lanes)))
+    part = limit(masked(lanes), count - whole)
+    return add(sums, folded_dot(load(g, g_at + whole, part), load(x, x_at + whole, part)))
 
 
 @inline
 def _dot_features(
-    out: Any,
-    g: Any,
-    x: Any,
-    segments: Any,
-    first: int,
-    stop: int,
-    table: Any,
-    again: Any,
-    features: int,
-    lanes: Any,
+    out: Any, g: Any, x: Any, work: Any, table: Any, again: Any, features: int, lanes: Any
 ) -> None:
     """dθ, where each tap is a dot product over features."""
-    taps, coefs, _ = table
+    (segments, first, stop), (taps, coefs, _), tiles = work, table, cover(features, lanes)
     for s in range(first * RECORD, stop * RECORD, RECORD):
         for i in range(segments[s + LENGTH]):
             sums = zeros(register(lanes))
             for k in range(segments[s + FIRST], segments[s + STOP]):
                 g_at, x_at = g[1] + (taps[2 * k] + i) * features, x[1] + (taps[2 * k + 1] + i) * features
-                sums = add(sums, times(coefs[k], _dot(g[0], g_at, x[0], x_at, features, lanes)))
+                for t in range(tiles[0]):
+                    f, part = tile(tiles, t, lanes)
+                    dot = folded_dot(load(g[0], g_at + f, part), load(x[0], x_at + f, part))
+                    sums = add(sums, times(coefs[k], dot))
             place = out[1] + segments[s + START] + i
             out[0][place] = out[0][place] + total(sums) if again or segments[s + ADD] else total(sums)
 
 
-@kernel
-def sweep(
-    begin: int,
-    end: int,
-    # Task (matrix, chunk, block) covers one block of nodes for one chunk of the batch.
-    n_chunks: int,
-    n_blocks: int,
-    batch: int,
-    features: int,
-    n_params: int,
-    # The product `out = W·source`, unless `n_out` is 0.
-    theta: Reals,
-    source: Reals,
-    out: Reals,
-    n_source: int,
-    n_out: int,
-    constants: int,
-    tasks: Table,
-    segments: Table,
-    taps: Table,
-    coefs: Doubles,
-    # dθ from g and x, one copy a chunk, unless `n_rows` is 0.
-    g: Reals,
-    x: Reals,
-    dtheta: Reals,
-    n_rows: int,
-    n_cols: int,
-    d_tasks: Table,
-    d_segments: Table,
-    d_taps: Table,
-    d_coefs: Doubles,
-    # Runs on one shared parameter, as (row, column, length). Each gives one of `dots`.
-    shared_tasks: Table,
-    shared: Table,
-    dots: Doubles,
-    lanes: Lanes,
-    has_features: bool,
-) -> None:
-    table, d_table = (taps, coefs, constants), (d_taps, d_coefs, constants)
-    for task in range(begin, end):
-        copy, block = divmod(task, n_blocks)
-        matrix, chunk = divmod(copy, n_chunks)
-        first, stop = chunk * batch // n_chunks, (chunk + 1) * batch // n_chunks
-        for a in range(first, stop):
-            sample = (matrix * batch + a) * features
-            if n_out:
-                y_, theta_, v = (out, sample * n_out), (theta, matrix * n_params), (source, sample * n_source)
-                if has_features:
-                    _sweep_features(
-                        y_, theta_, v, segments, tasks[block], tasks[block + 1], table, features, lanes
+def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher]:
+    """The kernel with these inner loops for the product and for dθ. It compiles no others."""
+
+    def sweep(
+        begin: int,
+        end: int,
+        # Task (matrix, chunk, block) covers one block of nodes for one chunk of the batch.
+        n_chunks: int,
+        n_blocks: int,
+        batch: int,
+        features: int,
+        n_params: int,
+        # The product `out = W·source`, unless `n_out` is 0.
+        theta: Reals,
+        source: Reals,
+        out: Reals,
+        n_source: int,
+        n_out: int,
+        constants: int,
+        tasks: Table,
+        segments: Table,
+        taps: Table,
+        coefs: Doubles,
+        # dθ from g and x, one copy a chunk, unless `n_rows` is 0.
+        g: Reals,
+        x: Reals,
+        dtheta: Reals,
+        n_rows: int,
+        n_cols: int,
+        d_tasks: Table,
+        d_segments: Table,
+        d_taps: Table,
+        d_coefs: Doubles,
+        # Runs on one shared parameter, as (row, column, length). Each gives one of `dots`.
+        shared_tasks: Table,
+        shared: Table,
+        dots: Doubles,
+        lanes: Lanes,
+    ) -> None:
+        table, d_table = (taps, coefs, constants), (d_taps, d_coefs, constants)
+        for task in range(begin, end):
+            copy, block = divmod(task, n_blocks)
+            matrix, chunk = divmod(copy, n_chunks)
+            first, stop = chunk * batch // n_chunks, (chunk + 1) * batch // n_chunks
+            for a in range(first, stop):
+                sample = (matrix * batch + a) * features
+                if n_out:
+                    y_, theta_, v = (
+                        (out, sample * n_out),
+                        (theta, matrix * n_params),
+                        (source, sample * n_source),
                     )
-                else:
-                    _sweep(y_, theta_, v, segments, tasks[block], tasks[block + 1], table, False, lanes)
-            if n_rows:
-                d_, g_, x_ = (dtheta, copy * n_params), (g, sample * n_rows), (x, sample * n_cols)
-                low, high = d_tasks[block], d_tasks[block + 1]
-                if has_features:
-                    _dot_features(d_, g_, x_, d_segments, low, high, d_table, a > first, features, lanes)
-                else:
-                    _sweep(d_, g_, x_, d_segments, low, high, d_table, a > first, lanes)
-                for k in range(shared_tasks[block], shared_tasks[block + 1]):
-                    g_at, x_at = g_[1] + shared[3 * k] * features, x_[1] + shared[3 * k + 1] * features
-                    sums = _dot(g, g_at, x, x_at, shared[3 * k + 2] * features, masked(lanes))
-                    dots[copy * shared_tasks[n_blocks] + k] += total(sums)
+                    work = (segments, tasks[block], tasks[block + 1])
+                    multiply(y_, theta_, v, work, table, _OVERWRITE, features, lanes)
+                if n_rows:
+                    d_, g_, x_ = (dtheta, copy * n_params), (g, sample * n_rows), (x, sample * n_cols)
+                    work = (d_segments, d_tasks[block], d_tasks[block + 1])
+                    correlate(d_, g_, x_, work, d_table, a > first, features, lanes)
+                    for k in range(shared_tasks[block], shared_tasks[block + 1]):
+                        g_at, x_at = g_[1] + shared[3 * k] * features, x_[1] + shared[3 * k + 1] * features
+                        sums = _dot(g, g_at, x, x_at, shared[3 * k + 2] * features, lanes)
+                        dots[copy * shared_tasks[n_blocks] + k] += total(sums)
+
+    sweep.__name__ = name
+    return kernel(sweep)
+
+
+sweep_nodes = _sweeper("sweep_nodes", _sweep_nodes, _sweep_nodes)
+sweep_features = _sweeper("sweep_features", _sweep_features, _dot_features)

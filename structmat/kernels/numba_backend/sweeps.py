@@ -11,16 +11,16 @@ from torch import Tensor
 from ..._arrays import offsets_of, sort_order
 from ..._storage import COL, CONSTANT, PARAM, ROW, Runs
 from ..plan import Plan, Sizes
-from .launch import address, tile_width
+from .launch import address
 from .segments import Segments
-from .sweep_kernels import sweep
-from .tiles import best_width
+from .sweep_kernels import sweep_features, sweep_nodes
+from .widths import lanes_for, tile_width
 
 # A block's θ and dθ stay in cache while the batch passes through it.
 BLOCK_NODES = 8192
 BLOCK_NODES_WITH_FEATURES = 512
 BLOCK_TERMS = 1 << 16
-_PARAM_CELL = 1024
+_PARAM_CELL = 2048
 _MIN_TASKS = 16
 _NO_PRODUCT, _NO_OUTER = (0,) * 10, (0,) * 12
 
@@ -124,8 +124,10 @@ class SweepPlan(Plan):
                 *shared_addresses,
                 address(dots) if dots.size else 0,
             )
-        width = tile_width(x.dtype) if features == 1 else best_width(features, x.dtype)
-        launch = sweep(x.dtype, width, features > 1 and features % width != 0, has_features=features > 1)
+        if features == 1:
+            launch = sweep_nodes(x.dtype, tile_width(x.dtype))
+        else:
+            launch = sweep_features(x.dtype, *lanes_for(features, x.dtype))
         n_tasks = matrices * chunks * blocks.count
         launch(
             n_tasks, work, chunks, blocks.count, batch, features, self.n_params, *product_args, *outer_args

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-
-import torch
 from torch import Tensor
 
 from ..memory import empty
-from .launch import Lanes, Reals, kernel, tile_width
-from .vectors import CACHE_LINE, limit, line, masked, store, transpose_block, width, zeros
+from ..plan import Sizes
+from .launch import Lanes, Reals, kernel
+from .shuffles import transpose_block
+from .vectors import limit, masked, register, store, width, zeros
 
 _SPAN = 256  # nodes in a task
-
-
-@functools.lru_cache(1024)
-def best_width(count: int, dtype: torch.dtype) -> int:
-    """The vector width that covers `count` values fastest. A tile costs its cache lines, and two more."""
-    widths = [w for w in (4, 8, 16, 32, 64) if w <= tile_width(dtype)]
-    return min(widths, key=lambda w: (-(-count // w) * (2 + max(1, w * dtype.itemsize // CACHE_LINE)), w))
 
 
 @kernel
@@ -26,7 +18,7 @@ def _repack(
     begin: int, end: int, plain: Reals, tiled: Reals, batch: int, nodes: int, lanes: Lanes, packs: bool
 ) -> None:
     """Between `(matrices, batch, nodes)` and `(matrices, tiles, nodes, width)`, padded with zeros."""
-    size, side = width(lanes), line(lanes)
+    size, side = width(lanes), register(lanes)
     n_tiles, n_spans, step = -(-batch // size), -(-nodes // _SPAN), width(side)
     for task in range(begin, end):
         tile, span = divmod(task, n_spans)
@@ -54,26 +46,35 @@ def _repack(
 
 
 class Tiling:
-    """`(matrices, batch, nodes)` data as tiles of `width` samples."""
+    """Node data as tiles of `width` values, which are taken from the batch and the features."""
 
-    def __init__(self, matrices: int, batch: int, width: int) -> None:
-        self.matrices, self.batch, self.width = matrices, batch, width
-        self.n_tiles = -(-batch // width)
+    def __init__(self, sizes: Sizes, width: int) -> None:
+        self.sizes, self.count, self.width = sizes, sizes.batch * sizes.features, width
+        self.n_tiles = -(-self.count // width)
 
     def room(self, nodes: int, like: Tensor) -> Tensor:
-        return empty((self.matrices * self.n_tiles, nodes, self.width), like)
+        return empty((self.sizes.matrices * self.n_tiles, nodes, self.width), like)
 
     def pack(self, plain: Tensor, nodes: int) -> Tensor:
+        if self.width == 1:
+            return plain
         tiled = self.room(nodes, plain)
-        self._copy(plain, tiled, True)
+        self._copy(plain if self.sizes.features == 1 else self.sizes.view(plain).mT.contiguous(), tiled, True)
         return tiled
 
     def unpack(self, tiled: Tensor, plain: Tensor) -> None:
-        self._copy(plain, tiled, False)
+        if self.width == 1:
+            plain.copy_(tiled.view(plain.shape))
+        elif self.sizes.features == 1:
+            self._copy(plain, tiled, False)
+        else:
+            nodes_last = empty((*self.sizes, tiled.shape[1]), plain)
+            self._copy(nodes_last, tiled, False)
+            self.sizes.view(plain).copy_(nodes_last.mT)
 
     def _copy(self, plain: Tensor, tiled: Tensor, packs: bool) -> None:
         tiles, nodes, _ = tiled.shape
         launch = _repack(plain.dtype, self.width, packs=packs)
         launch(
-            tiles * -(-nodes // _SPAN), tiled.numel(), plain.data_ptr(), tiled.data_ptr(), self.batch, nodes
+            tiles * -(-nodes // _SPAN), tiled.numel(), plain.data_ptr(), tiled.data_ptr(), self.count, nodes
         )

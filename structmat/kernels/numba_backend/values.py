@@ -14,8 +14,9 @@ from ..._storage import CONSTANT, PARAM, ROW, Runs
 from ..layouts import Slots, index_type
 from ..memory import empty
 from ..plan import Sizes
-from .launch import Doubles, Indices, Reals, Table, address, kernel
+from .launch import Doubles, Indices, Lanes, Reals, Table, address, kernel
 from .sweeps import SweepPlan
+from .vectors import gather, store, width
 
 _BLOCK_WORK = 1 << 11
 _MAX_BLOCKS = 1 << 10
@@ -41,14 +42,18 @@ def _gather(
     n_source: int,
     source: Reals,
     out: Reals,
+    lanes: Lanes,
     sums: bool,
     scales: bool,
 ) -> None:
     """With `sums`, output `i` adds up items `starts[i]` to `starts[i + 1]`. Without, it is item `i`, or 0."""
     for task in range(begin, end):
         matrix, block = divmod(task, n_blocks)
-        origin = matrix * n_source
-        for i in range(blocks[block], blocks[block + 1]):
+        origin, first, stop = matrix * n_source, blocks[block], blocks[block + 1]
+        while not (sums or scales) and n_source and first + width(lanes) <= stop:
+            store(out, matrix * n_out + first, gather(source, origin, index, first, lanes), lanes)
+            first += width(lanes)
+        for i in range(first, stop):
             result = 0.0  # float64: one parameter may collect millions of terms
             if sums:
                 for k in range(starts[i], starts[i + 1]):
@@ -81,7 +86,7 @@ class _Gather:
         self.table = (address(blocks), self.n_blocks, *map(address, self.arrays[1:]), n_out, n_source)
 
     def __call__(self, source: Tensor, out: Tensor, matrices: int) -> None:
-        launch = _gather(out.dtype, wide=self.wide, sums=self.sums, scales=self.scales)
+        launch = _gather(out.dtype, 16 // out.itemsize, wide=self.wide, sums=self.sums, scales=self.scales)
         launch(matrices * self.n_blocks, matrices * self.work, *self.table, source.data_ptr(), out.data_ptr())
 
 

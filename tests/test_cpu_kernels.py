@@ -1,0 +1,68 @@
+"""Each CPU layout and vector width, whether or not the cost model would pick it."""
+
+import pytest
+import torch
+from helpers import PATTERNS, leaf
+from test_contract import FORMS, check_form
+
+import structmat as sm
+from structmat.kernels.numba_backend.choice import CpuPlan
+from structmat.kernels.numba_backend.registers import REGISTER
+from structmat.kernels.numba_backend.rows import can_spread
+from structmat.kernels.numba_backend.widths import lanes_for
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Plans made from now on take this layout where they can, and compressed rows elsewhere."""
+    return lambda layout: monkeypatch.setattr(CpuPlan, "layout_for", lambda plan, width: layout)
+
+
+@pytest.mark.parametrize("layout", ["runs", "rows", "panels"])
+@pytest.mark.parametrize("name", PATTERNS)
+def test_every_layout(name, layout, force):
+    force(layout)
+    pattern = PATTERNS[name]()
+    for form in FORMS:
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+
+
+@pytest.mark.parametrize("layout", ["runs", "rows"])
+@pytest.mark.parametrize("features", [9, 17, 33, 65, 104])
+def test_awkward_numbers_of_features(features, layout, force):
+    force(layout)
+    pattern = sm.grid((4, 19)) + sm.grid((4, 19), share=True)
+    check_form(pattern, "numba", "cpu", (), (2, None, features), "left", torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tiles_fill_every_unmasked_register(dtype):
+    for features in range(2, 3000):
+        width, masked = lanes_for(features, dtype)
+        register, tiles = min(width, REGISTER // dtype.itemsize), -(-features // width)
+        assert width % register == 0 and features // tiles >= width - masked * register
+
+
+def test_segments_of_every_length(force):
+    force("runs")
+    for n in range(1, 140):
+        check_form(sm.banded(n, 1, 1), "numba", "cpu", (), (3, None), "matvec", torch.float32)
+
+
+def test_overlapping_vectors_count_an_infinity_once(force):
+    force("runs")
+    pattern, theta = sm.diagonals(75, [0]), leaf(75, dtype=torch.float32)
+    x = torch.ones(3, 75).index_fill_(1, torch.tensor([60]), torch.inf)
+    (gradient,) = torch.autograd.grad(sm.Operator(pattern, theta).matvec(x).sum(), theta)
+    assert torch.equal(gradient, x.sum(0))
+
+
+def test_narrow_backward_pass_leaves_theta_in_order(force):
+    force("rows")
+    pattern = sm.random((400, 170), density=0.8, seed=0)
+    assert can_spread(pattern.nnz, pattern.shape)
+    for form in (FORMS[0], FORMS[1], FORMS[3], FORMS[4], FORMS[6], FORMS[7], FORMS[8]):
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+    check_form(pattern, "numba", "cpu", *FORMS[4])
+    (plan,) = pattern._structure.plans.values()
+    assert "by_col" not in vars(plan.layouts["rows"])
