@@ -36,6 +36,8 @@ def require_equal(a, b):
 def huge_grid():
     stepper(sm.grid((64, 64)), 1)()  # loading the kernel is counted under `startup`
     n, state = 4096, {}
+    # A virtual machine's first touch of its memory can cost ten times a later one, whoever makes it.
+    np.ones(1 << 28)
 
     def first():
         theta, x = torch.rand(2 * n * (n - 1), requires_grad=True), torch.rand(n * n, requires_grad=True)

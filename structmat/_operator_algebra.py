@@ -120,7 +120,7 @@ def _scale_rows(pattern: Pattern, theta: Tensor, factors: Tensor, backend: str) 
 
 
 def split(pattern: Pattern) -> tuple[Pattern, Structure]:
-    """The pattern with one parameter an entry, and the structure that maps row factors to their values."""
+    """The pattern with one parameter an entry, and the structure whose row sums are their values."""
     return cached(pattern, "_split", _split)
 
 

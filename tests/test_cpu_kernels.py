@@ -66,3 +66,19 @@ def test_narrow_backward_pass_leaves_theta_in_order(force):
     check_form(pattern, "numba", "cpu", *FORMS[4])
     (plan,) = pattern._structure.plans.values()
     assert "by_col" not in vars(plan.layouts["rows"])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_few_parameters_on_many_entries(scaled):
+    free = sm.random(1200, density=0.05, seed=0)
+    pattern = (free.scale(torch.randn(free.n_params)) if scaled else free).tie(
+        torch.randint(7, (free.n_params,))
+    )
+    for form in (FORMS[0], FORMS[6]):
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+
+
+def test_batch_repacked_in_pieces(monkeypatch):
+    monkeypatch.setattr("structmat.kernels.numba_backend.rows.REPACK_BYTES", 1)
+    for needs in ((True, True), (True, False), (False, True)):
+        check_form(PATTERNS["sparse"](), "numba", "cpu", (), (3, 67, None), "matvec", torch.float32, needs)

@@ -11,9 +11,9 @@ from scipy.sparse import coo_array, csr_array
 
 from .._arrays import Array, offsets_of, sort_order
 from .._caching import cached
-from .._operator_algebra import entries
+from .._operator_algebra import entries, split
 from ..pattern import Pattern
-from ._problem import Problem, precise, split
+from ._problem import Problem, precise
 
 
 class Indices(NamedTuple):

@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 from torch.linalg import LinAlgError
 
+from .._operator_algebra import split
 from .._structure import Structure
 from ..kernels import derivatives, product
 from ..kernels.calls import Call
 from ..kernels.derivatives import batch_first, only_reverse_mode
 from ..pattern import Pattern
 from ._choice import make_solver
-from ._problem import Options, Problem, all_finite, require_finite, split
+from ._problem import Options, Problem, all_finite, require_finite
 from ._tracing import outside_graphs, readable
 
 _COLUMNS = 64  # of the identity at a time, in a second derivative of the log-determinant

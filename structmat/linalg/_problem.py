@@ -9,8 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._operator_algebra import split
-from .._structure import Structure
 from ..pattern import Pattern
 
 
@@ -73,8 +71,3 @@ def require_finite(tensor: Tensor, name: str) -> None:
 def precise(tensor: Tensor) -> Tensor:
     """In float64, on the devices that have it."""
     return tensor if tensor.is_mps else tensor.double()
-
-
-def split(pattern: Pattern) -> tuple[Pattern, Structure]:
-    """The pattern that `entries` returns, and the structure whose row sums are its values."""
-    return split(pattern)

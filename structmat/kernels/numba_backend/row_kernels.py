@@ -62,6 +62,7 @@ def rows_by_vector(
     batch: int,
     features: int,
     far: int,
+    continues: int,  # `dvalues` holds the sums of earlier samples
     lanes: Lanes,
     multiplies: bool,
     dots: bool,
@@ -76,7 +77,7 @@ def rows_by_vector(
         # A tile of the source stays in cache while all of this thread's rows pass over it.
         for sample in range(matrix * batch, (matrix + 1) * batch):
             for k in range(tiles[0]):
-                (f, part), adds = tile(tiles, k, lanes), sample > matrix * batch or k > 0
+                (f, part), adds = tile(tiles, k, lanes), continues != 0 or sample > matrix * batch or k > 0
                 origin, flushed = sample * n_cols * features + f, starts[top]
                 for row in range(top, bottom):
                     place = (sample * n_rows + row) * features + f

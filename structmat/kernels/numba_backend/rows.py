@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,14 +14,18 @@ from ..gathered import groups
 from ..layouts import compress_rows, index_type
 from ..memory import empty
 from ..plan import Plan, Sizes
+from .gathers import balanced_blocks
 from .launch import address
 from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector, rows_spreading
 from .tiles import Tiling
-from .values import Values, balanced_blocks
+from .values import Values
 from .widths import lanes_for, padded_width, tile_width
 
 # A source tile larger than this does not stay in a core's own cache, and is prefetched.
-NEAR_BYTES = 1 << 20
+NEAR_BYTES = 1 << 18
+# A batch is repacked about this many bytes a thread at a time. Larger copies fall out of the cache, and the
+# allocator returns their pages to the system after each step.
+REPACK_BYTES = 1 << 19
 # With fewer features than this, vectors are filled from the batch too.
 FEW_FEATURES = 8
 # A backward pass that spreads keeps this many copies of dx, so it needs long columns to pay for them.
@@ -64,7 +69,7 @@ class _Side:
             other = outer[0]
             dvalues = outer[1] if self.map.is_identity else empty((sizes.matrices, self.map.count), source)
         if sizes.batch == 1 or sizes.features >= FEW_FEATURES:
-            self._launch(sizes, values, source, out, other, dvalues)
+            self._launch(sizes, values, source, out, other, dvalues, False)
         else:
             self._launch_tiled(sizes, values, source, out, other, dvalues)
         if outer is not None and dvalues is not None:
@@ -79,11 +84,34 @@ class _Side:
         other: Tensor | None,
         dvalues: Tensor | None,
     ) -> None:
-        tiling = Tiling(sizes, padded_width(sizes.batch * sizes.features, source.dtype))
+        width = padded_width(sizes.batch * sizes.features, source.dtype)
+        tile_bytes = width * source.itemsize * max(self.n_rows, self.n_cols)
+        step = width * max(1, REPACK_BYTES * torch.get_num_threads() // tile_bytes)
+        if sizes.matrices > 1 or sizes.features > 1 or sizes.batch <= step:
+            self._launch_tiles(Tiling(sizes, width), values, source, out, other, dvalues, False)
+            return
+        for first in range(0, sizes.batch, step):
+            source_, out_, other_ = (
+                None if t is None else t.view(sizes.batch, -1)[first : first + step]
+                for t in (source, out, other)
+            )
+            tiling = Tiling(Sizes(1, min(step, sizes.batch - first), 1), width)
+            self._launch_tiles(tiling, values, cast(Tensor, source_), out_, other_, dvalues, first > 0)
+
+    def _launch_tiles(
+        self,
+        tiling: Tiling,
+        values: Tensor | None,
+        source: Tensor,
+        out: Tensor | None,
+        other: Tensor | None,
+        dvalues: Tensor | None,
+        adds: bool,
+    ) -> None:
         tiled = None if out is None else tiling.room(self.n_rows, out)
         other = None if other is None else tiling.pack(other, self.n_rows)
-        part = Sizes(sizes.matrices, tiling.n_tiles, tiling.width)
-        self._launch(part, values, tiling.pack(source, self.n_cols), tiled, other, dvalues)
+        sizes = Sizes(tiling.sizes.matrices, tiling.n_tiles, tiling.width)
+        self._launch(sizes, values, tiling.pack(source, self.n_cols), tiled, other, dvalues, adds)
         if out is not None and tiled is not None:
             tiling.unpack(tiled, out)
 
@@ -114,6 +142,7 @@ class _Side:
         out: Tensor | None,
         other: Tensor | None,
         dvalues: Tensor | None,
+        adds: bool,
     ) -> None:
         matrices, batch, features = sizes
         data = [0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)]
@@ -138,6 +167,7 @@ class _Side:
             batch,
             features,
             self.n_cols * features * dtype.itemsize > NEAR_BYTES,
+            adds,
         )
 
 

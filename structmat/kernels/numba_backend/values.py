@@ -9,85 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import Array, offsets_of, sort_order
+from ..._arrays import offsets_of
 from ..._storage import CONSTANT, PARAM, ROW, Runs
-from ..layouts import Slots, index_type
+from ..layouts import Slots
 from ..memory import empty
 from ..plan import Sizes
-from .launch import Doubles, Indices, Lanes, Reals, Table, address, kernel
+from .gathers import gatherer
 from .sweeps import SweepPlan
-from .vectors import gather, store, width
-
-_BLOCK_WORK = 1 << 11
-_MAX_BLOCKS = 1 << 10
-
-
-def balanced_blocks(starts: Array) -> Array:
-    """Boundaries that cut rows into blocks of about equal work, where a row costs its entries and two more."""
-    work = starts + 2 * np.arange(len(starts))
-    count = 2 * int(np.clip(work[-1] // (2 * _BLOCK_WORK), 1, _MAX_BLOCKS // 2))
-    return np.append(np.searchsorted(work, np.arange(count) * work[-1] // count), len(starts) - 1)
-
-
-@kernel
-def _gather(
-    begin: int,
-    end: int,
-    blocks: Table,
-    n_blocks: int,
-    starts: Indices,
-    index: Indices,
-    coefs: Doubles,
-    n_out: int,
-    n_source: int,
-    source: Reals,
-    out: Reals,
-    lanes: Lanes,
-    sums: bool,
-    scales: bool,
-) -> None:
-    """With `sums`, output `i` adds up items `starts[i]` to `starts[i + 1]`. Without, it is item `i`, or 0."""
-    for task in range(begin, end):
-        matrix, block = divmod(task, n_blocks)
-        origin, first, stop = matrix * n_source, blocks[block], blocks[block + 1]
-        while not (sums or scales) and n_source and first + width(lanes) <= stop:
-            store(out, matrix * n_out + first, gather(source, origin, index, first, lanes), lanes)
-            first += width(lanes)
-        for i in range(first, stop):
-            result = 0.0  # float64: one parameter may collect millions of terms
-            if sums:
-                for k in range(starts[i], starts[i + 1]):
-                    result += source[origin + index[k]] * coefs[k] if scales else source[origin + index[k]]
-            elif index[i] >= 0:
-                result = source[origin + index[i]] * coefs[i] if scales else source[origin + index[i]]
-            out[matrix * n_out + i] = result
-
-
-class _Gather:
-    """`out[targets[k]] += coefs[k] * source[sources[k]]`, with each output made by one task."""
-
-    def __init__(self, targets: Array, sources: Array, coefs: Array, n_out: int, n_source: int) -> None:
-        counts = np.bincount(targets, minlength=n_out)
-        self.sums, self.scales = bool(counts.max(initial=0) > 1), not (coefs == 1).all()
-        dtype = index_type(n_source, len(targets))
-        if self.sums:
-            order, starts = sort_order(targets), offsets_of(counts)
-            index, coefs = sources[order].astype(dtype), coefs[order] if self.scales else np.empty(0)
-            blocks, starts = balanced_blocks(starts), starts.astype(dtype)
-        else:
-            index, starts, spread = np.full(n_out, -1, dtype), np.empty(0), np.zeros(n_out * self.scales)
-            index[targets] = sources
-            if self.scales:
-                spread[targets] = coefs
-            coefs, count = spread, 2 * int(np.clip(n_out // _BLOCK_WORK, 1, _MAX_BLOCKS // 2))
-            blocks = np.arange(count + 1) * n_out // count
-        self.arrays, self.wide = (blocks, starts, index, coefs), dtype is np.int64
-        self.n_blocks, self.work = len(blocks) - 1, 2 * (n_out + len(targets))
-        self.table = (address(blocks), self.n_blocks, *map(address, self.arrays[1:]), n_out, n_source)
-
-    def __call__(self, source: Tensor, out: Tensor, matrices: int) -> None:
-        launch = _gather(out.dtype, 16 // out.itemsize, wide=self.wide, sums=self.sums, scales=self.scales)
-        launch(matrices * self.n_blocks, matrices * self.work, *self.table, source.data_ptr(), out.data_ptr())
 
 
 class Values:
@@ -126,8 +54,8 @@ class Values:
             )
         terms = self.terms.listed()
         if back:
-            return _Gather(terms.params, terms.rows, terms.coefs, self.n_params, self.count)
-        return _Gather(terms.rows, terms.params, terms.coefs, self.count, self.n_params)
+            return gatherer(terms.params, terms.rows, terms.coefs, self.n_params, self.count)
+        return gatherer(terms.rows, terms.params, terms.coefs, self.count, self.n_params)
 
     @cached_property
     def _forth(self) -> Callable[[Tensor, Tensor, int], None]:

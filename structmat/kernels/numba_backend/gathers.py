@@ -1,0 +1,188 @@
+"""Copying and summing values by index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._arrays import Array, offsets_of, sort_order
+from ..layouts import index_type
+from .launch import Doubles, Indices, Lanes, Launcher, Reals, Table, address, inline, kernel
+from .vectors import add, gather, single, store, width
+
+_BLOCK_WORK = 1 << 11
+_MAX_BLOCKS = 1 << 10
+_TALLIES = 16
+
+
+def balanced_blocks(starts: Array) -> Array:
+    """Boundaries that cut rows into blocks of about equal work, where a row costs its entries and two more."""
+    work = starts + 2 * np.arange(len(starts))
+    count = 2 * int(np.clip(work[-1] // (2 * _BLOCK_WORK), 1, _MAX_BLOCKS // 2))
+    return np.append(np.searchsorted(work, np.arange(count) * work[-1] // count), len(starts) - 1)
+
+
+@kernel
+def _pick(
+    begin: int,
+    end: int,
+    index: Indices,
+    n_out: int,
+    n_source: int,
+    source: Reals,
+    out: Reals,
+    lanes: Lanes,
+    pairs: bool,
+) -> None:
+    """Output `i` is item `i`, plus item `n_out + i` with `pairs`. The index -1 gives 0."""
+    n_blocks = (n_out + _BLOCK_WORK - 1) // _BLOCK_WORK
+    for task in range(begin, end):
+        matrix, block = divmod(task, n_blocks)
+        origin, i, stop = matrix * n_source, block * _BLOCK_WORK, min(n_out, (block + 1) * _BLOCK_WORK)
+        while i + width(lanes) <= stop:
+            store(out, matrix * n_out + i, _picked(source, origin, index, i, n_out, pairs, lanes), lanes)
+            i += width(lanes)
+        one = single(lanes)
+        for k in range(i, stop):
+            store(out, matrix * n_out + k, _picked(source, origin, index, k, n_out, pairs, one), one)
+
+
+@inline
+def _picked(source: Any, origin: int, index: Any, i: int, n_out: int, pairs: Any, lanes: Any) -> Any:
+    items = gather(source, origin, index, i, lanes)
+    return add(items, gather(source, origin, index, n_out + i, lanes)) if pairs else items
+
+
+@kernel
+def _collect(
+    begin: int,
+    end: int,
+    blocks: Table,
+    n_blocks: int,
+    starts: Indices,
+    index: Indices,
+    coefs: Doubles,
+    n_out: int,
+    n_source: int,
+    source: Reals,
+    out: Reals,
+    sums: bool,
+    scales: bool,
+) -> None:
+    """With `sums`, output `i` adds up items `starts[i]` to `starts[i + 1]`. Without, it is item `i`, or 0."""
+    for task in range(begin, end):
+        matrix, block = divmod(task, n_blocks)
+        origin = matrix * n_source
+        for i in range(blocks[block], blocks[block + 1]):
+            result = 0.0  # float64: one parameter may collect millions of terms
+            if sums:
+                for k in range(starts[i], starts[i + 1]):
+                    result += source[origin + index[k]] * coefs[k] if scales else source[origin + index[k]]
+            elif index[i] >= 0:
+                result = source[origin + index[i]] * coefs[i] if scales else source[origin + index[i]]
+            out[matrix * n_out + i] = result
+
+
+@kernel
+def _tally(
+    begin: int,
+    end: int,
+    targets: Indices,
+    sources: Indices,
+    coefs: Doubles,
+    n_items: int,
+    n_out: int,
+    n_source: int,
+    source: Reals,
+    copies: Doubles,
+    scales: bool,
+) -> None:
+    """Each of `_TALLIES` stretches of the items adds into its own copy of the output."""
+    for task in range(begin, end):
+        matrix, part = divmod(task, _TALLIES)
+        for k in range(part * n_items // _TALLIES, (part + 1) * n_items // _TALLIES):
+            value = source[matrix * n_source + sources[k]]
+            copies[task * n_out + targets[k]] += value * coefs[k] if scales else value
+
+
+class _Tally:
+    """For a few parameters shared by many entries: reads the source in its own order, not in theirs."""
+
+    def __init__(
+        self, targets: Array, sources: Array, coefs: Array | None, n_out: int, n_source: int
+    ) -> None:
+        dtype = index_type(n_out, n_source)
+        self.arrays = targets.astype(dtype), sources.astype(dtype), np.array([] if coefs is None else coefs)
+        self.table = (*map(address, self.arrays), len(targets), n_out, n_source)
+        self.wide, self.scales, self.n_out, self.work = (
+            dtype is np.int64,
+            coefs is not None,
+            n_out,
+            2 * len(targets),
+        )
+
+    def __call__(self, source: Tensor, out: Tensor, matrices: int) -> None:
+        copies = out.new_zeros((matrices, _TALLIES, self.n_out), dtype=torch.float64)
+        launch = _tally(out.dtype, wide=self.wide, scales=self.scales)
+        launch(matrices * _TALLIES, matrices * self.work, *self.table, source.data_ptr(), copies.data_ptr())
+        out.view(matrices, -1).copy_(copies.sum(1))
+
+
+def gatherer(targets: Array, sources: Array, coefs: Array, n_out: int, n_source: int) -> _Map | _Tally:
+    """`out[targets[k]] += coefs[k] * source[sources[k]]`, in an order that the thread count does not change."""
+    counts = np.bincount(targets, minlength=n_out)
+    most, scales = int(counts.max(initial=0)), not (coefs == 1).all()
+    if len(targets) >= max(1 << 16, 8 * _TALLIES * n_out):
+        return _Tally(targets, sources, coefs if scales else None, n_out, n_source)
+    dtype = index_type(n_source, len(targets))
+    arrays: tuple[Array, ...]
+    table: tuple[int, ...]
+    if most in (1, 2) and not scales:  # free or symmetric weights
+        index = np.full((most, n_out), -1, dtype)
+        if most == 1:
+            index[0, targets] = sources
+        else:
+            items = np.arange(len(targets))
+            index[0, targets] = items  # one of each target's items stays
+            index[(index[0, targets] != items).view(np.int8), targets] = sources
+        arrays, n_tasks = (index,), -(-n_out // _BLOCK_WORK)
+        variant = partial(_pick_variant, wide=dtype is np.int64, pairs=most == 2)
+        table = (address(index), n_out, n_source)
+    else:
+        if most > 1:
+            order, starts = sort_order(targets), offsets_of(counts)
+            index, coefs = sources[order].astype(dtype), coefs[order] if scales else np.empty(0)
+            blocks, starts = balanced_blocks(starts), starts.astype(dtype)
+        else:
+            index, starts, spread = np.full(n_out, -1, dtype), np.empty(0), np.zeros(n_out)
+            index[targets], spread[targets] = sources, coefs
+            coefs, blocks = spread, np.append(np.arange(0, n_out, _BLOCK_WORK), n_out)
+        arrays, n_tasks = (blocks, starts, index, coefs), len(blocks) - 1
+        variant = partial(_collect, wide=dtype is np.int64, sums=most > 1, scales=scales)
+        table = (address(blocks), n_tasks, *map(address, arrays[1:]), n_out, n_source)
+    return _Map(variant, arrays, table, n_tasks, 2 * (n_out + len(targets)))
+
+
+def _pick_variant(dtype: torch.dtype, wide: bool, pairs: bool) -> Launcher:
+    return _pick(dtype, 16 // dtype.itemsize, wide=wide, pairs=pairs)
+
+
+@dataclass(frozen=True)
+class _Map:
+    """A gather's kernel and its arguments. `arrays` keeps alive the memory that `table` points to."""
+
+    variant: Callable[[torch.dtype], Launcher]
+    arrays: tuple[Array, ...]
+    table: tuple[int, ...]
+    n_tasks: int
+    work: int
+
+    def __call__(self, source: Tensor, out: Tensor, matrices: int) -> None:
+        launch = self.variant(out.dtype)
+        launch(matrices * self.n_tasks, matrices * self.work, *self.table, source.data_ptr(), out.data_ptr())
