@@ -82,3 +82,11 @@ def test_batch_repacked_in_pieces(monkeypatch):
     monkeypatch.setattr("structmat.kernels.numba_backend.rows.REPACK_BYTES", 1)
     for needs in ((True, True), (True, False), (False, True)):
         check_form(PATTERNS["sparse"](), "numba", "cpu", (), (3, 67, None), "matvec", torch.float32, needs)
+
+
+@pytest.mark.parametrize("repeats", [0, 5])
+def test_many_terms_in_any_order(repeats):
+    keys = torch.randperm(3000 * 2000)[:600_000]
+    keys = torch.cat([keys, keys[:repeats]])
+    pattern = sm.Pattern((3000, 2000), keys // 2000, keys % 2000)
+    check_form(pattern, "numba", "cpu", *FORMS[4], torch.float32)

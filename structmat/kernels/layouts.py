@@ -45,16 +45,38 @@ def index_type(*sizes: int) -> type[np.signedinteger]:
 
 
 def compress_rows(terms: Listed, n_rows: int) -> CompressedRows:
+    order, starts, cols, entry = _sort_distinct(terms, n_rows) or _sort_and_merge(terms, n_rows)
+    coefs = ones(len(order)) if (terms.coefs == 1).all() else terms.coefs[order]
+    return CompressedRows(starts, cols, Slots(Listed(entry, entry, terms.params[order], coefs), len(cols)))
+
+
+def _sort_and_merge(terms: Listed, n_rows: int) -> tuple[Array, Array, Array, Array]:
+    """The terms' row-major order, the rows' starts, the entries' columns, and each sorted term's entry."""
     order = sort_order(terms.rows, terms.cols)
-    unit = bool((terms.coefs == 1).all())
     counts = np.bincount(terms.rows, minlength=n_rows)
     rows, cols = np.repeat(np.arange(n_rows), counts), terms.cols[order]
     starts = group_starts(rows, cols)
     entry = np.arange(len(cols))
     if not starts.all():
         entry, cols, counts = np.cumsum(starts) - 1, cols[starts], np.bincount(rows[starts], minlength=n_rows)
-    filling = Listed(entry, entry, terms.params[order], ones(len(order)) if unit else terms.coefs[order])
-    return CompressedRows(offsets_of(counts), cols, Slots(filling, len(cols)))
+    return order, offsets_of(counts), cols, entry
+
+
+def _sort_distinct(terms: Listed, n_rows: int) -> tuple[Array, Array, Array, Array] | None:
+    """The same by SciPy's counting sort, if there are enough terms to repay it and no two share an entry."""
+    if terms.n_terms < 1 << 19:
+        return None
+    from scipy.sparse import coo_array
+
+    numbers, shape = np.arange(terms.n_terms), (n_rows, int(terms.cols.max()) + 1)
+    dtype = index_type(*shape, terms.n_terms)
+    matrix = coo_array(
+        (numbers.astype(dtype), (terms.rows.astype(dtype), terms.cols.astype(dtype))), shape
+    ).tocsr()
+    if matrix.nnz < terms.n_terms:
+        return None
+    matrix.sort_indices()
+    return matrix.data, matrix.indptr.astype(np.int64), matrix.indices, numbers
 
 
 def find_diagonals(store: Store) -> Diagonals | None:
@@ -93,10 +115,10 @@ def _continues_diagonally(terms: Listed) -> bool:
     phase = terms.rows % stride
     upper, lower = terms.take(phase == 0), terms.take(phase == 1)
     base = int(terms.cols.max()) + 2
-    return (
-        not upper.n_terms
-        or np.isin((upper.rows + 1) * base + upper.cols + 1, lower.rows * base + lower.cols).mean() > 0.6
-    )
+    if not (upper.n_terms and lower.n_terms):
+        return not upper.n_terms
+    wanted, found = np.sort((upper.rows + 1) * base + upper.cols + 1), np.sort(lower.rows * base + lower.cols)
+    return (found.take(np.searchsorted(found, wanted), mode="clip") == wanted).mean() > 0.6
 
 
 class Panels(NamedTuple):
