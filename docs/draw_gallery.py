@@ -1,4 +1,4 @@
-"""Draw the pictures of gallery.md and plots.md from the code that those pages show.
+"""Draw the pictures of gallery.md, plots.md and the README from the code that those pages show.
 
 Each Python block is run, and the figure that it leaves is saved under the name of the image that follows
 it. Run `python docs/draw_gallery.py [folder]`; the folder is docs/images by default.
@@ -13,8 +13,8 @@ import matplotlib.pyplot as plt
 from PIL import Image
 
 DOCS = Path(__file__).resolve().parent
-PAGES = ("gallery.md", "plots.md")
-BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n!\[[^\]]*\]\(images/([\w-]+\.png)\))?", re.DOTALL)
+PAGES = ("gallery.md", "plots.md", "../README.md")
+BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n!\[[^\]]*\]\((?:docs/)?images/([\w-]+\.png)\))?", re.DOTALL)
 
 
 def examples(page):
