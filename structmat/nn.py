@@ -35,9 +35,10 @@ class Linear(torch.nn.Module):
         device: the parameters' device.
         dtype: the parameters' dtype.
 
-    >>> layer = sm.nn.Linear(sm.triangular(4))
-    >>> layer(torch.ones(8, 4)).shape, layer.weight.shape
-    (torch.Size([8, 4]), torch.Size([10]))
+    Examples:
+        >>> layer = sm.nn.Linear(sm.triangular(4))
+        >>> layer(torch.ones(8, 4)).shape, layer.weight.shape
+        (torch.Size([8, 4]), torch.Size([10]))
     """
 
     def __init__(

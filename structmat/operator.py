@@ -36,9 +36,10 @@ class Operator:
         backend: `"auto"` for the fastest that is present, or `"numba"`, `"triton"`, `"scatter"` or
             `"torch_scatter"`.
 
-    >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
-    >>> W @ torch.tensor([1.0, 10.0, 100.0])
-    tensor([ 20., 302.,  30.])
+    Examples:
+        >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+        >>> W @ torch.tensor([1.0, 10.0, 100.0])
+        tensor([ 20., 302.,  30.])
     """
 
     __array_ufunc__ = None  # NumPy scalars defer to __rmul__, and arrays get our error

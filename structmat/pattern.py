@@ -55,9 +55,10 @@ class Pattern(Owner):
         coefs: each term's coefficient, kept in float64; by default 1.
         n_params: the length of θ; by default the highest parameter plus one.
 
-    >>> path = sm.Pattern(3, rows=[0, 1, 1, 2], cols=[1, 0, 2, 1], params=[0, 0, 1, 1])
-    >>> path.index_map().tolist()
-    [[-1, 0, -1], [0, -1, 1], [-1, 1, -1]]
+    Examples:
+        >>> path = sm.Pattern(3, rows=[0, 1, 1, 2], cols=[1, 0, 2, 1], params=[0, 0, 1, 1])
+        >>> path.index_map().tolist()
+        [[-1, 0, -1], [0, -1, 1], [-1, 1, -1]]
     """
 
     _structure: Structure
@@ -213,9 +214,10 @@ class Pattern(Owner):
 
         Orbits are numbered by their lowest parameter.
 
-        >>> grid = sm.grid((3, 3))
-        >>> grid.tie_orbits(grid.symmetries()).n_params
-        2
+        Examples:
+            >>> grid = sm.grid((3, 3))
+            >>> grid.tie_orbits(grid.symmetries()).n_params
+            2
         """
         require_square(self.shape, "tie_orbits")
         checked = [as_integers(p, "Each of the permutations") for p in permutations]

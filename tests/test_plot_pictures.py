@@ -112,5 +112,5 @@ def test_the_gallery_draws_every_builder_and_its_images_exist():
     assert len(builders) >= 15 and builders <= set(re.findall(r"sm\.(\w+)\(", drawn))
     for page in script["PAGES"]:
         images = [image for _, image in script["examples"](page) if image]
-        assert images == re.findall(r"\(images/(.*?)\)", (ROOT / "docs" / page).read_text(encoding="utf-8"))
+        assert images == re.findall(r"images/(.*?)\)", (ROOT / "docs" / page).read_text(encoding="utf-8"))
         assert all((ROOT / "docs" / "images" / image).stat().st_size < 50_000 for image in images)

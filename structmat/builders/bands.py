@@ -21,8 +21,9 @@ def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = F
         offsets: col − row of each diagonal.
         symmetric: tie each diagonal to its mirror image. An offset and its negative are then one diagonal.
 
-    >>> sm.diagonals(3, [0, 1]).index_map().tolist()
-    [[0, 3, -1], [-1, 1, 4], [-1, -1, 2]]
+    Examples:
+        >>> sm.diagonals(3, [0, 1]).index_map().tolist()
+        [[0, 3, -1], [-1, 1, 4], [-1, -1, 2]]
     """
     shape = as_shape(shape)
     offsets = _as_offsets(offsets, shape)
@@ -39,8 +40,9 @@ def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = F
 def banded(shape: int | tuple[int, int], lower: int, upper: int) -> Pattern:
     """The main diagonal with `lower` diagonals below it and `upper` above. θ runs from the lowest up.
 
-    >>> sm.banded(4, 1, 1).n_params
-    10
+    Examples:
+        >>> sm.banded(4, 1, 1).n_params
+        10
     """
     shape = as_shape(shape)
     return diagonals(
@@ -51,8 +53,9 @@ def banded(shape: int | tuple[int, int], lower: int, upper: int) -> Pattern:
 def toeplitz(shape: int | tuple[int, int], offsets: Any = None) -> Pattern:
     """One parameter a diagonal (offset = col − row), as given, or else for all diagonals, ascending.
 
-    >>> sm.toeplitz(2).index_map().tolist()
-    [[1, 2], [0, 1]]
+    Examples:
+        >>> sm.toeplitz(2).index_map().tolist()
+        [[1, 2], [0, 1]]
     """
     shape = as_shape(shape)
     offsets = _span(shape, *shape) if offsets is None else _as_offsets(offsets, shape)
@@ -64,8 +67,9 @@ def toeplitz(shape: int | tuple[int, int], offsets: Any = None) -> Pattern:
 def circulant(n: int, offsets: Any = None) -> Pattern:
     """One parameter a wrapped diagonal (offset = col − row, modulo `n`), as given, or else 0 to n − 1.
 
-    >>> sm.circulant(3).index_map().tolist()
-    [[0, 1, 2], [2, 0, 1], [1, 2, 0]]
+    Examples:
+        >>> sm.circulant(3).index_map().tolist()
+        [[0, 1, 2], [2, 0, 1], [1, 2, 0]]
     """
     n = as_int(n, "n", minimum=0)
     offsets = _span((n, n), 0, n) if offsets is None else _as_offsets(offsets, (n, n)) % max(n, 1)

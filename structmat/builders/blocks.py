@@ -21,8 +21,9 @@ from ..pattern import Pattern, common_labels
 def kron(a: Any, b: Any) -> Pattern:
     """The Kronecker product of a pattern and a fixed matrix, in either order, on the pattern's θ.
 
-    >>> sm.kron(torch.eye(2), sm.triangular(2))
-    Pattern(shape=(4, 4), nnz=6, n_params=3)
+    Examples:
+        >>> sm.kron(torch.eye(2), sm.triangular(2))
+        Pattern(shape=(4, 4), nnz=6, n_params=3)
     """
     if isinstance(a, Pattern) == isinstance(b, Pattern):
         raise TypeError(
@@ -56,8 +57,9 @@ def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
 
     Labels are kept on an axis where every block row or column has them and no two are equal.
 
-    >>> sm.block([[sm.triangular(2), None], [sm.toeplitz((1, 2)), sm.symmetric(1)]]).shape
-    (3, 3)
+    Examples:
+        >>> sm.block([[sm.triangular(2), None], [sm.toeplitz((1, 2)), sm.symmetric(1)]]).shape
+        (3, 3)
     """
     if not isinstance(rows_of_blocks, Sequence) or not all(isinstance(r, Sequence) for r in rows_of_blocks):
         raise TypeError(f"block needs a list of lists, but got {rows_of_blocks!r}. Pass [[a, b], [c, d]].")
@@ -71,8 +73,9 @@ def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
 def block_diag(*patterns: Pattern) -> Pattern:
     """The patterns along the diagonal, with their θ one after another.
 
-    >>> sm.block_diag(sm.symmetric(2), sm.triangular(3))
-    Pattern(shape=(5, 5), nnz=10, n_params=9)
+    Examples:
+        >>> sm.block_diag(sm.symmetric(2), sm.triangular(3))
+        Pattern(shape=(5, 5), nnz=10, n_params=9)
     """
     return _assemble([(p, k, k) for k, p in enumerate(patterns)], len(patterns), len(patterns))
 

@@ -38,8 +38,9 @@ def convolution(
         dilation: the step between kernel taps.
         share: θ is `ConvNd.weight.flatten()`. If false, each entry has its own parameter, row-major.
 
-    >>> sm.convolution(4, 1, 1, 3).index_map().tolist()
-    [[0, 1, 2, -1], [-1, 0, 1, 2]]
+    Examples:
+        >>> sm.convolution(4, 1, 1, 3).index_map().tolist()
+        [[0, 1, 2, -1], [-1, 0, 1, 2]]
     """
     ndim = 1 if is_scalar(input_shape) else len(input_shape)  # type: ignore[arg-type]
     if not 1 <= ndim <= 3:

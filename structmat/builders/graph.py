@@ -44,9 +44,10 @@ def graph(
             listed in both directions is then one edge, at its first place.
         duplicates: for a repeated edge, `"error"`, `"merge"` (one parameter) or `"keep"` (one each, summed).
 
-    >>> p = sm.graph([("a", "b"), ("b", "c"), ("c", "a")])
-    >>> p.row_labels, p.index_map().tolist()
-    (('a', 'b', 'c'), [[-1, -1, 2], [0, -1, -1], [-1, 1, -1]])
+    Examples:
+        >>> p = sm.graph([("a", "b"), ("b", "c"), ("c", "a")])
+        >>> p.row_labels, p.index_map().tolist()
+        (('a', 'b', 'c'), [[-1, -1, 2], [0, -1, -1], [-1, 1, -1]])
     """
     as_choice(unknown, "unknown", ("error", "drop"))
     as_choice(duplicates, "duplicates", ("error", "merge", "keep"))

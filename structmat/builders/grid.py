@@ -47,8 +47,9 @@ def grid(
         mask: true at the pixels that are nodes.
         share: one parameter an offset.
 
-    >>> sm.grid((4, 4))
-    Pattern(shape=(16, 16), nnz=48, n_params=24, grid=(4, 4))
+    Examples:
+        >>> sm.grid((4, 4))
+        Pattern(shape=(16, 16), nnz=48, n_params=24, grid=(4, 4))
     """
     sizes = tuple(as_int(size, "shape", minimum=0) for size in _each(shape))
     if not sizes:

@@ -21,8 +21,9 @@ def from_mask(mask: Any, *, symmetric: bool = False) -> Pattern:
         mask: a dense, torch sparse or SciPy matrix. A sparse matrix's stored zeros are left out too.
         symmetric: tie mirrored entries; θ is then the upper triangle. The mask must be symmetric.
 
-    >>> sm.from_mask([[1, 0], [1, 1]]).index_map().tolist()
-    [[0, -1], [1, 2]]
+    Examples:
+        >>> sm.from_mask([[1, 0], [1, 1]]).index_map().tolist()
+        [[0, -1], [1, 2]]
     """
     shape, rows, cols, values = entries_of(mask, "mask")
     present = as_mask(np.abs(values) if values.dtype.kind == "c" else values, "mask")
@@ -49,8 +50,9 @@ def from_entries(shape: tuple[int, int], rows: Array, cols: Array, symmetric: bo
 def from_index_map(ids: Any) -> Pattern:
     """The pattern in which `ids[i, j]` is the parameter of entry `(i, j)`, and -1 means no entry.
 
-    >>> sm.from_index_map([[0, 1], [-1, 0]])
-    Pattern(shape=(2, 2), nnz=3, n_params=2)
+    Examples:
+        >>> sm.from_index_map([[0, 1], [-1, 0]])
+        Pattern(shape=(2, 2), nnz=3, n_params=2)
     """
     ids = as_integers(ids, "ids", ndim=2)
     n_params = int(ids.max(initial=-1)) + 1

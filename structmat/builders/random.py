@@ -33,8 +33,9 @@ def random(
         symmetric: draw `density` of the upper triangle and mirror it.
         seed: the same seed gives the same pattern on every machine and in every release.
 
-    >>> sm.random((100, 50), fan_in=3, seed=0).nnz
-    300
+    Examples:
+        >>> sm.random((100, 50), fan_in=3, seed=0).nnz
+        300
     """
     n_rows, n_cols = shape = as_shape(shape)
     stream = np.random.PCG64(as_int(seed, "seed", minimum=0))

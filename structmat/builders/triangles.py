@@ -22,8 +22,9 @@ def triangular(
         diagonal: the last diagonal that belongs to it (col − row), as in `torch.tril`.
         unit: fix the main diagonal at 1.
 
-    >>> sm.triangular(3).index_map().tolist()
-    [[0, -1, -1], [1, 2, -1], [3, 4, 5]]
+    Examples:
+        >>> sm.triangular(3).index_map().tolist()
+        [[0, -1, -1], [1, 2, -1], [3, 4, 5]]
     """
     shape, upper, diagonal = as_shape(shape), as_flag(upper, "upper"), as_int(diagonal, "diagonal")
     if as_flag(unit, "unit"):
@@ -41,8 +42,9 @@ def triangular(
 def symmetric(n: int, *, skew: bool = False) -> Pattern:
     """A full symmetric matrix, or with `skew` one where Wᵀ = −W. θ is the upper triangle, row-major.
 
-    >>> sm.symmetric(2).index_map().tolist()
-    [[0, 1], [1, 2]]
+    Examples:
+        >>> sm.symmetric(2).index_map().tolist()
+        [[0, 1], [1, 2]]
     """
     n, skew = as_int(n, "n", minimum=0), as_flag(skew, "skew")
     upper = _triangle((n, n), True, int(skew))

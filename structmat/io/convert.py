@@ -55,8 +55,9 @@ def as_operator(
             graphs and other integer matrices double precision.
         device: θ's device; by default a tensor's own, or the CPU.
 
-    >>> sm.as_operator(torch.tensor([[0.0, 2.0], [3.0, 4.0]])).theta
-    tensor([2., 3., 4.])
+    Examples:
+        >>> sm.as_operator(torch.tensor([[0.0, 2.0], [3.0, 4.0]])).theta
+        tensor([2., 3., 4.])
     """
     if dtype is not None and not (
         isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)

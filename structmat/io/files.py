@@ -99,13 +99,14 @@ def read(
         missing: weights such as `"NA"` that mean no entry.
         max_bytes: the most that the file may hold, unpack to, or announce.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "roads.csv")
-    ...     _ = path.write_text("from;to;km\\nOslo;Bergen;463,5\\n")
-    ...     W = sm.read(path)
-    >>> W.pattern.row_labels, W.to_dense().tolist()
-    (('Oslo', 'Bergen'), [[0.0, 0.0], [463.5, 0.0]])
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "roads.csv")
+        ...     _ = path.write_text("from;to;km\\nOslo;Bergen;463,5\\n")
+        ...     W = sm.read(path)
+        >>> W.pattern.row_labels, W.to_dense().tolist()
+        (('Oslo', 'Bergen'), [[0.0, 0.0], [463.5, 0.0]])
     """
     arguments: dict[str, Any] = dict(locals())
     del arguments["path"], arguments["dtype"]
@@ -183,12 +184,13 @@ def write(path: str | os.PathLike[str], W: Operator, *, format: str | None = Non
         W: the operator.
         format: as for `read`, in place of the suffix; `"table"` writes an adjacency table.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "path.csv")
-    ...     sm.write(path, sm.Operator(sm.graph([("a", "b")]), torch.tensor([2.5])))
-    ...     path.read_text().split()
-    ['source,target,weight', 'a,b,2.5']
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "path.csv")
+        ...     sm.write(path, sm.Operator(sm.graph([("a", "b")]), torch.tensor([2.5])))
+        ...     path.read_text().split()
+        ['source,target,weight', 'a,b,2.5']
     """
     if not isinstance(W, Operator):
         raise TypeError(

@@ -38,9 +38,10 @@ def expm_multiply(W: Operator, x: Tensor, *, dim: int | None = None) -> Tensor:
         x: shaped as in `W @ x`.
         dim: -1 for x shaped as in `W.matvec(x)`.
 
-    >>> L = sm.Operator(sm.grid(2), torch.ones(1)).laplacian()
-    >>> sm.linalg.expm_multiply(-0.5 * L, torch.tensor([1.0, 0.0]))
-    tensor([0.6839, 0.3161])
+    Examples:
+        >>> L = sm.Operator(sm.grid(2), torch.ones(1)).laplacian()
+        >>> sm.linalg.expm_multiply(-0.5 * L, torch.tensor([1.0, 0.0]))
+        tensor([0.6839, 0.3161])
     """
     check_operator(W, "expm_multiply")
     columns, theta, backend = Columns(x, "x", dim, W), W._values(), W.backend

@@ -51,9 +51,10 @@ def solve(
         maxiter: for iterative methods; by default 10 n, within 1,000 to 100,000.
         x0: for iterative methods, a starting guess shaped as b or as the result.
 
-    >>> L = sm.Operator(sm.grid(3), torch.tensor([1.0, 3.0])).laplacian()
-    >>> sm.linalg.solve(L, torch.tensor([1.0, 0.0, 0.0]), fixed=[True, False, True])
-    tensor([1.0000, 0.2500, 0.0000])
+    Examples:
+        >>> L = sm.Operator(sm.grid(3), torch.tensor([1.0, 3.0])).laplacian()
+        >>> sm.linalg.solve(L, torch.tensor([1.0, 0.0, 0.0]), fixed=[True, False, True])
+        tensor([1.0000, 0.2500, 0.0000])
     """
     check_operator(W, "solve")
     return _Equations(W, fixed, as_options(W, method, rtol, maxiter)).solve(b, dim, x0)
@@ -66,9 +67,10 @@ def factorize(W: Operator, *, fixed: Any = None) -> Factorization:
         W: a square operator, or a batch of them.
         fixed: a bool mask `(..., n)`, as in `solve`.
 
-    >>> step = sm.linalg.factorize(sm.Operator(sm.grid(2), torch.ones(1)).laplacian().add_diagonal(1.0))
-    >>> step.solve(step.solve(torch.tensor([9.0, 0.0])))
-    tensor([5., 4.])
+    Examples:
+        >>> step = sm.linalg.factorize(sm.Operator(sm.grid(2), torch.ones(1)).laplacian().add_diagonal(1.0))
+        >>> step.solve(step.solve(torch.tensor([9.0, 0.0])))
+        tensor([5., 4.])
     """
     return Factorization(W, fixed=fixed)
 
@@ -79,9 +81,10 @@ def logdet(W: Operator) -> Tensor:
     Args:
         W: a square operator, or a batch of them.
 
-    >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0])).laplacian().add_diagonal(1.0)
-    >>> sm.linalg.logdet(W).exp().round()
-    tensor(29.)
+    Examples:
+        >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0])).laplacian().add_diagonal(1.0)
+        >>> sm.linalg.logdet(W).exp().round()
+        tensor(29.)
     """
     if isinstance(W, Operator) and W.pattern.shape[0] == W.pattern.shape[1] and triangle(W.pattern):
         return _triangular_logdet(W, None)

@@ -33,9 +33,10 @@ def fields(grid: Pattern, theta: Tensor, *, at: int | Sequence[int] | None = Non
         at: for a grid of more than two axes, the slice to draw, as an index on each axis but the last two;
             by default the middle one.
 
-    >>> figure = sm.plot.fields(sm.grid((4, 4)), torch.rand(24))
-    >>> figure.axes[0].get_title()
-    'offset (0, 1)'
+    Examples:
+        >>> figure = sm.plot.fields(sm.grid((4, 4)), torch.rand(24))
+        >>> figure.axes[0].get_title()
+        'offset (0, 1)'
     """
     common.require_matplotlib()
     from matplotlib import pyplot

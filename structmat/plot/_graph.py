@@ -38,8 +38,9 @@ def graph(obj: Pattern | Operator | Linear, *, pos: Any = None, ax: Axes | None 
             2)`. By default a grid's pixel positions, two columns for a bipartite graph, or a networkx layout.
         ax: the matplotlib Axes to draw on; by default those of a new figure.
 
-    >>> [text.get_text() for text in sm.plot.graph(sm.graph([("a", "b")])).texts]
-    ['a', 'b']
+    Examples:
+        >>> [text.get_text() for text in sm.plot.graph(sm.graph([("a", "b")])).texts]
+        ['a', 'b']
     """
     pattern, theta = common.subject(obj, "graph")
     if max(pattern._structure.n_terms, *pattern.shape) > _MOST_DRAWN:

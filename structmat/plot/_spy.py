@@ -41,8 +41,9 @@ def spy(obj: Pattern | Operator | Linear, *, color: str = "auto", ax: Axes | Non
             density if there are bins, and otherwise value for an operator or layer and param for a pattern.
         ax: the matplotlib Axes to draw on; by default those of a new figure.
 
-    >>> [text.get_text() for text in sm.plot.spy(sm.symmetric(2)).texts]
-    ['0', '1', '1', '2']
+    Examples:
+        >>> [text.get_text() for text in sm.plot.spy(sm.symmetric(2)).texts]
+        ['0', '1', '1', '2']
     """
     as_choice(color, "color", ("auto", "param", "value", "density"))
     pattern, theta = common.subject(obj, "spy")
