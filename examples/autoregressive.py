@@ -59,7 +59,7 @@ samples = torch.zeros(36, 64, device=args.device)
 for pixel in range(64):
     samples[:, pixel] = model(samples)[:, pixel].sigmoid().bernoulli()
 
-figure, axes = plt.subplots(1, 3, figsize=(12, 4.2), layout="constrained")
+figure, axes = plt.subplots(1, 3, figsize=(12, 4.7), layout="constrained")
 figure.colorbar(axes[0].imshow(influence.where(influence > 0, torch.nan).cpu()), shrink=0.8)
 axes[0].set(title="mean |Jacobian|; blank is exactly 0", xlabel="input pixel", ylabel="output pixel")
 for ax, images, title in zip(axes[1:], (test[:36], samples), ("test digits", "samples"), strict=True):

@@ -117,9 +117,12 @@ class Linear(torch.nn.Module):
         return f"{self.pattern!r}, bias={self.bias is not None}" + (f", dim={self.dim}" * (self.dim != -1))
 
     def get_extra_state(self) -> Tensor:
-        """The format version and the fingerprint, as bytes: values that every float type holds exactly."""
+        """The format version and the fingerprint, as numbers below 256, which every float type holds exactly.
+
+        They are int64, so that adding checkpoints to average them does not overflow.
+        """
         return to_tensor(
-            np.array([FINGERPRINT_VERSION, *self.pattern._structure.fingerprint], dtype=np.uint8)
+            np.array([FINGERPRINT_VERSION, *self.pattern._structure.fingerprint], dtype=np.int64)
         )
 
     def set_extra_state(self, state: Any) -> None:
@@ -130,7 +133,10 @@ class Linear(torch.nn.Module):
     ) -> None:
         saved = state_dict.get(prefix + "_extra_state")
         if isinstance(saved, Tensor) and not saved.is_meta:
-            found, own = saved.flatten().tolist(), self.get_extra_state().tolist()
+            found, own = (
+                saved.cpu().double().round().long().flatten().tolist(),
+                self.get_extra_state().tolist(),
+            )
             name = f"The checkpoint of layer {prefix[:-1]!r}" if prefix else "The checkpoint"
             if found[:1] != own[:1]:
                 raise RuntimeError(

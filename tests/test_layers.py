@@ -176,3 +176,12 @@ def test_training_after_inference_mode(layout, backend, device):
     with torch.inference_mode():
         f(theta, x)
     check_step(f, lambda t, x: 2 * dense(p, t) @ x, theta, x)
+
+
+def test_averaged_checkpoints_load():
+    a, b, mean = (sm.nn.Linear(sm.banded(8, 1, 1)) for _ in range(3))
+    for blend in (lambda u, v: (u + v) / 2, lambda u, v: 0.999 * u + 0.001 * v):
+        mean.load_state_dict(
+            {key: blend(value, b.state_dict()[key]) for key, value in a.state_dict().items()}
+        )
+        assert torch.equal(mean.weight, blend(a.weight, b.weight))

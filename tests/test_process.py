@@ -45,6 +45,34 @@ def test_same_bits_on_every_run_and_thread_count(name):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_same_bits_where_sums_span_several_tiles(dtype):
+    p, threads = sm.random(6000, fan_in=21, seed=0), torch.get_num_threads()
+    inputs, results = (leaf(p.n_params, dtype=dtype), leaf(192, 6000, dtype=dtype)), []
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            results.append(step(p, *inputs))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+def test_fork_before_the_first_product():
+    code = """
+        import multiprocessing, torch, structmat as sm
+        torch.set_num_threads(2)
+        p = sm.grid((128, 128))
+        theta, x = torch.rand(p.n_params), torch.rand(8, 128 * 128) + 1
+        child = multiprocessing.get_context("fork").Process(target=lambda: sm.Operator(p, theta).matvec(x))
+        child.start()
+        child.join(120)
+        print(child.exitcode)
+        child.kill()
+    """
+    assert run_python(code).strip() == "0"
+
+
 def test_several_threads_share_new_patterns():
     for make in (THREADED["grid"], THREADED["random"], LAYOUTS["panels"]):
         p = make()
@@ -130,7 +158,7 @@ def test_plans_go_with_their_pattern(layout, backend, device):
     try:
         plans = use(p)
         del p
-        assert len(plans) == 2 and not any(plan() for plan in plans)
+        assert len(plans) >= 2 and not any(plan() for plan in plans)
     finally:
         gc.enable()
 

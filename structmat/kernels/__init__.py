@@ -3,6 +3,7 @@
 `product` is the way in. Below it come the derivative rules, the call into a backend, and the backends.
 """
 
+from . import forks  # noqa: F401
 from .backends import BACKENDS, resolve
 from .entry import product
 

@@ -12,7 +12,6 @@ import ctypes
 import functools
 import hashlib
 import inspect
-import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +23,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from .. import forks
 from . import registers
 
 # A kernel's annotations say how its arguments are passed. These come with each launch, as does `int`:
@@ -57,15 +57,7 @@ def _find_parallel_for() -> Any:
     return None
 
 
-def _stay_serial() -> None:
-    """OpenMP's threads do not survive a fork, and waiting for them would hang."""
-    global _parallel_for
-    _parallel_for = None
-
-
 _parallel_for = _find_parallel_for()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stay_serial)
 
 
 class Launcher:
@@ -78,7 +70,7 @@ class Launcher:
 
     def __call__(self, n_tasks: int, work: int, *arguments: int) -> None:
         """Run tasks 0 to `n_tasks`. The caller keeps the memory behind each address alive."""
-        if work < PARALLEL_FROM or _parallel_for is None:
+        if work < PARALLEL_FROM or _parallel_for is None or forks.forked:
             self.serial(0, n_tasks, self.pack(*arguments))
         elif _parallel_for(0, n_tasks, 1, self.address, self.pack(*arguments)):
             raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
@@ -113,8 +105,8 @@ def _call_variant(typing: Any, name: Any, begin: Any, end: Any, packed: Any) -> 
 @functools.cache
 def _source_digest(path: str) -> str:
     """Numba checks a cache entry against this file alone, so the other sources go into the entry's name."""
-    shared = [Path(__file__).with_stem(stem) for stem in ("registers", "vectors", "shuffles", "widths")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in (Path(path), *shared))).hexdigest()[:10]
+    files = sorted(Path(__file__).parent.glob("*.py")) + [Path(path)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:

@@ -9,6 +9,10 @@ from numba.extending import intrinsic
 
 from .registers import I64, Lanes, join, load_parts, numbers, store_parts
 
+# Numba lets LLVM reorder a sum that has no flags. A total must not depend on the lane that it lands in,
+# because that depends on the thread count.
+_IN_ORDER = ("nsz",)
+
 
 def _exchange(lanes: Lanes, level: int) -> list[list[int]]:
     """The two shuffles of a pair of registers that are step `level` of a transposition.
@@ -34,7 +38,9 @@ def totals(typing: Any, pointer: Any, index: Any, lanes: Lanes) -> Any:
         for level in range(size.bit_length() - 1):
             low, high = map(numbers, _exchange(lanes, level))
             rows = [
-                builder.fadd(builder.shuffle_vector(a, b, low), builder.shuffle_vector(a, b, high))
+                builder.fadd(
+                    builder.shuffle_vector(a, b, low), builder.shuffle_vector(a, b, high), flags=_IN_ORDER
+                )
                 for a, b in zip(rows[::2], rows[1::2], strict=True)
             ]
         return join(builder, rows)

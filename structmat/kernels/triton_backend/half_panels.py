@@ -14,6 +14,7 @@ from ..plan import Sizes, accumulator
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    b = b.expand(len(a), -1, -1)  # one matrix's panel has no batch axis
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
         if a.is_cpu or torch.version.hip:  # only cuBLAS is known to give float32 from half factors
             return torch.bmm(a.float(), b.float())
@@ -44,4 +45,4 @@ class HalfPanelPlan(PanelPlan):
             return
         g, x = _by_lane(g, sizes), _by_lane(x, sizes)
         for panel, rows, cols in self._panels(out, sizes):
-            panel.copy_(_wide_product(g[..., rows].mT, x[..., cols]))
+            panel.copy_(_wide_product(g[..., rows].mT, x[..., cols]).view_as(panel))
