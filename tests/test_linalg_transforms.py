@@ -153,7 +153,8 @@ def test_recording_raises(case):
         def forward(self, theta, b):
             return CASES[case][0](theta, b)
 
-    for record in (torch.jit.trace, torch.export.export, lambda f, args: make_fx(f)(*args)):
+    tracers = [torch.jit.trace] if hasattr(torch.jit, "trace") else []  # torch 2.16 has no TorchScript
+    for record in (*tracers, torch.export.export, lambda f, args: make_fx(f)(*args)):
         with pytest.raises(NotImplementedError, match="structmat.linalg"):
             record(Model(), inputs("cpu"))
 
