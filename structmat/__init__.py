@@ -1,6 +1,6 @@
 """Trainable structured matrices for PyTorch."""
 
-from . import linalg, nn, plot
+from . import _released, linalg, nn, plot  # noqa: F401
 from .builders.bands import banded, circulant, diagonals, toeplitz
 from .builders.blocks import block, block_diag, kron
 from .builders.convolution import convolution

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 
 import structmat as sm
-from structmat.kernels.backends import plan_for
+from structmat._util.cache import cached
+from structmat.kernels.backends import chooser_for
+from structmat.kernels.choice import Chooser
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -146,9 +148,20 @@ def pattern_named(name):
     return PATTERNS[name]()
 
 
+def chooser(pattern, backend="numba", device="cpu"):
+    structure = pattern._structure.mirror or pattern._structure
+    return cached(structure, chooser_for, backend, torch.device(device))
+
+
+def choosers(pattern):
+    """Those that products with this pattern have made."""
+    entries = (pattern._structure.mirror or pattern._structure)._cache.entries
+    return [value for value in entries.values() if isinstance(value, Chooser)]
+
+
 def _in_panels(pattern):
     """Panels pay only at sizes that would make the tests slow, so the numba backend is told to use them."""
-    plan_for(pattern._structure, "numba", torch.device("cpu")).layout_for = lambda width: "panels"
+    chooser(pattern).layout_for = lambda *_: "panels"
     return pattern
 
 

@@ -128,7 +128,7 @@ def test_stale_operator_raises_in_compiled_code(device):
 def test_operators_pass_opcheck(device):
     p = LAYOUTS["rows"]()
     theta, x, g = leaf(12, device=device), leaf(7, 2, device=device), leaf(9, 2, device=device)
-    call = (p._structure.key, 9, 7, 12, sm.Operator(p, theta).backend, -2, False, True)
+    call = (p._structure._cache.key, 9, 7, 12, sm.Operator(p, theta).backend, -2, False, True)
     for op, args in [(torch.ops.structmat.product, (theta, x)), (torch.ops.structmat.outer, (g, x, 0))]:
         assert set(torch.library.opcheck(op.default, (*args, *call)).values()) == {"SUCCESS"}
 
@@ -185,3 +185,31 @@ def test_onnx_adds_where_entries_meet():
 def test_jit_trace_follows_its_input():
     layer, x = sm.nn.Linear(LAYOUTS["rows"]()), torch.randn(5, 7)
     close(torch.jit.trace(layer, torch.ones(2, 7))(x), layer(x))
+
+
+@pytest.mark.parametrize("use", sorted(USES.keys() - {"fields"}))
+def test_one_graph_derives_from_many_patterns(use):
+    def f(pattern, theta, x):
+        return USES[use](sm.Operator(pattern, theta), x)
+
+    compiled = traced(f)
+    for seed in range(10):
+        p = sm.random(9, density=0.3 + seed / 50, seed=seed)
+        inputs = torch.rand(p.n_params), torch.rand(9, 9)
+        close(compiled(p, *inputs), f(p, *inputs))
+
+
+def test_one_block_serves_many_layers_and_operators():
+    block, use = traced(lambda layer, x: layer(x).relu()), traced(lambda holder, x: holder.V @ x)
+    for seed in range(12):
+        layer, x = sm.nn.Linear(sm.random(8, fan_in=2, seed=seed)), torch.randn(8, 8)
+        close(block(layer, x), layer(x).relu())
+        layer.V = layer.operator().add_diagonal(1.0)
+        close(use(layer, x), layer.V @ x)
+
+
+def test_a_pair_of_patterns_is_not_taken_for_another():
+    f, p = traced(lambda A, B: (A + B).to_dense()), sm.random(5, fan_in=2, seed=0)
+    for q in (p.T, p, sm.random(5, fan_in=2, seed=1), sm.random(5, fan_in=2, seed=2), p.T):
+        A, B = sm.Operator(p, torch.rand(10)), sm.Operator(q, torch.rand(10))
+        close(f(A, B), A.to_dense() + B.to_dense())

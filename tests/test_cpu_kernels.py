@@ -2,29 +2,60 @@
 
 import pytest
 import torch
-from helpers import PATTERNS, leaf
+from helpers import PATTERNS, chooser, leaf
 from test_contract import FORMS, check_form
 
 import structmat as sm
-from structmat.kernels.numba_backend.choice import CpuPlan
-from structmat.kernels.numba_backend.registers import REGISTER
+from structmat._util import arrays
+from structmat.kernels.choice import Chooser
 from structmat.kernels.numba_backend.rows import can_spread
-from structmat.kernels.numba_backend.widths import lanes_for
+from structmat.simd.registers import REGISTER
+from structmat.simd.widths import lanes_for
 
 
 @pytest.fixture
 def force(monkeypatch):
-    """Plans made from now on take this layout where they can, and compressed rows elsewhere."""
-    return lambda layout: monkeypatch.setattr(CpuPlan, "layout_for", lambda plan, width: layout)
+    """Plans made from now on take this layout, and fail if they cannot."""
+    return lambda layout: monkeypatch.setattr(Chooser, "layout_for", lambda *_: layout)
 
 
-@pytest.mark.parametrize("layout", ["runs", "rows", "panels"])
-@pytest.mark.parametrize("name", PATTERNS)
+def possible(name):
+    found = chooser(PATTERNS[name]())
+    return sorted({"rows", *found.costs(found.kernels.rates(torch.float32), 64)})
+
+
+CASES = [(name, layout) for name in PATTERNS for layout in possible(name)]
+
+
+def test_each_layout_has_its_share_of_the_cases():
+    assert all(sum(layout == wanted for _, layout in CASES) >= 8 for wanted in ("runs", "rows", "panels"))
+
+
+@pytest.mark.parametrize(("name", "layout"), CASES)
 def test_every_layout(name, layout, force):
     force(layout)
     pattern = PATTERNS[name]()
     for form in FORMS:
         check_form(pattern, "numba", "cpu", *form, torch.float32)
+    assert list(chooser(pattern).plans) == [layout] * (0 not in pattern.shape)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        PATTERNS["general"],
+        PATTERNS["karate"],
+        lambda: sm.random((400, 170), density=0.9, seed=0),
+        lambda: sm.random(1200, density=0.05, seed=0).tie(torch.randint(7, (72_000,))),
+    ],
+)
+def test_64_bit_indices(make, force, monkeypatch):
+    force("rows")
+    monkeypatch.setattr(arrays, "NARROW_INDICES", 0)
+    pattern = make()
+    for form in (FORMS[0], FORMS[1], FORMS[5]):
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+    assert chooser(pattern).plans["rows"].by_row.wide
 
 
 @pytest.mark.parametrize("layout", ["runs", "rows"])
@@ -64,8 +95,7 @@ def test_narrow_backward_pass_leaves_theta_in_order(force):
     for form in (FORMS[0], FORMS[1], FORMS[3], FORMS[4], FORMS[6], FORMS[7], FORMS[8]):
         check_form(pattern, "numba", "cpu", *form, torch.float32)
     check_form(pattern, "numba", "cpu", *FORMS[4])
-    (plan,) = pattern._structure.plans.values()
-    assert "by_col" not in vars(plan.layouts["rows"])
+    assert "by_col" not in vars(chooser(pattern).plans["rows"])
 
 
 @pytest.mark.parametrize("scaled", [False, True])

@@ -5,13 +5,14 @@ import contextlib
 import pytest
 import torch
 import triton
-from helpers import PATTERNS, pattern_named
+from helpers import PATTERNS, chooser, choosers, pattern_named
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import structmat as sm
-from structmat.kernels import calls, triton_backend
+from structmat.kernels import calls
+from structmat.kernels.plan import Sizes
 from structmat.kernels.triton_backend import launch, tables
 
 META = torch.device("meta")
@@ -45,32 +46,25 @@ def launches(monkeypatch):
 
 
 def call_for(pattern, backend, dim, transpose=False):
-    structure = pattern._structure
-    return calls.Call(
-        structure.key, *pattern.shape, pattern.n_params, backend, dim, transpose, True, structure
-    )
+    return calls.Call(pattern._structure, backend, dim, transpose, True)
 
 
 @pytest.mark.parametrize("backend_name", ["triton", "scatter"])
 @pytest.mark.parametrize("name", PATTERNS)
 def test_only_the_first_call_copies(name, backend_name, launches, monkeypatch):
     pattern = pattern_named(name)
-    theta = torch.empty(pattern.n_params, device=META)
-    calls.product(theta, theta.new_empty(pattern.shape[1]), call_for(pattern, backend_name, -1))
-    monkeypatch.setattr(
-        torch, "from_numpy", lambda array: pytest.fail("a table was made after the first call")
-    )
-    with StaysOnDevice():
-        for dtype, batch, features, transpose in [
-            (torch.float32, 700, 1, False),
-            (torch.bfloat16, 1, 32, True),
-        ]:
-            call = call_for(pattern, backend_name, -2, transpose)
-            theta = torch.empty(2, pattern.n_params, dtype=dtype, device=META)
-            x = theta.new_empty(2, batch, pattern.shape[not transpose], features)
-            y = calls.product(theta, x, call)
-            dtheta, dx = calls.backward(theta, y, x, call)
-            assert (dtheta.shape, dx.shape, y.dtype, y.device) == (theta.shape, x.shape, dtype, META)
+    for dtype, batch, features in [(torch.float32, 700, 1), (torch.bfloat16, 1, 32)]:
+        theta = torch.empty(2, pattern.n_params, dtype=dtype, device=META)
+        first = theta.new_empty(1, batch, pattern.shape[1], features)
+        calls.run_product(theta[:1], first, call_for(pattern, backend_name, -2))
+        with monkeypatch.context() as patch, StaysOnDevice():
+            patch.setattr(torch, "from_numpy", lambda _: pytest.fail("a table was made after the first call"))
+            for transpose in (False, True):
+                call = call_for(pattern, backend_name, -2, transpose)
+                x = theta.new_empty(2, batch, pattern.shape[not transpose], features)
+                y = calls.run_product(theta, x, call)
+                dtheta, dx = calls.run_backward(theta, y, x, call)
+                assert (dtheta.shape, dx.shape, y.dtype, y.device) == (theta.shape, x.shape, dtype, META)
 
 
 def test_fake_tensors_train_without_a_plan():
@@ -79,7 +73,7 @@ def test_fake_tensors_train_without_a_plan():
         theta = torch.empty(pattern.n_params, requires_grad=True)
         y = sm.Operator(pattern, theta).laplacian("sym") @ torch.empty(20, 3)
         assert torch.autograd.grad(y.sum(), theta)[0].shape == theta.shape
-    assert not pattern._structure.plans
+    assert not choosers(pattern)
 
 
 @pytest.mark.parametrize(
@@ -90,18 +84,18 @@ def test_fake_tensors_train_without_a_plan():
         (lambda: sm.toeplitz(6000), "runs"),
         (lambda: pattern_named("band mask"), "runs"),
         (lambda: sm.triangular(2048), "panels"),
-        (lambda: pattern_named("half full"), "panels"),
+        (lambda: sm.random(1024, density=0.5, seed=0), "panels"),
         (lambda: sm.random(2000, density=0.01, seed=0), "rows"),
         (lambda: sm.block_diag(*[sm.triangular(64)] * 100), "rows"),
     ],
 )
 def test_layouts(make, layout):
-    assert triton_backend.make_plan(make()._structure, META).layout == layout
+    assert chooser(make(), "triton", META).layout_for(256) == layout
 
 
 def test_a_large_grid_has_no_index_for_each_term():
     pattern = sm.grid((2048, 2048))
-    plan = triton_backend.make_plan(pattern._structure, META)
+    plan = chooser(pattern, "triton", META).plan(Sizes(1, 1, 1), torch.empty(0, device=META))
     assert sum(table.nbytes for table in plan.tables.tensors) < pattern.nnz / 4
 
 
@@ -111,7 +105,7 @@ def test_offsets_widen_with_the_tensors(name, launches):
     theta = torch.empty(pattern.n_params, device=META)
     for elements, bits in [(2**20, 32), (2**31, 64)]:
         x = theta.new_empty(pattern.shape[1], elements // pattern.shape[1])
-        calls.product(theta, x, call_for(pattern, "triton", -2))
+        calls.run_product(theta, x, call_for(pattern, "triton", -2))
         assert launches.pop()["INDEX"].primitive_bitwidth == bits
 
 
@@ -119,7 +113,7 @@ def test_too_many_programs_is_an_error(launches):
     pattern = sm.grid(3)
     theta = torch.empty(launch.MAX_PROGRAMS + 1, 2, device=META)
     with pytest.raises(ValueError, match="Split the batch"):
-        calls.product(theta, theta.new_empty(len(theta), 3), call_for(pattern, "triton", -1))
+        calls.run_product(theta, theta.new_empty(len(theta), 3), call_for(pattern, "triton", -1))
 
 
 def test_launches_go_to_the_plans_card(monkeypatch):
@@ -139,4 +133,4 @@ def test_launches_go_to_the_plans_card(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="once before capturing"):
-        triton_backend.make_plan(sm.grid(3)._structure, torch.device("cuda", 1))
+        chooser(sm.grid(3), "triton", "cuda:1").plan(Sizes(1, 1, 1), torch.empty(0))

@@ -7,9 +7,13 @@ import importlib.util
 from helpers import ROOT
 
 LEVELS = {
-    "kernels": 2,
-    **dict.fromkeys(["operator", "_operator_algebra", "_export", "builders"], 3),
-    **dict.fromkeys(["nn", "linalg", "io", "plot"], 4),
+    "_util": 0,
+    "simd": 1,
+    "pattern": 2,
+    "kernels": 3,
+    **dict.fromkeys(["operator", "builders"], 4),
+    **dict.fromkeys(["nn", "linalg", "io", "plot", "distributed"], 5),
+    "_released": 6,
 }
 
 
@@ -31,7 +35,7 @@ def imports():
 
 
 def level(name):
-    return LEVELS.get(name.split(".")[1], 1) if "." in name else 5
+    return LEVELS[name.split(".")[1]] if "." in name else 7
 
 
 def test_imports_run_downward():

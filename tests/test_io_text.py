@@ -226,7 +226,7 @@ def test_doubt_is_an_error_that_names_the_argument_which_settles_it(read, text, 
         ("0 1 1\n1 0 0\n1 0 0\n", "format='table'"),
         ("<!DOCTYPE html>\n<p>a, b</p>", "web page"),
         ('{"nodes": [1, 2]}', "JSON"),
-        (gzip.compress(EDGES.encode())[:-9], "cut short"),
+        (gzip.compress(EDGES.encode(), mtime=0)[:-9], "cut short"),
     ],
 )
 def test_a_broken_file_is_an_error_that_names_it(read, text, message):

@@ -6,11 +6,10 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
-from helpers import LAYOUTS, check_step, close, dense, leaf, path, pattern_named
+from helpers import LAYOUTS, check_step, chooser, close, dense, leaf, path, pattern_named
 
 import structmat as sm
 from structmat.kernels import gathered, scatter
-from structmat.kernels.backends import plan_for
 
 
 def test_known_batches_zeros_and_nan(backend, device):
@@ -33,11 +32,16 @@ def test_one_entry_in_a_huge_matrix(backend, device):
 
 
 def layout_of(pattern, width=64):
-    return plan_for(pattern._structure, "numba", torch.device("cpu")).layout_for(width)
+    return chooser(pattern).layout_for(width)
 
 
 def test_layout_follows_structure_not_builder():
-    assert all(layout_of(make(), width) == name for name, make in LAYOUTS.items() for width in (8, 64))
+    assert all(
+        layout_of(make(), width) == name
+        for name, make in LAYOUTS.items()
+        if name != "panels"
+        for width in (8, 64)
+    )
     grid = sm.grid((60, 70))
     as_graph = sm.graph(torch.stack(grid.endpoints())[:, torch.randperm(grid.n_params)], symmetric=True)
     for p in (

@@ -12,8 +12,8 @@ from helpers import PATTERNS, ROOT, pattern_named, run_python
 from PIL import Image
 
 import structmat as sm
-from structmat import _binning
-from structmat._binning import Bins, density
+from structmat.pattern import binning
+from structmat.pattern.binning import Bins, density
 
 
 def shares_of(pattern, size):
@@ -27,7 +27,7 @@ def shares_of(pattern, size):
 
 @pytest.mark.parametrize("name", [*PATTERNS, "triangle laplacian"])
 def test_density_is_the_mean_of_the_mask(name, monkeypatch):
-    monkeypatch.setattr(_binning, "_PIECES_AT_ONCE", 50)
+    monkeypatch.setattr(binning, "_PIECES_AT_ONCE", 50)
     pattern = pattern_named(name) if name in PATTERNS else sm.triangular(30).laplacian()
     size = (pattern.shape[0] // 11 + 2, pattern.shape[1] // 7 + 1)
     found = density(pattern._structure, Bins(pattern.shape, size))
@@ -36,7 +36,7 @@ def test_density_is_the_mean_of_the_mask(name, monkeypatch):
 
 @pytest.mark.parametrize("make", [sm.triangular, sm.symmetric, sm.toeplitz, lambda n: sm.banded(n, 300, 50)])
 def test_the_estimate_for_many_runs_is_close(make, monkeypatch):
-    monkeypatch.setattr(_binning, "EXACT_LIMIT", 0)
+    monkeypatch.setattr(binning, "EXACT_LIMIT", 0)
     pattern = make(640)
     found, want = density(pattern._structure, Bins(pattern.shape, (64, 64))), shares_of(pattern, (64, 64))
     assert np.abs(found - want).max() < 0.03 and not found[want == 0].any()
@@ -101,7 +101,7 @@ def test_only_sm_plot_needs_matplotlib():
             except ImportError as error:
                 print(error)
     """)
-    assert output.startswith("3 b'PNG'") and output.count('pip install "structmat[plot]"') == 3
+    assert output.startswith("3 b'PNG'") and output.count("pip install matplotlib") == 3
 
 
 def test_the_gallery_draws_every_builder_and_its_images_exist():

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import networkx as nx
 import pytest
 import torch
-from helpers import LAYOUTS, ROOT, close, leaf, run_python
+from helpers import LAYOUTS, ROOT, choosers, close, leaf, run_python
 
 import structmat as sm
 
@@ -97,7 +97,7 @@ def test_process_state_is_left_alone_and_forks_work():
         want = W.matvec(x)
         assert W.backend == "numba" and torch.get_num_threads() == 3 and "torch._dynamo" not in sys.modules
         assert multiprocessing.get_start_method(allow_none=True) is None
-        from structmat.kernels.numba_backend import launch
+        from structmat.simd import launch
         assert launch._parallel_for is not None
 
         loader = torch.utils.data.DataLoader(
@@ -121,7 +121,7 @@ def test_kernels_are_cached_on_disk(tmp_path):
 
 def test_install_where_no_cache_can_be_written(tmp_path):
     shutil.copytree(ROOT / "structmat", tmp_path / "structmat", ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = tmp_path / "structmat/kernels/numba_backend/__pycache__"
+    blocked = tmp_path / "structmat/simd/__pycache__"
     blocked.touch()  # a file where the folder would go stops root too
     env = {name: str(blocked) for name in ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR")}
     assert (
@@ -133,7 +133,7 @@ def test_install_where_no_cache_can_be_written(tmp_path):
 def test_kernels_on_a_cpu_with_only_baseline_vectors():
     code = """
         import torch, helpers, test_contract as contract
-        from structmat.kernels.numba_backend import registers
+        from structmat.simd import registers
         assert registers.REGISTER == 16
         for name in ("grid", "sparse"):
             for form in (contract.FORMS[2], contract.FORMS[5]):
@@ -151,7 +151,7 @@ def test_plans_go_with_their_pattern(layout, backend, device):
         W = sm.Operator(p, theta, backend=backend)
         V = (sm.Operator(other, theta, backend=backend) + W).normalize("col")
         (W @ x + V @ x).sum().backward()
-        return [weakref.ref(plan) for op in (W, V) for plan in op.pattern._structure.plans.values()]
+        return [weakref.ref(plan) for op in (W, V) for plan in choosers(op.pattern)]
 
     use(LAYOUTS[layout]())  # compiling leaves cycles of its own
     gc.disable()
@@ -179,3 +179,12 @@ def test_memory_stays_flat(new_patterns, steps):
     finally:
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 30_000
+
+
+@pytest.mark.parametrize("kind", ["*.nbc", "*.nbi"])
+def test_a_damaged_kernel_cache_is_rebuilt(kind, tmp_path):
+    env = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    run_python(PRODUCT, env=env)
+    for file in tmp_path.rglob(kind):
+        file.write_bytes(file.read_bytes()[:100])
+    assert "data saved" in run_python(PRODUCT, env=env)

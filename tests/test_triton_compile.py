@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from helpers import LAYOUTS, pattern_named
+from helpers import LAYOUTS, chooser, pattern_named
 from triton.backends.compiler import GPUTarget
 
 import structmat as sm
@@ -50,9 +50,9 @@ def compiled(request, monkeypatch, tmp_path):
 
 def step(pattern, dtype, *sizes):
     sizes, (n_rows, n_cols) = Sizes(*sizes), pattern.shape
-    plan = triton_backend.make_plan(pattern._structure, torch.device("meta"))
     theta = torch.empty(sizes.matrices, pattern.n_params, dtype=dtype, device="meta")
     y, x = (theta.new_empty(sizes.matrices, sizes.batch, n, sizes.features) for n in (n_rows, n_cols))
+    plan = chooser(pattern, "triton", "meta").plan(sizes, x)
     plan.product(theta, x, y, sizes, False, True)
     plan.backward(theta, y, x, torch.empty_like(theta), torch.empty_like(x), sizes, False, True)
 

@@ -4,11 +4,10 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
-from helpers import LAYOUTS, PATTERNS, check_step, close, dense, leaf, path, pattern_named
+from helpers import LAYOUTS, PATTERNS, check_step, chooser, close, dense, leaf, path, pattern_named
 from test_contract import FORMS, check_form, products
 
 import structmat as sm
-from structmat.kernels.backends import plan_for
 from structmat.kernels.plan import Sizes
 from structmat.kernels.triton_backend import launch, sums, sweeps, values
 
@@ -81,7 +80,7 @@ def large_tiles(monkeypatch):
 
 
 def layout_of(pattern, device):
-    return plan_for(pattern._structure, "triton", device).layout
+    return chooser(pattern, "triton", device).layout_for(64)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -124,7 +123,7 @@ def test_half_panels_round_once(device, large_tiles):
     """Column 0 gets 256 from the widest panel and 1 from two others, each of which bfloat16 would lose."""
     pattern, x = sm.triangular(600), torch.zeros(600, dtype=torch.bfloat16, device=device)
     x[[0, 300, 599]] = x.new_tensor([1, 1, 256])
-    plan = plan_for(pattern._structure, "triton", device).inner
+    plan = chooser(pattern, "triton", device)._build("panels")
     y = torch.empty_like(x)
     plan.inner.product(x.new_ones(plan.map.count), x, y, Sizes(1, 1, 1), True, False)
     assert len(plan.inner.blocks) >= 3 and y[0] == 258
@@ -145,7 +144,7 @@ def test_a_shared_parameter_sums_in_float32(device):
 def test_long_rows_are_a_tree_of_pieces(device, monkeypatch):
     monkeypatch.setattr(sums, "PIECE", 4)
     pattern = sm.graph(nx.star_graph(90)).tie([0] * 90)
-    plan = plan_for(pattern._structure, "triton", device).inner
+    plan = chooser(pattern, "triton", device)._build("rows")
     assert len(plan.sides[0].levels) == len(plan.by_param.levels) == 4
     check_form(pattern, "triton", device, (2,), (None, 3), "left")
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, offsets_of
-from .._checks import as_flag, as_int, as_integers, as_shape, is_scalar, require_memory, require_square
-from .._storage import Runs, Store, concatenate
-from .._structure import Structure
+from .._util.arrays import Array, offsets_of
+from .._util.checks import as_flag, as_int, as_integers, as_shape, is_scalar, require_square
+from .._util.memory import require_memory
 from ..pattern import Pattern
+from ..pattern.storage import Runs, Store, concatenate
+from ..pattern.structure import Structure
 
 
 def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = False) -> Pattern:

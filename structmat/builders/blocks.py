@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import _algebra
-from .._checks import Labels, as_reals, as_shape, require_memory
-from .._matrices import entries_of
-from .._state import Notes
-from .._storage import CONSTANT, Listed
-from .._structure import Structure
-from ..pattern import Pattern, common_labels
+from .._util.checks import Labels, as_reals, as_shape, warn_if_trained
+from .._util.memory import require_memory
+from ..pattern import Pattern, algebra, common_labels
+from ..pattern.matrices import entries_of
+from ..pattern.state import Notes
+from ..pattern.storage import CONSTANT, Listed
+from ..pattern.structure import Structure
 
 
 def kron(a: Any, b: Any) -> Pattern:
@@ -47,6 +47,7 @@ def kron(a: Any, b: Any) -> Pattern:
 def _factor(factor: Any) -> Structure:
     if isinstance(factor, Pattern):
         return factor._structure
+    warn_if_trained(factor, "The fixed factor")
     shape, rows, cols, values = entries_of(factor, "The fixed factor")
     coefs = as_reals(values, "The fixed factor", len(rows), "an entry")
     return Structure(shape, 0, Listed(rows, cols, np.full(len(rows), CONSTANT), coefs), True)
@@ -62,7 +63,9 @@ def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
         (3, 3)
     """
     if not isinstance(rows_of_blocks, Sequence) or not all(isinstance(r, Sequence) for r in rows_of_blocks):
-        raise TypeError(f"block needs a list of lists, but got {rows_of_blocks!r}. Pass [[a, b], [c, d]].")
+        raise TypeError(
+            f"block needs a list of lists, but got {type(rows_of_blocks)}. Pass [[a, b], [c, d]]."
+        )
     if len({len(row) for row in rows_of_blocks}) > 1:
         lengths = [len(row) for row in rows_of_blocks]
         raise ValueError(f"Block rows must be equally long, but have {lengths} blocks. Fill up with None.")
@@ -90,7 +93,7 @@ def _assemble(placed: list[tuple[Pattern, int, int]], n_rows: int, n_cols: int) 
         cols[j].append(pattern)
     (tops, row_labels), (lefts, col_labels) = _axis(rows, 0), _axis(cols, 1)
     parts = [(pattern._structure, tops[i], lefts[j]) for pattern, i, j in placed]
-    structure = _algebra.assemble(as_shape((tops[-1], lefts[-1])), parts, disjoint=True)
+    structure = algebra.assemble(as_shape((tops[-1], lefts[-1])), parts, disjoint=True)
     return Pattern._of(structure, Notes(row_labels, col_labels))
 
 

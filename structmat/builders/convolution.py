@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _algebra
-from .._checks import as_choice, as_flag, as_int, is_scalar, require_memory
-from .._storage import Runs
-from .._structure import Structure
-from ..pattern import Pattern
+from .._util.checks import as_choice, as_flag, as_int, is_scalar
+from .._util.memory import require_memory
+from ..pattern import Pattern, algebra
+from ..pattern.storage import Runs, require_terms
+from ..pattern.structure import Structure
 
 
 def convolution(
@@ -76,6 +76,8 @@ def convolution(
     weight_shape = (n_out, n_in, *kernel)
     count = math.prod(weight_shape) * math.prod(outputs[:-1])
     require_memory(300 * count, f"A convolution of shape {shape}", "Use torch.nn.ConvNd at this size.")
+    if not as_flag(share, "share"):
+        require_terms(count * outputs[-1], f"A locally connected layer of shape {shape}", 100)
     index = np.indices((*weight_shape, *outputs[:-1]), sparse=True)
     rows, cols, taps, places = index[0], index[1], index[2 : 2 + ndim], index[2 + ndim :]
     shifts = [taps[a] * gaps[a] - total[a] // 2 for a in range(ndim)]
@@ -88,7 +90,7 @@ def convolution(
     params = np.ravel_multi_index(index[: 2 + ndim], weight_shape)
     runs = Runs.of((rows, cols, params), (1, strides[-1], 0), length)
     structure = Structure(shape, math.prod(weight_shape), runs, True)
-    return Pattern._of(structure if as_flag(share, "share") else _algebra.untie(structure))
+    return Pattern._of(structure if share else algebra.untie(structure))
 
 
 def _per_axis(value: Any, name: str, ndim: int, minimum: int = 1) -> list[int]:

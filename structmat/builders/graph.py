@@ -9,13 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import Array, group_starts, number_groups, sort_order
-from .._checks import Labels, as_array, as_choice, as_flag, as_int, as_integers, as_labels, check_range
-from .._matrices import is_networkx, is_sparse
-from .._state import Notes
-from .._storage import Listed, mirrored, ones
-from .._structure import Structure
+from .._util.arrays import Array, group_starts, number_groups, sort_order
+from .._util.checks import (
+    MAX_SIZE,
+    Labels,
+    as_array,
+    as_choice,
+    as_flag,
+    as_int,
+    as_integers,
+    as_labels,
+    check_range,
+)
 from ..pattern import Pattern
+from ..pattern.matrices import is_networkx, is_sparse
+from ..pattern.state import Notes
+from ..pattern.storage import Listed, mirrored, ones
+from ..pattern.structure import Structure
 
 Ends = Array | list[Hashable]  # one end of every edge: integers, or names
 
@@ -136,9 +146,25 @@ def _ends(edges: Any) -> tuple[Ends, Ends]:
 def _one_end(values: Any) -> Ends:
     if isinstance(values, torch.Tensor | np.ndarray):
         array = as_array(values, "edges")
-        return array.tolist() if array.dtype.kind in "OUS" else as_integers(array, "edges")
+        if array.dtype.kind in "OUS" or (
+            array.dtype.kind in "iu" and _are_names(array.max(initial=0), array.min(initial=0))
+        ):
+            return array.tolist()
+        return as_integers(array, "edges")
     values = [value.item() if isinstance(value, torch.Tensor | np.generic) else value for value in values]
-    return as_integers(values, "edges") if all(isinstance(value, Real) for value in values) else values
+    numbers = all(isinstance(value, Real) for value in values)
+    if (
+        numbers
+        and all(isinstance(value, int) for value in values)
+        and _are_names(max(values, default=0), min(values, default=0))
+    ):
+        return values
+    return as_integers(values, "edges") if numbers else values
+
+
+def _are_names(highest: int, lowest: int) -> bool:
+    """Integers such as 19-digit ids cannot be positions."""
+    return max(int(highest), -int(lowest)) > MAX_SIZE
 
 
 def _oriented(

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import as_array, as_flag, as_int, as_integers, as_mask, is_scalar, require_memory
-from .._geometry import Geometry, Offset
-from .._state import Notes
-from .._storage import Listed, Runs, Store, concatenate, diagonal_runs, ones
-from .._structure import Structure
+from .._util.checks import as_array, as_flag, as_int, as_integers, as_mask, is_scalar
+from .._util.memory import require_memory
 from ..pattern import Pattern
+from ..pattern.geometry import Geometry, Offset
+from ..pattern.state import Notes
+from ..pattern.storage import Listed, Runs, Store, concatenate, diagonal_runs, ones
+from ..pattern.structure import Structure
 
 _NEIGHBOUR_COUNTS = {2: {4: 1, 8: 2}, 3: {6: 1, 18: 2, 26: 3}}
 

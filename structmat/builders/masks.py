@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, find_pairs
-from .._checks import as_flag, as_integers, as_mask, check_range, require_square
-from .._matrices import entries_of
-from .._storage import Listed, mirrored, ones
-from .._structure import Structure
+from .._util.arrays import Array, find_pairs
+from .._util.checks import as_flag, as_integers, as_mask, check_range, require_square
 from ..pattern import Pattern
+from ..pattern.matrices import entries_of
+from ..pattern.storage import Listed, mirrored, ones
+from ..pattern.structure import Structure
 
 
 def from_mask(mask: Any, *, symmetric: bool = False) -> Pattern:

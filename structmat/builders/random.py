@@ -10,8 +10,9 @@ from numbers import Real
 
 import numpy as np
 
-from .._arrays import Array, group_starts, offsets_of
-from .._checks import as_flag, as_int, as_shape, require_memory, require_square
+from .._util.arrays import Array, group_starts, offsets_of
+from .._util.checks import as_flag, as_int, as_shape, require_square
+from .._util.memory import require_memory
 from ..pattern import Pattern
 from .masks import from_entries
 
@@ -43,6 +44,8 @@ def random(
         require_square(shape, "symmetric=True")
     if (density is None) == (fan_in is None):
         raise ValueError(f"random needs one of density and fan_in, but got {density} and {fan_in}. Pass one.")
+    if fan_in is not None or symmetric:
+        require_memory(32 * n_rows, f"A random pattern of {n_rows:,} rows", "Use fewer rows.")
     if fan_in is not None:
         if symmetric:
             raise ValueError("fan_in cannot be combined with symmetric=True. Pass density=fan_in / n.")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._arrays import offsets_of
-from .._checks import as_flag, as_int, as_shape, require_memory
-from .._storage import COL, CONSTANT, ROW, Runs, Store, concatenate
-from .._structure import Structure
+from .._util.arrays import offsets_of
+from .._util.checks import as_flag, as_int, as_shape
+from .._util.memory import require_memory
 from ..pattern import Pattern
+from ..pattern.storage import COL, CONSTANT, ROW, Runs, Store, concatenate
+from ..pattern.structure import Structure
 
 
 def triangular(

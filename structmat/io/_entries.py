@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._arrays import Array, number_groups
-from .._checks import require_square
-from .._storage import Listed, concatenate
-from .._structure import Structure
+from .._util.arrays import Array, number_groups
+from .._util.checks import require_square
 from ..builders.masks import from_entries
 from ..operator import Operator
 from ..pattern import Pattern
+from ..pattern.storage import Listed, concatenate
+from ..pattern.structure import Structure
 from ._request import Request
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
-from .._checks import Labels
+from .._util.arrays import Array
+from .._util.checks import Labels
 from ._request import Request
 
 _is_integer = re.compile("0|-?[1-9][0-9]{0,17}").fullmatch

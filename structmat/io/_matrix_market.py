@@ -13,8 +13,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, ragged_range
-from .._checks import as_shape
+from .._util.arrays import Array, ragged_range
+from .._util.checks import as_shape
 from ..operator import Operator
 from ._entries import Listing, matrix_operator, without_repeats
 from ._request import Request

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, number_groups
-from .._checks import as_int, as_shape
-from .._state import STATE_VERSION, from_state, to_state
-from .._storage import Listed
-from .._structure import Structure
+from .._util.arrays import Array, number_groups
+from .._util.checks import as_int, as_shape
 from ..operator import Operator
 from ..pattern import Pattern
+from ..pattern.state import STATE_VERSION, from_state, to_state
+from ..pattern.storage import Listed
+from ..pattern.structure import Structure
 from ._labels import from_json, to_json
 from ._request import Request
 

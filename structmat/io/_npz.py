@@ -15,8 +15,8 @@ from typing import IO
 
 import numpy as np
 
-from .._arrays import Array, ragged_range
-from .._checks import as_integers, as_shape, check_range
+from .._util.arrays import Array, ragged_range
+from .._util.checks import as_integers, as_shape, check_range
 from ..operator import Operator
 from ._entries import Listing, matrix_operator, without_repeats
 from ._request import Request

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._arrays import Array
+from .._util.arrays import Array
 from ._request import Request
 from ._text import quoted
 

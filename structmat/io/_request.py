@@ -7,7 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._checks import Labels, as_choice, as_flag, as_int, as_labels, format_bytes, is_scalar
+from .._util.checks import Labels, as_choice, as_flag, as_int, as_labels, is_scalar
+from .._util.memory import format_bytes
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
+from .._util.arrays import Array
 from ._columns import Columns
 from ._labels import tidy
 from ._layout import Layout

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from .._arrays import Array
-from .._checks import Labels
+from .._util.arrays import Array
+from .._util.checks import Labels
 from ..operator import Operator
 from . import _labels, _numbers
 from ._edge_list import TOTAL

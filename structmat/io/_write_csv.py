@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from .._arrays import Array
-from .._checks import require_memory
+from .._util.arrays import Array
+from .._util.memory import require_memory
 from ..operator import Operator
 from ._labels import node_order, to_cells
 

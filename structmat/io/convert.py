@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, number_groups
-from .._caching import plain_tensors, to_tensor
-from .._checks import as_array, check_range
-from .._freshness import Sources
-from .._matrices import entries_of, is_networkx, is_scipy
-from .._operator_algebra import Matrix
+from .._util.arrays import Array, number_groups, to_tensor
+from .._util.checks import as_array, check_range, warn_if_trained, widened
+from .._util.torch_private import plain_tensors, stored_entries
 from ..builders.graph import graph
 from ..builders.masks import from_entries
 from ..operator import Operator
+from ..operator.arithmetic import Matrix
+from ..operator.freshness import Sources
 from ..pattern import Pattern
+from ..pattern.matrices import aligned, entries_of, is_networkx, is_scipy, is_table
 
 __all__ = ["as_operator"]
 
@@ -136,13 +136,53 @@ def _from_array(source: Any) -> Matrix:
         raise TypeError(
             f"source must be a matrix or a networkx graph, but is a {type(source).__name__}. {advice}"
         )
+    warn_if_trained(source, "source")
+    source = aligned(source) if is_table(source) else source
     shape, rows, cols, values = entries_of(source, "source")
     pattern = from_entries(shape, rows, cols, False)
-    if hasattr(source, "index") and hasattr(source, "columns"):  # a pandas table
+    if hasattr(source, "index") and hasattr(source, "columns"):
         pattern = pattern.with_labels(list(source.index), list(source.columns))
     kind, size = values.dtype.kind, values.dtype.itemsize
     native = f"c{min(size, 16)}" if kind == "c" else f"f{min(size, 8) if kind == 'f' else 8}"
     return pattern, torch.from_numpy(values.astype(native))
+
+
+def _as_coo(source: Tensor) -> Tensor:
+    """torch's own conversion has no backward pass for a batch of compressed matrices."""
+    if source.dim() == 2 or source.layout == torch.sparse_coo or not source.requires_grad:
+        return source.to_sparse_coo()
+    return _BatchToCoo.apply(source)
+
+
+class _BatchToCoo(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor) -> Tensor:
+        ctx.source = source.detach()
+        return source.to_sparse_coo()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        source = ctx.source
+        by_row = source.layout in (torch.sparse_csr, torch.sparse_bsr)
+        index = (
+            (source.crow_indices(), source.col_indices())
+            if by_row
+            else (source.ccol_indices(), source.row_indices())
+        )
+
+        def like(values: Tensor) -> Tensor:
+            return torch.sparse_compressed_tensor(
+                *index,
+                values.view(source.values().shape),
+                source.shape,
+                layout=source.layout,
+                check_invariants=False,
+            )
+
+        places = like(torch.arange(source.values().numel(), device=source.device)).to_sparse_coo().coalesce()
+        values = grad.to_sparse_coo().coalesce().sparse_mask(places.to(grad.dtype)).values()
+        return like(torch.empty_like(values).index_copy_(0, places.values(), values))
 
 
 def _from_tensor(source: Tensor) -> Matrix:
@@ -165,8 +205,8 @@ def _from_tensor(source: Tensor) -> Matrix:
             f"source must be sparse in every axis, but {source.dense_dim()} of them are dense. Use "
             "source.to_dense(), or to_sparse() without sparse_dim."
         )
-    coo = source.to_sparse_coo()
-    stored: Array = as_array(coo.detach()._indices(), "source")
+    coo = _as_coo(widened(source))
+    stored: Array = as_array(stored_entries(coo.detach())[0], "source")
     for axis, size in enumerate(source.shape):
         check_range(stored[axis], f"The indices of source on axis {axis}", size)
     coo = coo.coalesce()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._checks import as_choice
+from .._util.checks import as_choice
 from ..operator import _DTYPES, Operator
 from . import _disk, _edge_list, _matrix_market, _native, _npz, _table, _write_csv
 from ._layout import find_layout

@@ -1,10 +1,9 @@
 """The three contractions of a pattern's terms: W·x, Wᵀ·g and dθ.
 
-`product` is the way in. Below it come the derivative rules, the call into a backend, and the backends.
+A call goes down through `dispatch`, `derivatives`, `calls` and `choice` to a backend's plan.
 """
 
-from . import forks  # noqa: F401
 from .backends import BACKENDS, resolve
-from .entry import product
+from .dispatch import outer, product
 
-__all__ = ["BACKENDS", "product", "resolve"]
+__all__ = ["BACKENDS", "outer", "product", "resolve"]

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from .._caching import plain_tensors, run_while_tracing
-from .._checks import as_choice
-from .._structure import Structure
-from .plan import Plan
+from .._util.checks import as_choice
+from .._util.torch_private import run_while_tracing
+from ..pattern.structure import Structure
+from .choice import Chooser
 
 
 class Backend(NamedTuple):
-    """A module of this package that has `make_plan(structure, device)` and `check(device_type)`.
+    """A module of this package that has `KERNELS`, a subclass of `Kernels`, and `check(device_type)`.
 
     `check` raises `ValueError` for a device that the backend does not serve, and `ImportError` or
     `RuntimeError` if it cannot work on this machine.
@@ -65,11 +65,6 @@ def _load(name: str, device_type: str) -> None:
         module.check(device_type)
 
 
-def plan_for(structure: Structure, backend: str, device: torch.device) -> Plan:
-    """The plan, made on first use and kept as long as the structure."""
-    plan = structure.plans.get((backend, device))
-    if plan is None:
-        with plain_tensors():
-            plan = importlib.import_module(BACKENDS[backend].module, __package__).make_plan(structure, device)
-        plan = structure.plans.setdefault((backend, device), plan)
-    return plan
+def chooser_for(structure: Structure, backend: str, device: torch.device) -> Chooser:
+    """The recipe for a structure's plans."""
+    return Chooser(structure, importlib.import_module(BACKENDS[backend].module, __package__).KERNELS(device))

@@ -3,83 +3,71 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from .._structure import Structure
-from .backends import plan_for
-from .memory import empty
+from .._util import registry
+from .._util.cache import cached
+from .._util.memory import empty
+from .._util.torch_private import is_lazy_zero
+from ..pattern.structure import Structure
+from .backends import chooser_for
 from .plan import Plan, Sizes
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
-class Call:
-    """A product's arguments other than θ and x.
+class Key(NamedTuple):
+    """A structure as a compiled graph knows it. The numbers may be symbolic."""
 
-    θ's batch axes are the first axes of x, and `dim` (negative) is x's node axis. In a compiled graph
-    `key` and the sizes may be symbolic, and only the key names the structure.
+    key: int
+    shape: tuple[int, int]
+    n_params: int
+
+
+class Call:
+    """A contraction's arguments other than its tensors.
+
+    θ's batch axes are the first axes of x, and `dim` (negative) is x's node axis.
     """
 
-    __slots__ = (
-        "backend",
-        "constants",
-        "dim",
-        "key",
-        "n_cols",
-        "n_params",
-        "n_rows",
-        "structure",
-        "transpose",
-    )
+    __slots__ = ("backend", "constants", "dim", "structure", "transpose")
 
     def __init__(
-        self,
-        key: int,
-        n_rows: int,
-        n_cols: int,
-        n_params: int,
-        backend: str,
-        dim: int,
-        transpose: bool,
-        constants: bool,
-        structure: Structure | None = None,
+        self, structure: Structure | Key, backend: str, dim: int, transpose: bool, constants: bool
     ) -> None:
-        self.key, self.n_rows, self.n_cols, self.n_params = key, n_rows, n_cols, n_params
-        self.backend, self.dim, self.transpose, self.constants = backend, dim, transpose, constants
-        self.structure = structure
+        self.structure, self.backend, self.dim = structure, backend, dim
+        self.transpose, self.constants = transpose, constants
+
+    @staticmethod
+    def of(key: int, n_rows: int, n_cols: int, n_params: int, *rest: Any) -> Call:
+        """The inverse of `numbers`."""
+        return Call(Key(key, (n_rows, n_cols), n_params), *rest)
 
     def numbers(self) -> tuple[Any, ...]:
-        return (
-            self.key,
-            self.n_rows,
-            self.n_cols,
-            self.n_params,
-            self.backend,
-            self.dim,
-            self.transpose,
-            self.constants,
-        )
+        s = self.structure
+        key = s.key if isinstance(s, Key) else s._cache.key
+        return key, *s.shape, s.n_params, self.backend, self.dim, self.transpose, self.constants
 
     def but(self, transpose: bool, constants: bool) -> Call:
-        return Call(
-            self.key,
-            self.n_rows,
-            self.n_cols,
-            self.n_params,
-            self.backend,
-            self.dim,
-            transpose,
-            constants,
-            self.structure,
-        )
+        return Call(self.structure, self.backend, self.dim, transpose, constants)
 
     def output_shape(self, x: Tensor) -> list[int]:
         shape = list(x.shape)
-        shape[self.dim] = self.n_cols if self.transpose else self.n_rows
+        shape[self.dim] = self.structure.shape[self.transpose]
         return shape
+
+    def found(self) -> Structure:
+        structure = self.structure
+        if isinstance(structure, Key):
+            known, structure = structure, registry.find(structure.key)
+            if (known.shape, known.n_params) != (structure.shape, structure.n_params):
+                raise RuntimeError(
+                    f"A graph takes a pattern of shape {structure.shape} for {known.shape}. Compile again."
+                )
+        return cast(Structure, structure)
 
     def prepare(
         self, batch_ndim: int, theta: Tensor | None, on_rows: Tensor | None, on_cols: Tensor | None
@@ -88,30 +76,31 @@ class Call:
 
         Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again.
         """
-        structure = self.structure or Structure.find(self.key)
+        structure = self.found()
         data: Tensor = on_rows if on_cols is None else on_cols  # type: ignore[assignment]
         shape, dtype, device = tuple(data.shape), data.dtype, data.device
-        node = len(shape) + self.dim
+        node, (n_rows, n_cols) = len(shape) + self.dim, structure._shape
         sizes = Sizes(
             math.prod(shape[:batch_ndim]), math.prod(shape[batch_ndim:node]), math.prod(shape[node + 1 :])
         )
-        plan, width, ready = plan_for(structure, self.backend, device), math.prod(sizes), []
-        fits = (self.n_rows, self.n_cols) == structure.shape and self.n_params == structure.n_params
+        plan, width, ready = (
+            cached(structure, chooser_for, self.backend, device).plan(sizes, data),
+            math.prod(sizes),
+            [],
+        )
         for tensor, count in (
-            (theta, sizes.matrices * self.n_params),
-            (on_rows, width * self.n_rows),
-            (on_cols, width * self.n_cols),
+            (theta, sizes.matrices * structure._n_params),
+            (on_rows, width * n_rows),
+            (on_cols, width * n_cols),
         ):
             if tensor is None:
                 continue
-            if not fits or tensor.numel() != count or tensor.dtype is not dtype or tensor.device != device:
+            if tensor.numel() != count or tensor.dtype is not dtype or tensor.device != device:
                 raise RuntimeError(
                     f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data "
                     "was replaced after the forward pass. Run the forward pass again."
                 )
-            if (
-                tensor.is_neg() or tensor._is_zerotensor()
-            ):  # lazy forms, whose memory does not hold the values
+            if tensor.is_neg() or is_lazy_zero(tensor):  # their memory does not hold their values
                 tensor = tensor.clone()
             if count and not tensor.untyped_storage().nbytes():
                 raise RuntimeError(
@@ -125,7 +114,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
+def run_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
     shape, dtype = call.output_shape(x), x.dtype
     if not x.numel() or 0 in shape:
         return x.new_zeros(shape)
@@ -136,9 +125,9 @@ def product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
     return _as(out, dtype)
 
 
-def outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
-    shape, dtype = (*x.shape[:batch_ndim], call.n_params), x.dtype
-    if not (g.numel() and x.numel() and call.n_params):
+def run_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
+    shape, dtype = (*x.shape[:batch_ndim], call.structure.n_params), x.dtype
+    if not (g.numel() and x.numel() and call.structure.n_params):
         return x.new_zeros(shape)
     plan, sizes, (g, x) = call.prepare(batch_ndim, None, g, x)
     out = empty(shape, x)
@@ -146,9 +135,11 @@ def outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
     return _as(out, dtype)
 
 
-def backward(theta: Tensor, g: Tensor, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-    if not (g.numel() and x.numel() and call.n_params):
-        return theta.new_zeros(theta.shape), product(theta, g, call.but(not call.transpose, call.constants))
+def run_backward(theta: Tensor, g: Tensor, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    if not (g.numel() and x.numel() and call.structure.n_params):
+        return theta.new_zeros(theta.shape), run_product(
+            theta, g, call.but(not call.transpose, call.constants)
+        )
     dtype = x.dtype
     if call.transpose:
         plan, sizes, (theta, x, g) = call.prepare(theta.ndim - 1, theta, x, g)

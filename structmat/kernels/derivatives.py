@@ -1,6 +1,6 @@
 """Derivative and batching rules, written once for all backends.
 
-The derivative of each contraction is the other two, so the rules call `product` and `outer` again and
+The derivative of each contraction is the other two, so the rules call them again and
 hold to any order. Where a tangent stands in θ's place, the constant terms are left out.
 """
 
@@ -10,38 +10,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import Function, forward_ad
 
+from .._util.modes import are_plain
+from .._util.torch_private import forward_mode_on, is_grads_batched, only_reverse_mode
 from . import calls, ops
 from .calls import Call
 
 Grads = tuple[Tensor | None, Tensor | None]
 
 
-def product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
+def apply_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
     """W·x or Wᵀ·x. Each wrapper costs microseconds, so a call goes through only those that it needs."""
-    if only_reverse_mode() and ops.can_bypass(theta, x):
+    if only_reverse_mode() and are_plain(theta, x):
         if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
             return _apply_eager(theta, x, call)
-        return calls.product(theta, x, call)
-    if is_legacy_batchedtensor(theta) or is_legacy_batchedtensor(x):
-        return ops.product(theta, x, *call.numbers())
+        return calls.run_product(theta, x, call)
+    if is_grads_batched(theta) or is_grads_batched(x):
+        return ops.product_op(theta, x, *call.numbers())
     return _Product.apply(theta, x, call)
 
 
-def outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
+def apply_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
     """dθ, with g on W's rows and x on its columns. The first `batch_ndim` axes are kept."""
-    if only_reverse_mode() and not torch.is_grad_enabled() and ops.can_bypass(g, x):
-        return calls.outer(g, x, call, batch_ndim)
-    if is_legacy_batchedtensor(g) or is_legacy_batchedtensor(x):
-        return ops.outer(g, x, batch_ndim, *call.numbers())
+    if only_reverse_mode() and not torch.is_grad_enabled() and are_plain(g, x):
+        return calls.run_outer(g, x, call, batch_ndim)
+    if is_grads_batched(g) or is_grads_batched(x):
+        return ops.outer_op(g, x, batch_ndim, *call.numbers())
     return _Outer.apply(g, x, call, batch_ndim)
-
-
-def only_reverse_mode() -> bool:
-    return forward_ad._current_level < 0 and not _are_functorch_transforms_active()
 
 
 def _save(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
@@ -54,20 +50,20 @@ def _save(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
 def _product_grads(ctx: Any, g: Tensor) -> Grads:
     (theta, x), call = ctx.saved_tensors, ctx.call
     if theta is not None and x is not None and not torch.is_grad_enabled() and only_reverse_mode():
-        if ops.can_bypass(theta, g, x):
-            return calls.backward(theta, g, x, call)
-        if not is_legacy_batchedtensor(g):
-            return ops.backward(theta, g, x, *call.numbers())
+        if are_plain(theta, g, x):
+            return calls.run_backward(theta, g, x, call)
+        if not is_grads_batched(g):
+            return ops.backward_op(theta, g, x, *call.numbers())
     on_rows, on_cols = (x, g) if call.transpose else (g, x)
-    dtheta = None if x is None else outer(on_rows, on_cols, call, ctx.batch_ndim)
-    dx = None if theta is None else product(theta, g, call.but(not call.transpose, call.constants))
+    dtheta = None if x is None else apply_outer(on_rows, on_cols, call, ctx.batch_ndim)
+    dx = None if theta is None else apply_product(theta, g, call.but(not call.transpose, call.constants))
     return dtheta, dx
 
 
 def _outer_grads(ctx: Any, h: Tensor) -> Grads:
     (g, x), call = ctx.saved_tensors, ctx.call
-    dg = None if x is None else product(h, x, call.but(False, False))
-    return dg, None if g is None else product(h, g, call.but(True, False))
+    dg = None if x is None else apply_product(h, x, call.but(False, False))
+    return dg, None if g is None else apply_product(h, g, call.but(True, False))
 
 
 def _tangent(ctx: Any, da: Tensor | None, db: Tensor | None, along_a: Any, along_b: Any) -> Tensor:
@@ -76,7 +72,7 @@ def _tangent(ctx: Any, da: Tensor | None, db: Tensor | None, along_a: Any, along
     PyTorch turns forward mode off around a `jvp` rule, which hides the rule from an outer forward level:
     `jacfwd(jacfwd(f))` would lose terms. So it is turned on again, for factors without this level's tangent.
     """
-    with forward_ad._set_fwd_grad_enabled(True):
+    with forward_mode_on():
         a, b = (forward_ad.unpack_dual(factor).primal for factor in ctx.saved_tensors)
         if da is None or db is None:
             return along_b(a, db) if da is None else along_a(da, b)
@@ -93,7 +89,7 @@ class _EagerProduct(Function):
     @staticmethod
     def forward(ctx: Any, theta: Tensor, x: Tensor, call: Call) -> Tensor:
         _save(ctx, theta, x, call, theta.ndim - 1)
-        return calls.product(theta, x, call)
+        return calls.run_product(theta, x, call)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
@@ -107,9 +103,9 @@ class _Product(Function):
     @staticmethod
     def forward(theta: Tensor, x: Tensor, call: Call) -> Tensor:
         return (
-            calls.product(theta, x, call)
-            if ops.can_bypass(theta, x)
-            else ops.product(theta, x, *call.numbers())
+            calls.run_product(theta, x, call)
+            if are_plain(theta, x)
+            else ops.product_op(theta, x, *call.numbers())
         )
 
     @staticmethod
@@ -126,21 +122,25 @@ class _Product(Function):
     @staticmethod
     def jvp(ctx: Any, dtheta: Tensor | None, dx: Tensor | None, _: None) -> Tensor:
         call, linear = ctx.call, ctx.call.but(ctx.call.transpose, False)
-        return _tangent(ctx, dtheta, dx, lambda t, x: product(t, x, linear), lambda t, x: product(t, x, call))
+        return _tangent(
+            ctx, dtheta, dx, lambda t, x: apply_product(t, x, linear), lambda t, x: apply_product(t, x, call)
+        )
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], theta: Tensor, x: Tensor, call: Call) -> tuple[Tensor, int]:
         if in_dims[0] is None:  # one θ for all: the mapped axis joins x's batch
-            return product(theta, x.movedim(in_dims[1], theta.ndim - 1), call), theta.ndim - 1
-        return product(theta.movedim(in_dims[0], 0), batch_first(x, in_dims[1], info.batch_size), call), 0
+            return apply_product(theta, x.movedim(in_dims[1], theta.ndim - 1), call), theta.ndim - 1
+        return apply_product(
+            theta.movedim(in_dims[0], 0), batch_first(x, in_dims[1], info.batch_size), call
+        ), 0
 
 
 class _Outer(Function):
     @staticmethod
     def forward(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
-        if ops.can_bypass(g, x):
-            return calls.outer(g, x, call, batch_ndim)
-        return ops.outer(g, x, batch_ndim, *call.numbers())
+        if are_plain(g, x):
+            return calls.run_outer(g, x, call, batch_ndim)
+        return ops.outer_op(g, x, batch_ndim, *call.numbers())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -155,7 +155,7 @@ class _Outer(Function):
     @staticmethod
     def jvp(ctx: Any, dg: Tensor | None, dx: Tensor | None, *_: None) -> Tensor:
         def along(g: Tensor, x: Tensor) -> Tensor:
-            return outer(g, x, ctx.call, ctx.batch_ndim)
+            return apply_outer(g, x, ctx.call, ctx.batch_ndim)
 
         return _tangent(ctx, dg, dx, along, along)
 
@@ -164,7 +164,7 @@ class _Outer(Function):
         info: Any, in_dims: tuple[Any, ...], g: Tensor, x: Tensor, call: Call, batch_ndim: int
     ) -> tuple[Tensor, int]:
         g, x = batch_first(g, in_dims[0], info.batch_size), batch_first(x, in_dims[1], info.batch_size)
-        return outer(g, x, call, batch_ndim + 1), 0
+        return apply_outer(g, x, call, batch_ndim + 1), 0
 
 
 # The operators get the reverse rules too: `is_grads_batched` and traced graphs call them without a Function.
@@ -172,13 +172,15 @@ torch.library.register_autograd(
     "structmat::product",
     lambda ctx, g: (*_product_grads(ctx, g), *[None] * 8),
     setup_context=lambda ctx, inputs, output: _save(
-        ctx, inputs[0], inputs[1], Call(*inputs[2:]), inputs[0].ndim - 1
+        ctx, inputs[0], inputs[1], Call.of(*inputs[2:]), inputs[0].ndim - 1
     ),
     lib=ops.library,
 )
 torch.library.register_autograd(
     "structmat::outer",
     lambda ctx, h: (*_outer_grads(ctx, h), *[None] * 9),
-    setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], Call(*inputs[3:]), inputs[2]),
+    setup_context=lambda ctx, inputs, output: _save(
+        ctx, inputs[0], inputs[1], Call.of(*inputs[3:]), inputs[2]
+    ),
     lib=ops.library,
 )

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from .memory import empty
+from .._util.memory import empty
 from .plan import Plan, Sizes
 
 # A batch of θ is worked through in groups, so that its values never take more elements than this or one θ's.

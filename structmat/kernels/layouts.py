@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, group_starts, number_groups, offsets_of, sort_order
-from .._storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store, concatenate, diagonal_runs, ones
+from .._util.arrays import Array, group_starts, index_type, number_groups, offsets_of, sort_order
+from ..pattern.storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store, concatenate, diagonal_runs, ones
 
 # Below this mean length, walking runs costs more than loading indices.
 MIN_RUN_LENGTH = 10
@@ -38,10 +38,6 @@ class CompressedRows(NamedTuple):
     starts: Array
     cols: Array
     slots: Slots
-
-
-def index_type(*sizes: int) -> type[np.signedinteger]:
-    return np.int32 if max(sizes) < 2**31 else np.int64
 
 
 def compress_rows(terms: Listed, n_rows: int) -> CompressedRows:
@@ -153,8 +149,16 @@ class Panels(NamedTuple):
 PANEL_GRAIN = 32
 
 
-def find_panels(store: Store, n_rows: int) -> Panels | None:
-    """The cheapest cover by panels of 32 to 256 rows, unless it would be mostly zeros."""
+class PanelStyle(NamedTuple):
+    """What suits a device's BLAS."""
+
+    fill: int = 16  # the most values a term
+    most: int | None = None  # the most panels
+    align: int = 1  # columns start and end at multiples of this
+
+
+def find_panels(store: Store, n_rows: int, n_cols: int, style: PanelStyle) -> Panels | None:
+    """The cheapest cover by panels, of 32 to 256 rows or else few, unless it would be mostly zeros."""
     if store.n_terms < max(SMALL, 4 * n_rows):
         return None
     if isinstance(store, Runs):
@@ -165,8 +169,15 @@ def find_panels(store: Store, n_rows: int) -> Panels | None:
     lefts, rights = np.full(-(-n_rows // PANEL_GRAIN), 2**62), np.full(-(-n_rows // PANEL_GRAIN), -1)
     np.minimum.at(lefts, rows // PANEL_GRAIN, low)
     np.maximum.at(rights, rows // PANEL_GRAIN, high)
-    best = min((_cover(lefts, rights + 1, n_rows, group) for group in (8, 4, 2, 1)), key=panel_cost)
-    return best if panel_cost(best) <= 16 * store.n_terms else None
+    lefts, rights = (
+        lefts - lefts % style.align,
+        np.minimum(-(-(rights + 1) // style.align) * style.align, n_cols),
+    )
+    heights = (
+        (8, 4, 2, 1) if style.most is None else [-(-len(lefts) // k) for k in (style.most // 2, style.most)]
+    )
+    best = min((_cover(lefts, rights, n_rows, height) for height in heights), key=panel_cost)
+    return best if panel_cost(best) <= style.fill * store.n_terms else None
 
 
 def panel_cost(panels: Panels) -> float:

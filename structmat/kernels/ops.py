@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import calls
 from .calls import Call
@@ -17,38 +16,28 @@ _CALL = (
 library = torch.library.Library("structmat", "FRAGMENT")
 
 
-def _define(name: str, schema: str, real: Any, fake: Any) -> Any:
-    library.define(name + schema)
+def define(name: str, schema: str, real: Any, fake: Any, in_cuda_graphs: bool = True) -> Any:
+    library.define(name + schema, tags=() if in_cuda_graphs else (torch.Tag.cudagraph_unsafe,))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"structmat::{name}", fake, lib=library)
     return getattr(torch.ops.structmat, name).default
 
 
-product = _define(
+product_op = define(
     "product",
     f"(Tensor theta, Tensor x, {_CALL}) -> Tensor",
-    lambda theta, x, *call: calls.product(theta, x, Call(*call)),
-    lambda theta, x, *call: x.new_empty(Call(*call).output_shape(x)),
+    lambda theta, x, *call: calls.run_product(theta, x, Call.of(*call)),
+    lambda theta, x, *call: x.new_empty(Call.of(*call).output_shape(x)),
 )
-outer = _define(
+outer_op = define(
     "outer",
     f"(Tensor g, Tensor x, int batch_ndim, {_CALL}) -> Tensor",
-    lambda g, x, batch_ndim, *call: calls.outer(g, x, Call(*call), batch_ndim),
-    lambda g, x, batch_ndim, *call: x.new_empty((*x.shape[:batch_ndim], Call(*call).n_params)),
+    lambda g, x, batch_ndim, *call: calls.run_outer(g, x, Call.of(*call), batch_ndim),
+    lambda g, x, batch_ndim, *call: x.new_empty((*x.shape[:batch_ndim], Call.of(*call).structure.n_params)),
 )
-backward = _define(
+backward_op = define(
     "backward",
     f"(Tensor theta, Tensor g, Tensor x, {_CALL}) -> (Tensor, Tensor)",
-    lambda theta, g, x, *call: calls.backward(theta, g, x, Call(*call)),
+    lambda theta, g, x, *call: calls.run_backward(theta, g, x, Call.of(*call)),
     lambda theta, g, x, *call: (theta.new_empty(theta.shape), x.new_empty(x.shape)),
 )
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def can_bypass(*tensors: Tensor) -> bool:
-    """Whether these are ordinary tensors that nobody is watching, so that the dispatcher can be skipped."""
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or not torch._C._has_storage(tensor):
-            return False
-    return not torch._C._len_torch_dispatch_stack()

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..pattern.storage import Runs, Store
+from .layouts import Panels, PanelStyle, Slots
 
 
 class Sizes(NamedTuple):
@@ -56,6 +60,61 @@ class Plan(ABC):
         """Both gradients of `product`. Override it where one pass can give both."""
         self.product(theta, g, dx, sizes, not transpose, constants)
         self.outer(*((x, g) if transpose else (g, x)), dtheta, sizes)
+
+
+class Rates(NamedTuple):
+    """A backend's nanoseconds for the parts of a training step, in one dtype. Only their ratios matter."""
+
+    lane: float  # what one lane counts for in `row_term`, `row_node`, `run_term` and `run`
+    reorder: float  # to gather one value from θ, and its gradient back
+    row: float  # a term of compressed rows
+    row_term: float  # a term and lane
+    row_node: float  # a node and lane
+    run_term: float  # a term and lane of runs
+    run: float  # a run and lane
+    panel_value: float
+    blas: float  # a panel's value and lane
+    call: float  # a call into torch
+
+
+class Kernels(ABC):
+    """A backend on one device: the layouts that it has kernels for. `choice.py` picks among them.
+
+    Only `rows` is required. A backend that gives `rates` supplies the rest too.
+    """
+
+    panel_style = PanelStyle()
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
+        """The plan that takes any terms."""
+
+    def rates(self, dtype: torch.dtype) -> Rates | None:
+        return None
+
+    def runs(self, runs: Runs, shape: tuple[int, int], n_params: int) -> Plan:
+        raise NotImplementedError
+
+    def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
+        raise NotImplementedError
+
+    def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
+        """`inner`, which takes the values that `slots` describes, as a plan that takes θ."""
+        raise NotImplementedError
+
+    def sweeps_well(self, runs: Runs, n_values: int) -> bool:
+        return True
+
+    def keeps_order(self, n_terms: int, shape: tuple[int, int], lanes: float) -> bool:
+        """Whether `rows` takes a step with untied terms without reordering θ."""
+        return False
+
+    def build(self, make: Callable[[], Plan]) -> Plan:
+        """Every plan is made through this."""
+        return make()
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._caching import to_tensor
-from .._storage import CONSTANT
-from .._structure import Structure
-from .plan import Plan, Sizes, accumulator
+from .._util.arrays import to_tensor
+from .._util.cache import cached
+from ..pattern.storage import CONSTANT, Store
+from ..pattern.structure import Structure
+from .plan import Kernels, Plan, Sizes
 
 # The most elements that one chunk's terms × batch temporary may have.
 CHUNK_ELEMENTS = {"cpu": 1 << 20}
@@ -28,6 +29,11 @@ class TermTensors(NamedTuple):
     coefs: Tensor | None
     n_trainable: int
 
+    def trainable(self) -> TermTensors:
+        count = self.n_trainable
+        coefs = None if self.coefs is None else self.coefs[:count]
+        return TermTensors(self.rows[:count], self.cols[:count], self.params[:count], coefs, count)
+
     def values(self, theta: Tensor) -> Tensor:
         """Every term's value, differentiably."""
         if self.n_trainable < self.rows.shape[0]:
@@ -40,11 +46,19 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def term_tensors(structure: Structure, device: torch.device) -> TermTensors:
-    terms = structure.store.listed()
+def terms_on(structure: Structure, device: torch.device) -> TermTensors:
+    return cached(structure, _term_tensors, device)
+
+
+def _term_tensors(structure: Structure, device: torch.device) -> TermTensors:
+    return _on_device(structure.store, structure.n_params, device)
+
+
+def _on_device(store: Store, n_params: int, device: torch.device) -> TermTensors:
+    terms = store.listed()
     fixed = terms.params == CONSTANT
-    if structure.has_constants:
-        terms = terms.with_params(np.where(fixed, structure.n_params, terms.params))
+    if terms.has_constants:
+        terms = terms.with_params(np.where(fixed, n_params, terms.params))
         terms = terms.take(np.argsort(fixed, kind="stable"))
     coefs = None if (terms.coefs == 1).all() else to_tensor(terms.coefs, device, widest(device))
     rows, cols, params = (to_tensor(index, device) for index in (terms.rows, terms.cols, terms.params))
@@ -52,8 +66,8 @@ def term_tensors(structure: Structure, device: torch.device) -> TermTensors:
 
 
 class ScatterPlan(Plan):
-    def __init__(self, structure: Structure, device: torch.device) -> None:
-        self.terms = term_tensors(structure, device)
+    def __init__(self, store: Store, n_params: int, device: torch.device) -> None:
+        self.terms = _on_device(store, n_params, device)
         self.budget = CHUNK_ELEMENTS.get(device.type, DEVICE_CHUNK_ELEMENTS)
 
     def _chunks(self, start: int, stop: int, sizes: Sizes) -> Iterator[slice]:
@@ -95,20 +109,9 @@ def check(device_type: str) -> None:
     """Every device will do."""
 
 
-def make_plan(structure: Structure, device: torch.device) -> Plan:
-    return ScatterPlan(structure, device)
+class ScatterKernels(Kernels):
+    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
+        return ScatterPlan(store, n_params, self.device)
 
 
-def standard_product(
-    terms: TermTensors, n_out: int, theta: Tensor, x: Tensor, dim: int, transpose: bool
-) -> Tensor:
-    """The product in standard operators, for programs that leave this process."""
-    rows, cols = (terms.cols, terms.rows) if transpose else (terms.rows, terms.cols)
-    wide = accumulator(x.dtype)
-    values, nodes_last = terms.values(theta.to(wide)), x.to(wide).transpose(dim, -1)
-    for _ in range(x.dim() - theta.dim()):
-        values = values.unsqueeze(-2)
-    summands = values * nodes_last.index_select(-1, cols)
-    # scatter_add, because ONNX exporters have turned index_add into an overwrite.
-    y = summands.new_zeros((*summands.shape[:-1], n_out)).scatter_add(-1, rows.expand_as(summands), summands)
-    return y.transpose(dim, -1).to(x.dtype).contiguous()
+KERNELS = ScatterKernels

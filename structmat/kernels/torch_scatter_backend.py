@@ -9,11 +9,9 @@ import torch
 import torch_scatter
 from torch import Tensor
 
-from .._arrays import Array, group_starts, sort_order
-from .._caching import to_tensor
-from .._storage import CONSTANT, Listed
-from .._structure import Structure
-from .plan import Plan, Sizes
+from .._util.arrays import Array, group_starts, sort_order, to_tensor
+from ..pattern.storage import CONSTANT, Listed, Store
+from .plan import Kernels, Plan, Sizes
 from .scatter import CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS
 
 
@@ -50,8 +48,8 @@ def _nodes_first(data: Tensor, sizes: Sizes) -> Tensor:
 
 
 class SegmentPlan(Plan):
-    def __init__(self, structure: Structure, device: torch.device) -> None:
-        terms = structure.store.listed()
+    def __init__(self, store: Store, device: torch.device) -> None:
+        terms = store.listed()
         free, fixed = terms.take(terms.params != CONSTANT), terms.take(terms.params == CONSTANT)
         self.free, self.fixed = (
             [_Sorted(side, side.rows, device) for side in (part, part.transposed())] for part in (free, fixed)
@@ -94,5 +92,9 @@ def check(device_type: str) -> None:
         )
 
 
-def make_plan(structure: Structure, device: torch.device) -> Plan:
-    return SegmentPlan(structure, device)
+class SegmentKernels(Kernels):
+    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
+        return SegmentPlan(store, self.device)
+
+
+KERNELS = SegmentKernels

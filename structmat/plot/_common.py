@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .._arrays import Array
-from .._export import require_one_matrix
-from .._storage import CONSTANT
+from .._util.arrays import Array
 from ..nn import Linear
 from ..operator import Operator
+from ..operator.conversions import require_one_matrix
 from ..pattern import Pattern
+from ..pattern.storage import CONSTANT
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,7 +33,7 @@ def require_matplotlib() -> None:
         import matplotlib  # noqa: F401
     except ImportError as error:
         raise ImportError(
-            'Plots need matplotlib, which could not be imported. Install it with: pip install "structmat[plot]"'
+            "Plots need matplotlib, which could not be imported. Install it with: pip install matplotlib"
         ) from error
 
 

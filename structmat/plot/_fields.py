@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import as_integers, is_scalar
-from .._export import require_one_matrix
+from .._util.checks import as_integers, is_scalar
 from ..operator import Operator
+from ..operator.conversions import require_one_matrix
 from ..pattern import Pattern
 from . import _common as common
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .._arrays import Array, find_pairs, group_starts
-from .._checks import Labels, as_array
-from .._export import is_bipartite, is_undirected, node_names, plain_entries
-from .._geometry import Geometry
-from .._storage import concatenate
+from .._util.arrays import Array, find_pairs, group_starts
+from .._util.checks import Labels, as_array
 from ..nn import Linear
 from ..operator import Operator
+from ..operator.conversions import is_bipartite, is_undirected, node_names, plain_entries
 from ..pattern import Pattern
+from ..pattern.geometry import Geometry
+from ..pattern.storage import concatenate
 from . import _common as common
 
 if TYPE_CHECKING:

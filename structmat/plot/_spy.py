@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, group_starts
-from .._binning import Bins, density, is_strip, scale_limits
-from .._checks import Labels, as_choice
-from .._picture import DARKEST, LIGHTEST
-from .._storage import CONSTANT, Listed
-from .._structure import Structure
+from .._util.arrays import Array, group_starts
+from .._util.checks import Labels, as_choice
 from ..nn import Linear
 from ..operator import Operator
 from ..pattern import Pattern
+from ..pattern.binning import Bins, density, is_strip, scale_limits
+from ..pattern.picture import DARKEST, LIGHTEST
+from ..pattern.storage import CONSTANT, Listed
+from ..pattern.structure import Structure
 from . import _common as common
 
 if TYPE_CHECKING:

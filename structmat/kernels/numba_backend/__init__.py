@@ -5,9 +5,15 @@ from __future__ import annotations
 import numba
 import torch
 
-from ..._structure import Structure
-from ..plan import Plan
-from .choice import CpuPlan
+from ...pattern.storage import Runs, Store
+from ...simd.widths import tile_width
+from ..gathered import Gathered
+from ..layouts import Panels, Slots
+from ..panels import PanelPlan
+from ..plan import Kernels, Plan, Rates
+from .rows import RowPlan, can_spread
+from .sweeps import SweepPlan
+from .values import Values
 
 
 def check(device_type: str) -> None:
@@ -21,5 +27,37 @@ def check(device_type: str) -> None:
         )
 
 
-def make_plan(structure: Structure, device: torch.device) -> Plan:
-    return CpuPlan(structure)
+class CpuKernels(Kernels):
+    def rates(self, dtype: torch.dtype) -> Rates:
+        """Fitted to `benchmarks.sweep`. Half precision runs in float32."""
+        lane = max(dtype.itemsize // 4, 1)
+        return Rates(
+            lane,
+            reorder=2.0,
+            row=1.0,
+            row_term=0.125,
+            row_node=2.5,
+            run_term=0.3,
+            run=35,
+            panel_value=0.8,
+            blas=0.045 * lane,
+            call=40_000,
+        )
+
+    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
+        return RowPlan(store, shape, n_params)
+
+    def runs(self, runs: Runs, shape: tuple[int, int], n_params: int) -> Plan:
+        return SweepPlan(runs, shape, n_params)
+
+    def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
+        return PanelPlan(panels, shape)
+
+    def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
+        return Gathered(inner, Values(slots, n_params))
+
+    def keeps_order(self, n_terms: int, shape: tuple[int, int], lanes: float) -> bool:
+        return lanes <= tile_width(torch.float32) and can_spread(n_terms, shape)
+
+
+KERNELS = CpuKernels

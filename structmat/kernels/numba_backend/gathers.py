@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import Array, offsets_of, sort_order
-from ..layouts import index_type
-from .launch import Doubles, Indices, Lanes, Launcher, Reals, Table, address, inline, kernel
-from .vectors import add, gather, single, store, width
+from ..._util.arrays import Array, index_type, offsets_of, sort_order
+from ...simd.launch import Doubles, Indices, Lanes, Launcher, Reals, Table, address, inline, kernel
+from ...simd.vectors import add, gather, single, store, width
 
 _BLOCK_WORK = 1 << 11
 _MAX_BLOCKS = 1 << 10

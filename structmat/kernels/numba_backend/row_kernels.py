@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .launch import Indices, Lanes, Reals, Table, inline, kernel
-from .shuffles import totals
-from .vectors import (
+from ...simd.launch import Indices, Lanes, Reals, Table, inline, kernel
+from ...simd.shuffles import totals
+from ...simd.vectors import (
     SCRATCH_VECTORS,
     add,
     folded_dot,
@@ -26,7 +26,7 @@ from .vectors import (
     width,
     zeros,
 )
-from .widths import cover, tile
+from ...simd.widths import cover, tile
 
 #: How many entries ahead a node's features are prefetched. `cols` is padded by as many.
 AHEAD = 12

@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._storage import Listed, Store
+from ..._util.arrays import index_type
+from ..._util.memory import empty
+from ...pattern.storage import Listed, Store
+from ...simd.launch import address
+from ...simd.widths import lanes_for, padded_width, tile_width
 from ..gathered import groups
-from ..layouts import compress_rows, index_type
-from ..memory import empty
+from ..layouts import compress_rows
 from ..plan import Plan, Sizes
 from .gathers import balanced_blocks
-from .launch import address
 from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector, rows_spreading
 from .tiles import Tiling
 from .values import Values
-from .widths import lanes_for, padded_width, tile_width
 
 # A source tile larger than this does not stay in a core's own cache, and is prefetched.
 NEAR_BYTES = 1 << 18

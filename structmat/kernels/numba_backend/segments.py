@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._arrays import Array, group_starts, offsets_of, ragged_range, sort_order
-from ..._storage import Runs
-from .launch import address
+from ..._util.arrays import Array, group_starts, offsets_of, ragged_range, sort_order
+from ...pattern.storage import Runs
+from ...simd.launch import address
 
 # A segment's record. Taps from FIRST to FIXED walk along both arrays. Those from FIXED to STOP take one
 # element of the first array, or 1 where its place is -1. With ADD, the segment adds to the output.

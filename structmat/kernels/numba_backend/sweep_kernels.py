@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .launch import Doubles, Lanes, Launcher, Reals, Table, inline, kernel
-from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
-from .vectors import (
+from ...simd.launch import Doubles, Lanes, Launcher, Reals, Table, inline, kernel
+from ...simd.vectors import (
     add,
     folded_dot,
     limit,
@@ -25,7 +24,8 @@ from .vectors import (
     without_first,
     zeros,
 )
-from .widths import cover, tile
+from ...simd.widths import cover, tile
+from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
 
 _OVERWRITE = np.False_  # for a literal False, Numba would compile the callee a second time
 

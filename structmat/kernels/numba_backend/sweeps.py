@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import offsets_of, sort_order
-from ..._storage import COL, CONSTANT, PARAM, ROW, Runs
+from ..._util.arrays import offsets_of, sort_order
+from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Runs
+from ...simd.launch import address
+from ...simd.widths import lanes_for, tile_width
 from ..plan import Plan, Sizes
-from .launch import address
 from .segments import Segments
 from .sweep_kernels import sweep_features, sweep_nodes
-from .widths import lanes_for, tile_width
 
 # A block's θ and dθ stay in cache while the batch passes through it.
 BLOCK_NODES = 8192

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..memory import empty
+from ..._util.memory import empty
+from ...simd.launch import Lanes, Reals, kernel
+from ...simd.shuffles import transpose_block
+from ...simd.vectors import limit, masked, register, store, width, zeros
 from ..plan import Sizes
-from .launch import Lanes, Reals, kernel
-from .shuffles import transpose_block
-from .vectors import limit, masked, register, store, width, zeros
 
 _SPAN = 256  # nodes in a task
 

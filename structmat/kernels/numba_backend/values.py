@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import offsets_of
-from ..._storage import CONSTANT, PARAM, ROW, Runs
+from ..._util.arrays import offsets_of
+from ..._util.memory import empty
+from ...pattern.storage import CONSTANT, PARAM, ROW, Runs
 from ..layouts import Slots
-from ..memory import empty
 from ..plan import Sizes
 from .gathers import gatherer
 from .sweeps import SweepPlan

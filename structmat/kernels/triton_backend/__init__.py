@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
-from ..._structure import Structure
-from ..plan import Plan
-from .choice import GpuPlan
+from ...pattern.storage import PARAM, Runs, Store
+from ..layouts import Panels, PanelStyle, Slots
+from ..plan import Kernels, Plan, Rates
+from .half_panels import HalfPanelPlan
 from .launch import INTERPRETED, compile_probe
+from .rows import RowPlan
+from .sweeps import SweepPlan
+from .tables import OnCard, Tables
+from .values import on_theta
+
+# One program adds up all the runs through a parameter. Beyond this many, compressed rows share the work.
+MAX_RUNS_PER_PARAM = 1024
+# It also takes its runs one after another, so more than this many must have this mean length.
+FEW_RUNS, MIN_RUN_LENGTH = 64, 16
 
 
 def check(device_type: str) -> None:
@@ -27,5 +39,60 @@ def check(device_type: str) -> None:
         ) from error
 
 
-def make_plan(structure: Structure, device: torch.device) -> Plan:
-    return GpuPlan(structure, device)
+class GpuKernels(Kernels):
+    """A plan copies the tables of all three contractions when it is made, so no later call copies any."""
+
+    panel_style = PanelStyle(fill=100, most=8, align=8)
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.tables = Tables(device)
+
+    def rates(self, dtype: torch.dtype) -> Rates:
+        """Estimated from an H100's data sheet, not measured: gathers at L2's speed, and BLAS near its peak."""
+        tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        blas = 1e-5 if dtype.itemsize == 2 else 2e-5 if tf32 else 1.2e-4
+        return Rates(
+            dtype.itemsize / 4,
+            reorder=0.01,
+            row=0.015,
+            row_term=1.3e-3,
+            row_node=0.01,
+            run_term=6e-4,
+            run=0.02,
+            panel_value=0.005,
+            blas=blas,
+            call=2000,
+        )
+
+    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
+        return RowPlan(self.tables, store.listed(), shape, n_params)
+
+    def runs(self, runs: Runs, shape: tuple[int, int], n_params: int) -> Plan:
+        return SweepPlan(self.tables, runs, shape, n_params)
+
+    def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
+        return HalfPanelPlan(panels, shape)
+
+    def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
+        return on_theta(self.tables, inner, slots, n_params)
+
+    def sweeps_well(self, runs: Runs, n_values: int) -> bool:
+        if len(runs.length) > max(FEW_RUNS, runs.n_terms // MIN_RUN_LENGTH):
+            return False
+        return runs.take(runs.step[PARAM] == 1).n_terms <= MAX_RUNS_PER_PARAM * n_values
+
+    def build(self, make: Callable[[], Plan]) -> Plan:
+        takes_half = True
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
+                if torch.cuda.is_current_stream_capturing():
+                    raise RuntimeError(
+                        f"A pattern's first product of this width on {self.device} copies its tables there, "
+                        "which a CUDA graph cannot capture. Run the step once before capturing it."
+                    )
+            takes_half = torch.cuda.get_device_capability(self.device)[0] >= 8  # older cards lack bfloat16
+        return OnCard(make(), self.tables, takes_half)
+
+
+KERNELS = GpuKernels

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import sort_order
-from ..._storage import CONSTANT, Listed
+from ..._util.arrays import sort_order
+from ...pattern.storage import CONSTANT, Listed
 from ..gathered import groups
 from ..plan import Plan, Sizes
 from .launch import (
@@ -37,6 +37,8 @@ def _packed(data: Tensor, sizes: Sizes) -> Tensor:
 
 
 class RowPlan(Plan):
+    takes_half = True
+
     def __init__(self, tables: Tables, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
         self.shape = shape
         terms = terms.take(sort_order(terms.rows, terms.cols))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..._arrays import Array, ragged_range, sort_order
+from ..._util.arrays import Array, ragged_range, sort_order
 from ..plan import Sizes
 from .launch import LANES, ceil_div, gather_tile, launch, power_of_two, room_for_sums
 from .row_kernels import sum_pieces

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from ..._arrays import offsets_of, sort_order
-from ..._storage import COL, CONSTANT, PARAM, ROW, Runs
+from ..._util.arrays import offsets_of, sort_order
+from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Runs
 from ..gathered import groups
 from ..plan import Plan, Sizes
 from .launch import FEW_FEATURES, LANES, TILE, ceil_div, launch, power_of_two, room_for_sums, share_lanes
@@ -121,6 +121,8 @@ class _SharedRuns:
 
 
 class SweepPlan(Plan):
+    takes_half = True
+
     def __init__(self, tables: Tables, runs: Runs, shape: tuple[int, int], n_params: int) -> None:
         self.shape = shape
         self.sides = [

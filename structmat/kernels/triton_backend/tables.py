@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import Array
-from ..._caching import to_tensor
-from ..layouts import index_type
+from ..._util.arrays import Array, index_type, to_tensor
+from ..plan import Plan
 
 
 class Tables:
@@ -24,6 +24,7 @@ class Tables:
 
     def _keep(self, array: Array) -> Tensor:
         self.tensors.append(to_tensor(array, self.device))
+        self.streams = set()
         return self.tensors[-1]
 
     def indices(self, array: Array) -> Tensor:
@@ -51,3 +52,22 @@ class Tables:
                     tensor.record_stream(stream)
                 self.streams.add(stream.cuda_stream)
             yield
+
+
+class OnCard(Plan):
+    """A plan whose calls are made with its tables' card current."""
+
+    def __init__(self, inner: Plan, tables: Tables, takes_half: bool) -> None:
+        self.inner, self.tables, self.takes_half = inner, tables, takes_half and inner.takes_half
+
+    def product(self, *args: Any, **kwargs: Any) -> None:
+        with self.tables.in_use():
+            self.inner.product(*args, **kwargs)
+
+    def outer(self, *args: Any, **kwargs: Any) -> None:
+        with self.tables.in_use():
+            self.inner.outer(*args, **kwargs)
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        with self.tables.in_use():
+            self.inner.backward(*args, **kwargs)

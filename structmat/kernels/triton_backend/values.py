@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from ..._arrays import offsets_of
-from ..._storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store
+from ..._util.arrays import offsets_of
+from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store
 from ..gathered import Gathered
 from ..layouts import Slots
 from ..plan import Plan, Sizes
@@ -74,6 +74,8 @@ def _is_theta(terms: Store, count: int, n_params: int) -> bool:
 
 class _WideGathered(Gathered):
     """The values' gradient stays in float32 until a parameter's share of it has been added up."""
+
+    takes_half = True
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:
         return room_for_sums(dtheta, sizes.matrices, self.map.count)

@@ -1,0 +1,1 @@
+"""Checks, arrays, memory, the cache and torch's private names. Nothing here knows of patterns."""

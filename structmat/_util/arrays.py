@@ -1,0 +1,85 @@
+"""Sorting and grouping of integer arrays, at the speed that ten million edges need."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+NARROW_INDICES = 2**31
+
+
+def sort_order(*keys: Array) -> Array:
+    """The stable order that sorts by the first key, then the second, and so on."""
+    order = None
+    for key in reversed(keys):
+        step = _stable_order(key if order is None else key[order])
+        if step is not None:
+            order = step if order is None else order[step]
+    return np.arange(len(keys[0])) if order is None else order
+
+
+def _stable_order(key: Array) -> Array | None:
+    """`None` if `key` is sorted already."""
+    if (key[1:] >= key[:-1]).all():
+        return None
+    low, bits = key.min(), len(key).bit_length()
+    if key.dtype.kind == "f" or (int(key.max()) - int(low)).bit_length() + bits > 63:
+        return np.argsort(key, kind="stable")
+    # NumPy's vectorised sort of (key, position) words is several times faster than its stable argsort.
+    words = np.subtract(key, low, dtype=np.int64)
+    words <<= bits
+    words |= np.arange(len(key))
+    words.sort()
+    words &= (1 << bits) - 1
+    return words
+
+
+def group_starts(*keys: Array) -> Array:
+    """True where any of the keys differs from its previous value, and at the first place."""
+    starts = np.zeros(len(keys[0]), dtype=bool)
+    starts[:1] = True
+    for key in keys:
+        starts[1:] |= key[1:] != key[:-1]
+    return starts
+
+
+def number_groups(*keys: Array) -> tuple[Array, Array]:
+    """Number the distinct key tuples in sorted order: each item's group, and each group's first item."""
+    order = sort_order(*keys)
+    starts = group_starts(*(key[order] for key in keys))
+    group = np.empty(len(order), dtype=np.int64)
+    group[order] = np.cumsum(starts) - 1
+    return group, order[starts]
+
+
+def offsets_of(counts: Array) -> Array:
+    """`[0, counts[0], counts[0] + counts[1], ...]`."""
+    offsets = np.zeros(len(counts) + 1, dtype=np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def ragged_range(counts: Array) -> tuple[Array, Array]:
+    """All pairs `(i, j)` with `j < counts[i]`, in order."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - offsets_of(counts)[owner]
+
+
+def find_pairs(rows: Array, cols: Array, wanted_rows: Array, wanted_cols: Array) -> Array:
+    """For each wanted pair, its first position in `(rows, cols)`, or -1."""
+    group, first = number_groups(np.concatenate([rows, wanted_rows]), np.concatenate([cols, wanted_cols]))
+    found = first[group[len(rows) :]]
+    return np.where(found < len(rows), found, -1)
+
+
+def to_tensor(array: Array, device: Any = "cpu", dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A contiguous copy that shares no memory with `array`."""
+    return torch.from_numpy(np.array(array, order="C")).to(device=device, dtype=dtype)
+
+
+def index_type(*sizes: int) -> type[np.signedinteger]:
+    return np.int32 if max(sizes) < NARROW_INDICES else np.int64

@@ -1,0 +1,53 @@
+"""What torch is doing around a call: tracing it, transforming it, or just running it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from .torch_private import has_storage, only_reverse_mode, run_while_tracing, under_dispatch_mode
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@run_while_tracing
+def is_exporting() -> bool:
+    """Traced directly, torch 2.11's `is_exporting` is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+def are_plain(*tensors: Tensor) -> bool:
+    """Whether these are ordinary tensors with memory, and no dispatch mode is watching them."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or not has_storage(tensor):
+            return False
+    return not under_dispatch_mode()
+
+
+def can_inspect(tensor: Tensor) -> bool:
+    """Whether reading values neither breaks a trace or a transform nor waits for a device."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return tensor.is_cpu and are_plain(tensor) and only_reverse_mode()
+
+
+def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.disable`, without importing Dynamo for those who do not compile."""
+    disabled: list[Callable[P, T]] = []
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not (torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules):
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,44 @@
+"""The one registry: how a compiled graph, which holds only tensors and numbers, finds our objects."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .torch_private import plain_tensors
+
+# Keys start above any usual size, because Dynamo assumes that sizes which are equal now stay equal.
+_keys = itertools.count(1_000_000_007)
+_alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def enrol(item: Any) -> int:
+    """A key that names `item` for as long as something else keeps it alive."""
+    key = next(_keys)
+    _alive[key] = item
+    return key
+
+
+def find(key: int) -> Any:
+    try:
+        return _alive[key]
+    except KeyError:
+        raise RuntimeError(
+            "A compiled graph uses a pattern or an operator that no longer exists in this process. Keep a "
+            "reference to it until backward has run, and use torch.export to move a model elsewhere."
+        ) from None
+
+
+def carrier(*numbers: int) -> Tensor:
+    """A tensor without elements, whose sizes after the first are `numbers`.
+
+    Dynamo compiles again for each value of an integer that it reaches through a module or a global, but
+    lets a tensor's sizes vary. So keys and sizes enter a graph this way.
+    """
+    shape, strides = (0, *numbers), (0,) * (1 + len(numbers))
+    with plain_tensors():
+        return torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")

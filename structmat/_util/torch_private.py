@@ -1,0 +1,129 @@
+"""Every private torch name that structmat uses, each with its reason.
+
+None is looked up at import, so a rename in torch breaks one feature and not `import structmat`.
+`tests/test_torch_private.py` checks each one's behaviour, and that no other file has any.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+T = TypeVar("T")
+
+
+def only_reverse_mode() -> bool:
+    """No forward mode and no `torch.func`, so the cheap kind of `autograd.Function` will do."""
+    return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+
+
+def under_dispatch_mode() -> bool:
+    """A mode such as `FakeTensorMode` must see each operation, so the dispatcher cannot be skipped."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """A transform's wrapper has the type `Tensor`, but no memory for a kernel to read."""
+    return torch._C._has_storage(tensor)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether `vmap` is mapping this tensor, of which no pattern can then be made."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def is_grads_batched(tensor: Tensor) -> bool:
+    """`autograd.grad(is_grads_batched=True)` batches in an older way, which only operators support."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Forward mode makes zero tangents that have no memory."""
+    return tensor._is_zerotensor()
+
+
+def forward_mode_on() -> contextlib.AbstractContextManager[Any]:
+    """torch turns forward mode off around a `jvp` rule, which would hide it from an outer level."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def version(tensor: Tensor) -> int:
+    """The count of changes in place. Only raising it is public."""
+    return tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself. The base outlives a temporary view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def stored_entries(coo: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values. The public methods need `coalesce`, which trusts indices that we must check."""
+    return coo._indices(), coo._values()
+
+
+def plain_tensors() -> contextlib.AbstractContextManager[None]:
+    """Tensors made here are fit to keep: not fake, traced, wrapped by `torch.func` or inference-only."""
+    watched = (
+        under_dispatch_mode()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.is_inference_mode_enabled()
+        or torch.compiler.is_compiling()
+    )
+    return _unwatched() if watched else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    tracing = torch._C._get_tracing_state()
+    if tracing:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with (
+            torch.utils._python_dispatch._disable_current_modes(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableFuncTorch(),
+            torch.inference_mode(False),
+        ):
+            yield
+    finally:
+        if tracing:
+            torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+
+
+def run_while_tracing(function: Callable[..., T]) -> Callable[..., T]:
+    """Have Dynamo call `function` rather than trace it: `assume_constant_result`, without its 2 s import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing
+def trace_name() -> str:
+    """Names the graph being traced, to tell what was made in it from what came from outside."""
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
+@run_while_tracing
+def keep_operand_order() -> bool:
+    """Dynamo turns `W @ x` into the reflected method on `(x, W)`, but has none listed for `@`.
+
+    It then passes `matmul(x, W)`, which would silently give `x @ W`. So the missing method is listed, once,
+    and the trace starts again. A torch without that table fails here rather than guess the order.
+    """
+    from torch._dynamo.exc import RestartAnalysis
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.builtin import BUILTIN_TO_TENSOR_RFN_MAP
+
+    if operator.matmul not in BUILTIN_TO_TENSOR_RFN_MAP:
+        BUILTIN_TO_TENSOR_RFN_MAP[operator.matmul] = Tensor.__rmatmul__
+        InstructionTranslator.current_tx().speculation_log.clear()
+        raise RestartAnalysis(restart_reason="structmat listed the reflected form of @")
+    return True

@@ -1,0 +1,38 @@
+"""The contractions in standard operators, for programs that leave this process."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..pattern.structure import Structure
+from .plan import accumulator
+from .scatter import terms_on
+
+
+def exported_product(
+    structure: Structure, theta: Tensor, x: Tensor, dim: int, transpose: bool, constants: bool
+) -> Tensor:
+    terms = terms_on(structure, x.device)
+    terms = terms if constants else terms.trainable()
+    rows, cols = (terms.cols, terms.rows) if transpose else (terms.rows, terms.cols)
+    wide = accumulator(x.dtype)
+    values, nodes_last = terms.values(theta.to(wide)), x.to(wide).transpose(dim, -1)
+    for _ in range(x.dim() - theta.dim()):
+        values = values.unsqueeze(-2)
+    y = _added(values * nodes_last.index_select(-1, cols), rows, structure.shape[transpose])
+    return y.transpose(dim, -1).to(x.dtype).contiguous()
+
+
+def exported_outer(structure: Structure, g: Tensor, x: Tensor, dim: int, batch_ndim: int) -> Tensor:
+    terms, wide = terms_on(structure, x.device).trainable(), accumulator(x.dtype)
+    dots = g.to(wide).index_select(dim, terms.rows) * x.to(wide).index_select(dim, terms.cols)
+    dots = dots.movedim(dim, batch_ndim).unsqueeze(-1).flatten(batch_ndim + 1).sum(-1)
+    dots = dots if terms.coefs is None else dots * terms.coefs.to(wide)
+    return _added(dots, terms.params, structure.n_params).to(x.dtype)
+
+
+def _added(summands: Tensor, places: Tensor, size: int) -> Tensor:
+    """With scatter_add, because ONNX exporters have turned index_add into an overwrite."""
+    return summands.new_zeros((*summands.shape[:-1], size)).scatter_add(
+        -1, places.expand_as(summands), summands
+    )

@@ -1,0 +1,96 @@
+"""Degrees, sums and scalings, as functions from `(pattern, θ)` to `(pattern, θ)`.
+
+Values are computed with the product itself, on helper patterns that are cached with their source. So they
+keep its layout, are planned once, and work under every transform.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._util.cache import cached
+from ..kernels import product
+from ..pattern import Pattern, algebra, derived
+from ..pattern.entries import free, to_free, to_own
+from ..pattern.storage import COL, ROW
+from ..pattern.structure import Structure
+
+Matrix = tuple[Pattern, Tensor]
+
+
+def row_sums(structure: Structure, theta: Tensor, backend: str) -> Tensor:
+    return product(structure, backend, theta, theta.new_ones((*theta.shape[:-1], structure.shape[1])))
+
+
+def diagonal(pattern: Pattern, theta: Tensor, backend: str) -> Tensor:
+    return row_sums(cached(pattern._structure, algebra.diagonal), theta, backend)
+
+
+def concatenated(a: Tensor, b: Tensor) -> Tensor:
+    """Two θ one after the other, with their batch axes broadcast."""
+    if a.shape[:-1] != b.shape[:-1]:
+        batch = broadcast_batches(a.shape[:-1], b.shape[:-1])
+        a, b = a.expand((*batch, a.shape[-1])), b.expand((*batch, b.shape[-1]))
+    return torch.cat([a, b], -1)
+
+
+def broadcast_batches(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    ndim = max(len(a), len(b))
+    pairs = list(zip((1,) * (ndim - len(a)) + tuple(a), (1,) * (ndim - len(b)) + tuple(b), strict=True))
+    for p, q in pairs:
+        if p != q and p != 1 and q != 1:
+            raise ValueError(
+                f"Batch axes must broadcast, but they are {tuple(a)} and {tuple(b)}. Make each pair of "
+                "sizes equal, or one of them 1."
+            )
+    return tuple([q if p == 1 else p for p, q in pairs])
+
+
+def homogeneous(pattern: Pattern, theta: Tensor) -> Matrix:
+    """The same matrix without constant terms, so that scaling θ scales all of it."""
+    if not pattern._structure.has_constants:
+        return pattern, theta
+    return cached(pattern, _homogeneous), concatenated(theta, theta.new_ones(1))
+
+
+def _homogeneous(pattern: Pattern) -> Pattern:
+    return derived(pattern, algebra.constants_as_parameter, False)
+
+
+def add_diagonal(pattern: Pattern, theta: Tensor, d: Tensor) -> Matrix:
+    """`d` ends in an axis of one value, or of one a diagonal entry."""
+    if d.shape[-1] == 1:
+        return cached(pattern, _with_diagonal, True), concatenated(theta, d)
+    return cached(pattern, _with_diagonal, False), concatenated(theta, d)
+
+
+def _with_diagonal(pattern: Pattern, shared: bool) -> Pattern:
+    parts = [(pattern._structure, 0, 0), (algebra.identity(pattern.shape, shared), 0, 0)]
+    return derived(pattern, lambda s: algebra.assemble(s.shape, parts, disjoint=False), False)
+
+
+def entries(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
+    """The same matrix with one parameter an entry, in the order that keeps its layout."""
+    return scale_rows(pattern, theta, theta.new_ones((*theta.shape[:-1], pattern.shape[0])), False, backend)
+
+
+def split(pattern: Pattern) -> tuple[Pattern, Structure]:
+    """The pattern with one parameter an entry, and the structure whose row sums are their values."""
+    return cached(pattern, derived, free, False), cached(pattern._structure, to_free)
+
+
+def scale_rows(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
+    """diag(factors) · W, with one parameter an entry. With `keep` each term has its own, and keeps it."""
+    pattern, scaler = (pattern, cached(pattern._structure, to_own, ROW)) if keep else split(pattern)
+    return pattern, product(scaler, backend, theta, factors.to(theta.dtype))
+
+
+def scale_cols(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
+    """W · diag(factors), likewise."""
+    if keep:
+        return pattern, product(
+            cached(pattern._structure, to_own, COL), backend, theta, factors.to(theta.dtype)
+        )
+    pattern, theta = scale_rows(pattern.T, theta, factors, False, backend)
+    return pattern.T, theta

@@ -1,0 +1,139 @@
+"""Normalisations and Laplacians, which stay finite wherever a plain division by the degree does."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.arrays import to_tensor
+from .._util.cache import cached
+from .._util.modes import can_inspect
+from ..kernels.plan import accumulator
+from ..pattern import Pattern
+from ..pattern.algebra import magnitudes
+from ..pattern.entries import has_single_terms, splits_into_runs
+from ..pattern.structure import Structure
+from .arithmetic import Matrix, add_diagonal, entries, homogeneous, row_sums, scale_cols, scale_rows
+
+KINDS = ("row", "col", "sym", "abs", "softmax")
+
+
+def laplacian(pattern: Pattern, theta: Tensor, normalization: str | None, backend: str) -> Matrix:
+    if normalization is not None and theta.dtype != accumulator(theta.dtype):
+        pattern, values = laplacian(pattern, theta.float(), normalization, backend)
+        return pattern, values.to(theta.dtype)
+    d = row_sums(pattern._structure, theta, backend)
+    if normalization is not None:
+        divide = _both_sides if normalization == "sym" else _rows
+        pattern, theta = divide(pattern, theta, d, False, backend)
+        d = (d != 0).to(d.dtype)
+    pattern, theta = homogeneous(pattern, theta)
+    return add_diagonal(pattern, -theta, d)
+
+
+def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: str) -> Matrix:
+    """With `keep`, each term has its own parameter, and the result has the same pattern."""
+    if theta.dtype != accumulator(theta.dtype):  # sums and their inverses overflow in half precision
+        pattern, values = normalize(pattern, theta.float(), kind, keep, backend)
+        return pattern, values.to(theta.dtype)
+    if kind == "col":
+        free, values = normalize(pattern.T, theta, "row", keep, backend)
+        return pattern if keep else free.T, values
+    if not keep and (
+        kind == "softmax" or (kind == "abs" and not cached(pattern._structure, has_single_terms))
+    ):
+        (pattern, theta), keep = entries(pattern, theta, backend), True
+    if kind == "softmax":
+        theta = _shifted_exp(pattern._structure, theta)
+        return scale_rows(
+            pattern, theta, _inverse(row_sums(pattern._structure, theta, backend)), True, backend
+        )
+    sums = _sums(pattern, theta, kind == "abs", backend)
+    if kind == "sym":
+        return _both_sides(pattern, theta, sums, keep, backend)
+    return _rows(pattern, theta, sums, keep, backend, kind == "abs")
+
+
+def _sums(pattern: Pattern, theta: Tensor, of_magnitudes: bool, backend: str) -> Tensor:
+    if of_magnitudes:
+        return row_sums(cached(pattern._structure, magnitudes), theta.abs(), backend)
+    return row_sums(pattern._structure, theta, backend)
+
+
+def _inverse(sums: Tensor) -> Tensor:
+    """1 / sums, or 0 for a zero sum. Adding the mask keeps the division and its gradient finite."""
+    zero = (sums == 0).to(sums.dtype)
+    return (1 - zero) / (sums + zero)
+
+
+def _sizes(sums: Tensor) -> Tensor:
+    """|sums| as constants, with 1 for 0."""
+    sizes = sums.detach().abs()
+    return sizes.masked_fill(sizes == 0, 1)
+
+
+def _are_moderate(sizes: Tensor) -> bool:
+    """Whether the derivatives of 1 / size are known to be far from overflow and underflow."""
+    if not can_inspect(sizes) or not sizes.numel():
+        return False
+    low, high = sizes.aminmax()
+    limit = torch.finfo(sizes.dtype).tiny ** 0.25
+    return limit < low.item() and high.item() < 1 / limit
+
+
+def _power_of_two(sizes: Tensor, power: float) -> Tensor:
+    """About `sizes ** power`, as a finite factor that rounds nothing."""
+    most = -math.log2(torch.finfo(sizes.dtype).tiny)
+    return 2 ** (sizes.log2().clamp(-most, most) * power).round()
+
+
+def _rows(
+    pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backend: str, of_magnitudes: bool = False
+) -> Matrix:
+    """D⁻¹W. It does not change if rows are scaled first, so rows of an extreme size are."""
+    sizes = _sizes(sums)
+    if not _are_moderate(sizes):
+        scales = _power_of_two(sizes, -1) * (sums != 0)
+        (pattern, theta), keep = scale_rows(pattern, theta, scales, keep, backend), True
+        sums = _sums(pattern, theta, of_magnitudes, backend)
+    return scale_rows(pattern, theta, _inverse(sums), keep, backend)
+
+
+def _both_sides(pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backend: str) -> Matrix:
+    """D^(-1/2) W D^(-1/2)."""
+    if not sums.is_complex() and can_inspect(sums) and bool((sums < 0).any()):
+        node = int((sums < 0).nonzero()[0, -1])
+        raise ValueError(
+            f"'sym' needs degrees of at least 0, but node {node} has the negative degree "
+            f"{float(sums.detach()[sums < 0][0]):g}. Make the weights positive, or use normalize('abs')."
+        )
+    sizes, zero = _sizes(sums), sums == 0
+    if _are_moderate(sizes):
+        factors = (sums + zero).rsqrt() * ~zero
+    else:
+        scales = _power_of_two(sizes, -0.5)
+        factors = (sums * scales * scales + zero).rsqrt() * (scales * ~zero)
+    # θ's released order is that of the runs if they stay runs, and otherwise column-major.
+    if keep or cached(pattern._structure, splits_into_runs):
+        pattern, theta = scale_rows(pattern, theta, factors, keep, backend)
+        return scale_cols(pattern, theta, factors, True, backend)
+    pattern, theta = scale_cols(pattern, theta, factors, False, backend)
+    return scale_rows(pattern, theta, factors, True, backend)
+
+
+def _shifted_exp(free: Structure, values: Tensor) -> Tensor:
+    """exp(value − its row's maximum). A row of −inf becomes a zero row."""
+    rows = cached(free, _entry_rows, values.device)
+    lowest = values.detach().new_full((*values.shape[:-1], free.shape[0]), torch.finfo(values.dtype).min)
+    highest = lowest.scatter_reduce(-1, rows.expand(values.shape), values.detach(), "amax")
+    return (values - highest.index_select(-1, rows)).exp()
+
+
+def _entry_rows(free: Structure, device: torch.device) -> Tensor:
+    terms = free.store.listed()
+    rows = np.zeros(free.n_params, np.int64)
+    rows[terms.params] = terms.rows
+    return to_tensor(rows, device)

@@ -1,0 +1,408 @@
+"""`Pattern`: which entries a matrix has, and which parameter each one takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.arrays import Array, to_tensor
+from .._util.cache import Owner, cached, cached_pair
+from .._util.checks import (
+    Labels,
+    as_array,
+    as_int,
+    as_integers,
+    as_labels,
+    as_mask,
+    as_reals,
+    as_shape,
+    check_range,
+    require_square,
+    warn_if_trained,
+)
+from .._util.memory import require_memory
+from .._util.torch_private import version
+from . import algebra, index_maps, picture
+from .geometry import Geometry, Offset
+from .matrices import aligned, is_table
+from .state import Notes, from_state, to_state
+from .storage import CONSTANT, Listed, ones
+from .structure import Structure
+
+
+class Terms(NamedTuple):
+    """Term `i` adds `coefs[i] * theta[params[i]]` to `W[rows[i], cols[i]]`; parameter -1 stands for 1."""
+
+    rows: Tensor
+    cols: Tensor
+    params: Tensor
+    coefs: Tensor
+
+
+class Pattern(Owner):
+    """The structure of a matrix: a list of terms `W[row, col] += coef * theta[param]`.
+
+    Terms with one parameter are tied, terms on one entry add, and parameter -1 makes the constant `coef`.
+    A pattern is immutable and picklable. `==` compares the merged terms and the labels.
+
+    Args:
+        shape: `(rows, cols)`, or one integer for a square.
+        rows: each term's row.
+        cols: each term's column.
+        params: each term's parameter; by default one a term, in order.
+        coefs: each term's coefficient, kept in float64; by default 1.
+        n_params: the length of θ; by default the highest parameter plus one.
+
+    Examples:
+        >>> path = sm.Pattern(3, rows=[0, 1, 1, 2], cols=[1, 0, 2, 1], params=[0, 0, 1, 1])
+        >>> path.index_map().tolist()
+        [[-1, 0, -1], [0, -1, 1], [-1, 1, -1]]
+    """
+
+    _structure: Structure
+    _notes: Notes
+
+    def __init__(
+        self,
+        shape: int | tuple[int, int],
+        rows: Any,
+        cols: Any,
+        params: Any = None,
+        coefs: Any = None,
+        *,
+        n_params: int | None = None,
+    ) -> None:
+        shape, rows, cols = as_shape(shape), as_integers(rows, "rows"), as_integers(cols, "cols")
+        params = np.arange(len(rows)) if params is None else as_integers(params, "params")
+        if not len(rows) == len(cols) == len(params):
+            raise ValueError(
+                f"rows, cols and params must be equally long, but have {len(rows)}, {len(cols)} and "
+                f"{len(params)} values. Pass one of each a term."
+            )
+        coefs = ones(len(rows)) if coefs is None else as_reals(coefs, "coefs", len(rows), "a term")
+        n_params = as_int(params.max(initial=-1) + 1 if n_params is None else n_params, "n_params", minimum=0)
+        self._adopt(Structure(shape, n_params, Listed(rows, cols, params, coefs)).validate(), Notes())
+
+    def _adopt(self, structure: Structure, notes: Notes) -> None:
+        self.__dict__.update(_structure=structure, _notes=notes)
+        self._open_cache()
+
+    @classmethod
+    def _of(cls, structure: Structure, notes: Notes | None = None) -> Pattern:
+        """For builders, which vouch for their structure."""
+        pattern = cls.__new__(cls)
+        pattern._adopt(structure, notes or Notes())
+        return pattern
+
+    def _equals(self, other: Any) -> bool:
+        return (
+            isinstance(other, Pattern)
+            and self._structure._equals(other._structure)
+            and self._notes.equals(other._notes)
+        )
+
+    def _cached(self) -> dict[Any, Any]:
+        """All that this pattern keeps, by recipe: derived patterns, tables and plans."""
+        return {**self._structure._cache.entries, **self._cache.entries}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A Pattern is immutable, so {name} cannot be set. Derive a new pattern.")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """`(rows, cols)`."""
+        return self._structure.shape
+
+    @property
+    def n_params(self) -> int:
+        """The length of θ."""
+        return self._structure.n_params
+
+    @property
+    def nnz(self) -> int:
+        """The number of distinct entries."""
+        return self._structure.nnz
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the shape, `n_params` and the merged terms; the same on every machine and release."""
+        return self._structure.fingerprint.hex()
+
+    @property
+    def row_labels(self) -> Labels | None:
+        """The names of the rows, or `None`."""
+        return self._notes.row_labels
+
+    @property
+    def col_labels(self) -> Labels | None:
+        """The names of the columns, or `None`."""
+        return self._notes.col_labels
+
+    @property
+    def terms(self) -> Terms:
+        """`(rows, cols, params, coefs)` as fresh CPU tensors: the parameter-to-entry index map."""
+        terms = self._structure.store.listed()
+        return Terms(*map(to_tensor, (terms.rows, terms.cols, terms.params, terms.coefs)))
+
+    @property
+    def edge_params(self) -> Tensor:
+        """For a pattern from `graph`: each input edge's parameter, or -1 if it was dropped or frozen."""
+        if self._notes.edge_params is None:
+            raise AttributeError("Only a pattern from sm.graph has edge_params. Use .terms instead.")
+        return to_tensor(self._notes.edge_params)
+
+    def endpoints(self, device: torch.device | str | None = None) -> tuple[Tensor, Tensor]:
+        """`(rows, cols)` with one entry a parameter, to compute θ from node features.
+
+        Of a symmetric pair it gives the entry with row ≤ col. The tensors are cached on `device`.
+        """
+        device = torch.device("cpu" if device is None else device)
+        rows, cols, count = cached(self, _endpoints, device)
+        if not torch.compiler.is_compiling() and version(rows) + version(cols) != count:
+            del self._cache.entries[_endpoints, device]  # the caller wrote to the cached tensors
+            return self.endpoints(device)
+        return rows, cols
+
+    def index_map(self) -> Tensor:
+        """The dense int64 matrix of parameter numbers, with -1 where there is no parameter."""
+        return torch.from_numpy(index_maps.index_map(self._structure))
+
+    def params_from(self, matrix: Any) -> Tensor:
+        """The θ whose W is nearest, by least squares, to a dense, torch sparse or SciPy matrix."""
+        if is_table(matrix):
+            matrix = aligned(matrix, self.row_labels, self.col_labels)
+        return index_maps.nearest_params(self._structure, matrix)
+
+    def with_labels(self, rows: Any, cols: Any = None) -> Pattern:
+        """The same pattern with node names. A square pattern's columns take `rows` unless `cols` is given."""
+        rows = None if rows is None else as_labels(rows, "rows", self.shape[0])
+        if cols is not None:
+            cols = as_labels(cols, "cols", self.shape[1])
+        elif self.shape[0] == self.shape[1]:
+            cols = rows
+        return Pattern._of(self._structure, replace(self._notes, row_labels=rows, col_labels=cols))
+
+    @property
+    def T(self) -> Pattern:
+        """The transpose, on the same θ."""
+        return cached(self, _transposed)
+
+    def laplacian(self) -> Pattern:
+        """diag(row sums) − W, on the same θ."""
+        require_square(self.shape, "laplacian")
+        return cached(self, derived, algebra.laplacian, True)
+
+    def select(self, rows: Any, cols: Any) -> Pattern:
+        """A submatrix, on the same θ. Each argument is indices, a bool mask, a slice, or `None` for all."""
+        rows, cols = _selection(rows, "rows", self.shape[0]), _selection(cols, "cols", self.shape[1])
+        row_labels, col_labels = _pick(self.row_labels, rows), _pick(self.col_labels, cols)
+        notes = Notes(row_labels, col_labels, edge_params=self._notes.edge_params)
+        return Pattern._of(algebra.select(self._structure, rows, cols), notes)
+
+    def scale(self, factors: Any) -> Pattern:
+        """Parameter `k`'s terms times the fixed number `factors[k]`, on the same θ."""
+        factors = as_reals(factors, "factors", self.n_params, "a parameter")
+        scaled = algebra.remap(self._structure, np.arange(self.n_params), factors, self.n_params)
+        return Pattern._of(scaled, self._notes)
+
+    def tie(self, labels: Any) -> Pattern:
+        """Share parameters: one label (a number or a string) a parameter, numbered in sorted label order."""
+        names = as_array(labels, "labels")
+        if names.shape != (self.n_params,):
+            raise ValueError(
+                f"labels has shape {names.shape} but there are {self.n_params} parameters. Pass one label "
+                "a parameter."
+            )
+        mixed = names.dtype.kind in "UO" and len({isinstance(name, str) for name in labels}) > 1
+        if mixed or (names != names).any() or (names.dtype.kind == "O" and any(n is None for n in names)):
+            raise ValueError("labels must be all numbers or all strings, with no NaN or None. Convert them.")
+        distinct, params = np.unique(names, return_inverse=True)
+        return self._renumbered(algebra.remap(self._structure, params, None, len(distinct)), params)
+
+    def tie_orbits(self, permutations: Iterable[Any]) -> Pattern:
+        """Tie what the node permutations map onto each other, so that W commutes with them.
+
+        Orbits are numbered by their lowest parameter.
+
+        Examples:
+            >>> grid = sm.grid((3, 3))
+            >>> grid.tie_orbits(grid.symmetries()).n_params
+            2
+        """
+        require_square(self.shape, "tie_orbits")
+        checked = [as_integers(p, "Each of the permutations") for p in permutations]
+        for number, permutation in enumerate(checked):
+            if not np.array_equal(np.sort(permutation), np.arange(self.shape[0])):
+                raise ValueError(
+                    f"Permutation {number} must hold each of 0 to {self.shape[0] - 1} once, but is "
+                    f"{permutation}. Pass a list of node permutations."
+                )
+        return self._renumbered(*algebra.tie_orbits(self._structure, checked))
+
+    def untie(self) -> Pattern:
+        """One parameter an entry, row-major."""
+        return derived(self, algebra.untie, False)
+
+    def freeze(self, mask: Any, values: Any) -> Pattern:
+        """Turn the parameters where `mask` is true into constants. The rest keep their order.
+
+        Args:
+            mask: one bool a parameter.
+            values: a scalar, or one value for each true.
+        """
+        given, frozen = as_array(mask, "mask"), as_mask(mask, "mask")
+        if frozen.shape != (self.n_params,) or (given != frozen).any():
+            raise ValueError(
+                f"mask must hold one bool for each of {self.n_params} parameters, but is {given.dtype} of "
+                f"shape {given.shape}. Pass a mask, not indices."
+            )
+        factors = np.ones(self.n_params)
+        factors[frozen] = as_reals(values, "values", int(frozen.sum()), "for each true in mask, or a scalar")
+        params = np.where(frozen, CONSTANT, np.cumsum(~frozen) - 1)
+        return self._renumbered(algebra.remap(self._structure, params, factors, int((~frozen).sum())), params)
+
+    def _renumbered(self, structure: Structure, params: Array) -> Pattern:
+        edges = self._notes.edge_params
+        edges = None if edges is None else np.append(params, CONSTANT)[edges]
+        return Pattern._of(structure, replace(self._notes, has_fields=False, edge_params=edges))
+
+    def __add__(self, other: Pattern) -> Pattern:
+        """The sum. θ is this pattern's followed by the other's."""
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        return cached_pair(self, _sum, other)
+
+    def _grid(self, what: str, fields: bool = False) -> Geometry:
+        if self._notes.grid is None:
+            raise AttributeError(f"{what} needs a grid, and this pattern is none. Build it with sm.grid.")
+        if fields and not (self._notes.has_fields and self._notes.grid.in_order):
+            raise AttributeError(
+                f"{what} needs θ in the grid's order, but this pattern's parameters were changed or moved. Use the "
+                "grid that it came from."
+            )
+        return self._notes.grid
+
+    @property
+    def offsets(self) -> tuple[Offset, ...]:
+        """For a grid: the neighbour offsets, in θ's order."""
+        return self._grid("offsets").offsets
+
+    def symmetries(self) -> list[Tensor]:
+        """For a grid: the flips and rotations that map it onto itself, as node permutations."""
+        return [to_tensor(permutation) for permutation in self._grid("symmetries").symmetries()]
+
+    def flatten(self, image: Tensor) -> Tensor:
+        """For a grid: `(..., H, W)` to `(..., nodes)`, without the masked-out pixels."""
+        return self._grid("flatten").flatten(image)
+
+    def unflatten(self, x: Tensor, fill: float = 0) -> Tensor:
+        """For a grid: `(..., nodes)` to `(..., H, W)`, with `fill` at the masked-out pixels."""
+        warn_if_trained(fill, "fill")
+        return self._grid("unflatten").unflatten(x, fill)
+
+    def from_fields(self, fields: Tensor) -> Tensor:
+        """For a grid: `(..., K, H, W)` to θ, where `fields[k][p]` is `W[p, p + offsets[k]]`."""
+        return self._grid("from_fields", fields=True).from_fields(fields)
+
+    def to_fields(self, theta: Tensor, fill: float = 0) -> Tensor:
+        """For a grid: θ to `(..., K, H, W)`, with `fill` where a pixel lacks that neighbour."""
+        warn_if_trained(fill, "fill")
+        return self._grid("to_fields", fields=True).to_fields(theta, fill)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        a, b = self._structure, other._structure
+        same_sizes = (a.shape, a.n_params) == (b.shape, b.n_params)
+        same_labels = (self.row_labels, self.col_labels) == (other.row_labels, other.col_labels)
+        return same_sizes and same_labels and (a is b or a.fingerprint == b.fingerprint)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.n_params))
+
+    def __repr__(self) -> str:
+        parts = [f"shape={self.shape}", self._structure.describe_size(), f"n_params={self.n_params}"]
+        if self._notes.grid is not None:
+            parts.append(f"grid={self._notes.grid.shape}")
+        if self.row_labels is not None or self.col_labels is not None:
+            parts.append("labelled")
+        return f"Pattern({', '.join(parts)})"
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{picture.text(self._structure)}".rstrip()
+
+    def _repr_png_(self) -> bytes | None:
+        return picture.png(self._structure)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_state(self._structure, self._notes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._adopt(*from_state(state))
+
+
+def derived(pattern: Pattern, make: Any, same_theta: bool) -> Pattern:
+    """The pattern on the same nodes whose structure is `make(structure)`."""
+    notes = pattern._notes if same_theta else replace(pattern._notes, has_fields=False, edge_params=None)
+    return Pattern._of(make(pattern._structure), notes)
+
+
+def _transposed(pattern: Pattern) -> Pattern:
+    notes = replace(pattern._notes, row_labels=pattern.col_labels, col_labels=pattern.row_labels)
+    if notes.grid is not None and not notes.grid.symmetric:
+        notes = replace(notes, grid=notes.grid.transposed())
+    return Pattern._of(algebra.transpose(pattern._structure), notes)
+
+
+def _sum(a: Pattern, b: Pattern) -> Pattern:
+    if a.shape != b.shape:
+        raise ValueError(f"A sum needs equal shapes, but they are {a.shape} and {b.shape}. Use sm.block.")
+    rows, cols = common_labels(a.row_labels, b.row_labels), common_labels(a.col_labels, b.col_labels)
+    structure = algebra.assemble(a.shape, [(a._structure, 0, 0), (b._structure, 0, 0)], disjoint=False)
+    return Pattern._of(structure, Notes(rows, cols, a._notes.grid or b._notes.grid))
+
+
+def common_labels(a: Labels | None, b: Labels | None) -> Labels | None:
+    """The labels of an axis that two patterns share."""
+    if a is not None and b is not None and a != b:
+        first, second = next(pair for pair in zip(a, b, strict=True) if pair[0] != pair[1])
+        raise ValueError(
+            f"Patterns on the same nodes must have the same labels, but one has {first!r} where the other "
+            f"has {second!r}. Build both with the same nodes=, or drop labels with .with_labels(None)."
+        )
+    return b if a is None else a
+
+
+def _endpoints(pattern: Pattern, device: torch.device) -> tuple[Tensor, Tensor, int]:
+    rows, cols = (to_tensor(index, device) for index in index_maps.endpoints(pattern._structure))
+    return rows, cols, version(rows) + version(cols)
+
+
+def _selection(which: Any, name: str, size: int) -> Array:
+    if which is None or isinstance(which, slice):
+        span = range(size)[which or slice(None)]
+        require_memory(40 * len(span), f"Selecting {len(span):,} {name}", "Select fewer.")
+        return np.arange(span.start, span.stop, span.step)
+    array = as_array(which, name)
+    if array.dtype == bool:
+        if array.shape != (size,):
+            raise ValueError(f"A mask for {name} needs shape ({size},), but has {array.shape}. Resize it.")
+        return np.flatnonzero(array)
+    indices = as_integers(array, name)
+    check_range(indices, name, size, hint="leave it out")
+    return indices
+
+
+def _pick(labels: Labels | None, indices: Array) -> Labels | None:
+    """The selected labels; none if a node is taken twice, since labels are distinct."""
+    if labels is None or len(np.unique(indices)) < len(indices):
+        return None
+    return tuple(labels[i] for i in indices.tolist())

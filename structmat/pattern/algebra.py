@@ -1,0 +1,202 @@
+"""Structures made from structures. Runs stay runs wherever the result is regular."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from .._util.arrays import Array, find_pairs, number_groups, ragged_range, sort_order
+from .._util.checks import as_int
+from .storage import (
+    COL,
+    CONSTANT,
+    PARAM,
+    ROW,
+    Listed,
+    Placed,
+    Runs,
+    Store,
+    concatenate,
+    ones,
+    require_terms,
+)
+from .structure import Structure
+
+
+def transpose(s: Structure) -> Structure:
+    if s.mirror is not None:
+        return s.mirror
+    result = Structure(s.shape[::-1], s.n_params, s.store.transposed(), s.distinct)
+    result.mirror = s
+    return result
+
+
+def laplacian(s: Structure) -> Structure:
+    """diag(row sums) - W. A self-loop cancels, and stays as an entry with coefficient 0."""
+    store = s.store
+    sums = store.with_axes(ROW, ROW, PARAM) if isinstance(store, Runs) else replace(store, cols=store.rows)
+    return Structure(s.shape, s.n_params, concatenate([sums, store.times(-1.0)]))
+
+
+def assemble(
+    shape: tuple[int, int], parts: Sequence[tuple[Structure, int, int]], disjoint: bool
+) -> Structure:
+    """Structures placed at `(row, col)`, with their parameters one after another."""
+    placed: list[tuple[Store, int, int, int]] = []
+    n_params = 0
+    for part, row, col in parts:
+        terms = part.terms
+        if isinstance(terms, Placed) and not (row or col or n_params):
+            placed += terms.parts
+        else:
+            placed.append((part.store, row, col, n_params))
+        n_params += part.n_params
+    n_terms, constants = sum(p.n_terms for p, _, _ in parts), any(p.has_constants for p, _, _ in parts)
+    runs = [len(store.length) for store, *_ in placed if isinstance(store, Runs)]
+    require_terms(
+        *(
+            (sum(runs), "Joining these runs", 160)
+            if len(runs) == len(placed)
+            else (n_terms, "Joining these patterns")
+        )
+    )
+    distinct = disjoint and all(part.distinct for part, _, _ in parts)
+    return Structure(
+        shape,
+        as_int(n_params, "The number of parameters"),
+        Placed(tuple(placed), n_terms, constants),
+        distinct,
+    )
+
+
+def identity(shape: tuple[int, int], shared: bool) -> Structure:
+    """The main diagonal, on one parameter or on one an entry."""
+    length = min(shape)
+    return Structure(shape, 1 if shared else length, Runs.of((0, 0, 0), (1, 1, not shared), length), True)
+
+
+def remap(s: Structure, params: Array, factors: Array | None, n_params: int) -> Structure:
+    """Parameter `k` becomes `params[k]` (or a constant), and its terms are multiplied by `factors[k]`."""
+    store = s.store
+    if isinstance(store, Runs) and store.step[PARAM].any():
+        require_terms(s.n_terms, "Renumbering the parameters", 80)
+        store = store.listed()
+    if factors is not None:
+        with np.errstate(over="ignore"):
+            store = store.times(np.append(factors, 1.0)[store.params])
+    store = store.with_params(np.append(params, CONSTANT)[store.params])
+    return Structure(s.shape, n_params, store, s.distinct).validate()
+
+
+def constants_as_parameter(s: Structure) -> Structure:
+    """The constant terms on one more parameter, so that they can be scaled with the rest."""
+    params = np.where(s.store.params == CONSTANT, s.n_params, s.store.params)
+    return Structure(s.shape, s.n_params + 1, s.store.with_params(params), s.distinct)
+
+
+def select(s: Structure, rows: Array, cols: Array) -> Structure:
+    """`W[rows][:, cols]`. Indices may repeat."""
+    require_terms(_selected_count(s.store, rows, cols), "This selection", 100)
+    store = _select_rows(_select_rows(s.store, rows).transposed(), cols).transposed()
+    return Structure((len(rows), len(cols)), s.n_params, store, s.distinct)
+
+
+def _selected_count(store: Store, rows: Array, cols: Array) -> float:
+    """The terms that repeated indices make. Without repeats, a selection is no larger than its source."""
+    tallies = [np.unique(indices, return_counts=True) for indices in (rows, cols)]
+    if not (len(rows) and len(cols)) or max(counts.max() for _, counts in tallies) == 1:
+        return 0
+    if isinstance(store, Runs):
+        store = store.clipped(ROW, rows.min(), rows.max() + 1).clipped(COL, cols.min(), cols.max() + 1)
+    terms, copies = store.listed(), []
+    for (values, counts), index in zip(tallies, (terms.rows, terms.cols), strict=True):
+        place = np.searchsorted(values, index).clip(max=len(values) - 1)
+        copies.append(counts[place] * (values[place] == index).astype(np.float64))
+    return float(max(copies[0].sum(), copies[0] @ copies[1]))
+
+
+def _select_rows(store: Store, wanted: Array) -> Store:
+    if isinstance(store, Runs):
+        low, high = (int(wanted.min()), int(wanted.max()) + 1) if len(wanted) else (0, 0)
+        store = store.clipped(ROW, low, high)
+        if (np.diff(wanted) == 1).all():
+            return store.shifted(-low, 0, 0)
+    require_terms(store.n_terms, "This selection", 120)
+    terms, order = store.listed(), sort_order(wanted)
+    first = np.searchsorted(wanted[order], terms.rows)
+    term, k = ragged_range(np.searchsorted(wanted[order], terms.rows, side="right") - first)
+    return replace(terms.take(term), rows=order[first[term] + k])
+
+
+def diagonal(s: Structure) -> Structure:
+    """The terms on the main diagonal, as a square matrix."""
+    store = s.store
+    if isinstance(store, Runs):
+        gap, closing = store.start[COL] - store.start[ROW], store.step[ROW] - store.step[COL]
+        k = gap // np.where(closing == 0, 1, closing)
+        crosses = (closing != 0) & (k * closing == gap) & (k >= 0) & (k < store.length)
+        points = Runs.of(store.start + k * store.step, (1, 1, 0), crosses, store.coefs)
+        store = concatenate([store.take((gap == 0) & (closing == 0)), points])
+    else:
+        store = store.take(store.rows == store.cols)
+    return Structure((min(s.shape), min(s.shape)), s.n_params, store, s.distinct)
+
+
+def untie(s: Structure) -> Structure:
+    require_terms(s.n_terms, "One parameter an entry", 100)
+    terms = s.store.listed()
+    first = number_groups(terms.rows, terms.cols)[1]
+    store = Listed(terms.rows[first], terms.cols[first], np.arange(len(first)), ones(len(first)))
+    return Structure(s.shape, len(first), store, True)
+
+
+def magnitudes(s: Structure) -> Structure:
+    """Every coefficient replaced by its magnitude."""
+    if (s.store.coefs >= 0).all():
+        return s
+    return Structure(s.shape, s.n_params, s.store.times(np.sign(s.store.coefs)), s.distinct)
+
+
+def tie_orbits(s: Structure, permutations: Sequence[Array]) -> tuple[Structure, Array]:
+    """The tied structure, and the orbit of each parameter."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    require_terms(s.n_terms, "tie_orbits", 250 + 80 * len(permutations))
+    terms = concatenate([*s.merged_blocks()]).listed()
+    entry = number_groups(terms.rows, terms.cols)[0]
+    alone = np.bincount(entry)[entry] == 1
+    images = [find_pairs(terms.rows, terms.cols, p[terms.rows], p[terms.cols]) for p in permutations]
+    for number, image in enumerate(images):
+        if (image < 0).any():
+            row, col, p = terms.rows[image.argmin()], terms.cols[image.argmin()], permutations[number]
+            raise ValueError(
+                f"Permutation {number} maps the entry ({row}, {col}) to ({p[row]}, {p[col]}), which is not "
+                "in the pattern. Pass only symmetries of the pattern."
+            )
+    source = np.tile(np.arange(terms.n_terms), len(images))
+    target = np.concatenate([*images, source[:0]])
+    trainable = (terms.params[source] != CONSTANT) & (terms.params[target] != CONSTANT)
+    # An entry with several terms (a Laplacian's diagonal) does not say which goes to which. Usually the
+    # other entries settle it. Only if they do not are all of its parameters tied.
+    for links in (trainable & alone[source] & alone[target], trainable):
+        ends = terms.params[source[links]], terms.params[target[links]]
+        graph = coo_array((np.ones(len(ends[0]), dtype=bool), ends), shape=(s.n_params, s.n_params))
+        count, component = connected_components(graph, directed=False)
+        lowest = np.unique(component, return_index=True)[1]
+        orbit = np.argsort(np.argsort(lowest))[component]
+        tied = remap(s, orbit, None, count)
+        if all(_permuted(tied, p).fingerprint == tied.fingerprint for p in permutations):
+            return tied, orbit
+    raise ValueError(
+        "No tying makes W commute with these permutations: they map entries onto others with different "
+        "coefficients or constants. Tie the orbits before scale() or freeze()."
+    )
+
+
+def _permuted(s: Structure, permutation: Array) -> Structure:
+    terms = s.store.listed()
+    moved = replace(terms, rows=permutation[terms.rows], cols=permutation[terms.cols])
+    return Structure(s.shape, s.n_params, moved, s.distinct)

@@ -1,0 +1,119 @@
+"""A pattern's entries counted in a coarse image, without a dense matrix or a list of a run's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .._util.arrays import Array, group_starts, number_groups, sort_order
+from .storage import COL, PARAM, ROW, Listed, Runs, diagonal_union
+from .structure import Structure
+
+# Runs that would be cut into more pieces than this, or overlapping runs of more terms, are estimated.
+EXACT_LIMIT = 1 << 21
+_PIECES_AT_ONCE = 1 << 17
+
+
+class Bins(NamedTuple):
+    """A matrix of `shape`, in bins of `size` rows and columns. The last on each axis may be smaller."""
+
+    shape: tuple[int, int]
+    size: tuple[int, int]
+
+    @staticmethod
+    def fitting(shape: tuple[int, int], most: int) -> Bins:
+        """At most `most` bins an axis, which are square unless the matrix is a thin strip."""
+        height, width = (max(1, -(-n // most)) for n in shape)
+        return Bins(shape, (height, width) if is_strip(shape) else (max(height, width),) * 2)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The number of bins on each axis."""
+        return -(-self.shape[0] // self.size[0]), -(-self.shape[1] // self.size[1])
+
+    @property
+    def area(self) -> float:
+        """The number of places in a whole bin."""
+        return float(self.size[0]) * self.size[1]
+
+    def of(self, rows: Array, cols: Array) -> Array:
+        """The row-major number of each entry's bin."""
+        return rows // self.size[0] * self.counts[1] + cols // self.size[1]
+
+
+def is_strip(shape: tuple[int, int]) -> bool:
+    """Whether the matrix is too thin to be drawn to scale."""
+    return max(shape) > max(8 * min(shape), 32)
+
+
+def density(structure: Structure, bins: Bins) -> Array:
+    """The share of each bin's places that hold an entry."""
+    found = np.zeros(bins.counts[0] * bins.counts[1])
+    for rows, cols, weights in _weighted_entries(structure, bins):
+        found += np.bincount(bins.of(rows, cols), weights, len(found))
+    heights, widths = (
+        np.minimum(size, n - size * np.arange(count)).astype(np.float64)
+        for n, size, count in zip(bins.shape, bins.size, bins.counts, strict=True)
+    )
+    return np.minimum(found.reshape(bins.counts) / np.outer(heights, widths), 1)
+
+
+def scale_limits(shares: Array) -> tuple[float, float]:
+    """The ends of a log scale on which a thin line is dark and an even sprinkling is pale."""
+    present = shares[shares > 0]
+    if not len(present):
+        return 0.1, 1.0
+    top = min(1.0, max(float(present.max()), 10 * float(shares.mean())))
+    return min(float(present.min()), top / 10), top
+
+
+def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array, Array | None]]:
+    """Entries `(rows, cols)`, each with the number of entries of its bin that it stands for."""
+    store = structure.store
+    if isinstance(store, Runs) and not structure.distinct:
+        if (store.step[:PARAM] == 1).all():
+            store = diagonal_union(store)[0]
+        else:
+            moves = store.step[:PARAM].any(0)
+            store = Runs(store.start, store.step, np.where(moves, store.length, 1), store.coefs)
+            store = store.listed() if store.n_terms <= EXACT_LIMIT else store
+    if isinstance(store, Listed):
+        yield *((store.rows, store.cols) if structure.distinct else _distinct(store, structure.shape)), None
+        return
+    # Each run's coefficient now holds its weight, which cutting keeps.
+    runs = Runs(store.start, store.step, store.length, np.ones(len(store.length)))
+    if _pieces(runs, bins).sum() > EXACT_LIMIT:
+        runs = _representatives(runs, bins)
+    edges = np.flatnonzero(group_starts(np.cumsum(_pieces(runs, bins)) // _PIECES_AT_ONCE)).tolist()
+    for start, stop in zip(edges, [*edges[1:], len(runs.length)], strict=False):
+        pieces = runs.take(slice(start, stop)).cut(ROW, bins.size[0]).cut(COL, bins.size[1])
+        yield pieces.start[ROW], pieces.start[COL], pieces.length * pieces.coefs
+
+
+def _distinct(terms: Listed, shape: tuple[int, int]) -> tuple[Array, Array]:
+    if shape[0] * shape[1] >= 2**63:
+        first = number_groups(terms.rows, terms.cols)[1]
+        return terms.rows[first], terms.cols[first]
+    places = terms.rows * shape[1] + terms.cols
+    places.sort()
+    starts = group_starts(places)
+    return (terms.rows, terms.cols) if starts.all() else np.divmod(places[starts], shape[1])
+
+
+def _pieces(runs: Runs, bins: Bins) -> Array:
+    """About how many bins each run passes through."""
+    size = np.array(bins.size)[:, None]
+    return (runs.last[:PARAM] // size - runs.start[:PARAM] // size).sum(0) + 1
+
+
+def _representatives(runs: Runs, bins: Bins) -> Runs:
+    """One run for all that go the same way between the same quarters of bins, weighted by their terms."""
+    quarter = np.maximum(np.array(bins.size) // 4, 1)[:, None]
+    below = runs.start[ROW] > runs.start[COL]  # diagonals on both sides of the main one share its corners
+    keys = (*runs.step[:PARAM], *runs.start[:PARAM] // quarter, *runs.last[:PARAM] // quarter, below * 1)
+    order = sort_order(*keys)
+    first = np.flatnonzero(group_starts(*(key[order] for key in keys)))
+    middle = runs.take(order[first + np.diff(first, append=len(order)) // 2])
+    return middle.times(np.add.reduceat(runs.length[order].astype(np.float64), first) / middle.length)

@@ -1,0 +1,73 @@
+"""A structure's entries as parameters of their own, and the helper structures that compute their values."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._util.arrays import Array, number_groups, offsets_of, sort_order
+from .._util.cache import cached
+from .storage import PARAM, ROW, Listed, Runs, Store, diagonal_union, ones, require_terms
+from .structure import Structure
+
+
+def splits_into_runs(s: Structure) -> bool:
+    return isinstance(s.store, Runs) and (s.distinct or s.store.is_diagonal)
+
+
+def has_single_terms(s: Structure) -> bool:
+    return s.nnz == s.n_terms
+
+
+def has_own_params(s: Structure) -> bool:
+    """Whether each term has a parameter to itself, with coefficient 1."""
+    store = s.store
+    if s.has_constants or s.n_terms > s.n_params or (store.coefs != 1).any():
+        return False
+    if isinstance(store, Runs) and ((store.step[PARAM] == 1) | (store.length == 1)).all():
+        order = sort_order(store.params)
+        return bool((np.diff(store.params[order]) >= store.length[order][:-1]).all())
+    return bool(np.bincount(store.listed().params).max(initial=0) <= 1)
+
+
+def _number(s: Structure) -> tuple[Store, Array]:
+    """The entries, numbered in an order that keeps runs, and each term's or run's first entry."""
+    store = s.store
+    if isinstance(store, Runs) and splits_into_runs(s):
+        if not s.distinct:
+            return diagonal_union(store)
+        first = offsets_of(store.length)[:-1]
+        return Runs.of((*store.start[:PARAM], first), (*store.step[:PARAM], 1), store.length), first
+    require_terms(s.n_terms, "One parameter an entry", 100)
+    terms = store.listed()
+    entry, first = number_groups(terms.rows, terms.cols)
+    return Listed(terms.rows[first], terms.cols[first], np.arange(len(first)), ones(len(first))), entry
+
+
+def free(s: Structure) -> Structure:
+    """One parameter an entry."""
+    store = cached(s, _number)[0]
+    result = Structure(s.shape, store.n_terms, store, True)
+    return s if s._equals(result) else result
+
+
+def to_free(s: Structure) -> Structure:
+    """Entries × rows: its product with `(θ, r)` is the θ with which `free(s)` equals `diag(r) @ W`."""
+    (entries, first), store = cached(s, _number), s.store
+    scaler: Store
+    if isinstance(store, Runs) and isinstance(entries, Runs):
+        start, step = (first, store.start[ROW], store.params), (1, store.step[ROW], store.step[PARAM])
+        scaler = Runs.of(start, step, store.length, store.coefs)
+    else:
+        terms = store.listed()
+        scaler = Listed(first, terms.rows, terms.params, terms.coefs)
+    return Structure((entries.n_terms, s.shape[0]), s.n_params, scaler, s.distinct)
+
+
+def to_own(s: Structure, axis: int) -> Structure:
+    """Where each term has its own parameter: its product with `(θ, r)` is θ times r at the term's row or column."""
+    store = s.store
+    if isinstance(store, Runs):
+        store = store.with_axes(PARAM, axis, PARAM)
+    else:
+        store = Listed(store.params, (store.rows, store.cols)[axis], store.params, store.coefs)
+    return Structure((s.n_params, s.shape[axis]), s.n_params, store, True)

@@ -1,0 +1,111 @@
+"""From parameters to entries and back: endpoints, the dense index map, and least squares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._util.arrays import Array, find_pairs, number_groups, to_tensor
+from .._util.checks import as_array, warn_if_trained
+from .._util.memory import require_memory
+from .matrices import entries_of, is_sparse
+from .storage import CONSTANT, require_terms
+from .structure import Structure
+
+
+def endpoints(s: Structure) -> tuple[Array, Array]:
+    require_terms(s.n_terms + s.n_params, "endpoints", 100)
+    terms = s.store.listed()
+    terms = terms.take(terms.params != CONSTANT) if s.has_constants else terms
+    rows, cols = np.full((2, s.n_params), -1)
+    for which in (slice(None), terms.rows <= terms.cols):  # the upper entry of a pair is written last
+        rows[terms.params[which]], cols[terms.params[which]] = terms.rows[which], terms.cols[which]
+    row, col = rows[terms.params], cols[terms.params]
+    fits = ((row == terms.rows) & (col == terms.cols)) | ((row == terms.cols) & (col == terms.rows))
+    if not fits.all():
+        k = fits.argmin()
+        raise ValueError(
+            f"endpoints needs one entry or one symmetric pair a parameter, but parameter {terms.params[k]} "
+            f"is shared by ({row[k]}, {col[k]}) and ({terms.rows[k]}, {terms.cols[k]}). Use .terms, or "
+            ".untie() first."
+        )
+    if (rows < 0).any():
+        raise ValueError(
+            f"endpoints needs an entry for every parameter, but parameter {rows.argmin()} has none. "
+            "Use .terms, or .untie() first."
+        )
+    return rows, cols
+
+
+def index_map(s: Structure) -> Array:
+    require_memory(8 * s.shape[0] * s.shape[1], f"The index map of shape {s.shape}", "Use .terms instead.")
+    ids = np.full(s.shape, -1, dtype=np.int64)
+    for terms in s.store.chunks():
+        terms = terms.take(terms.params != CONSTANT)
+        before = ids[terms.rows, terms.cols]
+        ids[terms.rows, terms.cols] = terms.params
+        clash = (ids[terms.rows, terms.cols] != terms.params) | ((before >= 0) & (before != terms.params))
+        if clash.any():
+            k = clash.argmax()
+            raise ValueError(
+                f"index_map needs at most one parameter an entry, but ({terms.rows[k]}, {terms.cols[k]}) "
+                "has several. Use .terms instead."
+            )
+    return ids
+
+
+def nearest_params(s: Structure, matrix: Any) -> torch.Tensor:
+    """The least-squares θ, of least norm where several fit equally well."""
+    if not isinstance(matrix, torch.Tensor) and not is_sparse(matrix):
+        listed = isinstance(matrix, list | tuple)
+        warn_if_trained(matrix, "matrix")
+        matrix = torch.tensor(matrix) if listed else as_array(matrix, "matrix")
+    if tuple(matrix.shape) != s.shape:
+        raise ValueError(
+            f"matrix has shape {tuple(matrix.shape)} but the pattern has {s.shape}. Pass one of that shape."
+        )
+    terms = s.store.listed()
+    entry, first = number_groups(terms.rows, terms.cols)
+    values = _values_at(matrix, terms.rows[first], terms.cols[first])
+    dtype = values.dtype if values.is_floating_point() or values.is_complex() else torch.get_default_dtype()
+    fixed = terms.params == CONSTANT
+    target = values.cpu().to(torch.promote_types(dtype, torch.float64))
+    target = target - to_tensor(np.bincount(entry[fixed], terms.coefs[fixed], len(first)))
+    entry, params, coefs = entry[~fixed], terms.params[~fixed], terms.coefs[~fixed]
+    if np.bincount(entry).max(initial=0) <= 1:
+        norms = np.bincount(params, coefs**2, s.n_params)
+        weights = to_tensor(coefs / np.where(norms > 0, norms, 1)[params])
+        theta = target.new_zeros(s.n_params).index_add(0, to_tensor(params), weights * target[entry])
+    else:
+        theta = to_tensor(_least_squares(entry, params, coefs, target.numpy(force=True), s.n_params))
+    return theta.to(matrix.device if isinstance(matrix, torch.Tensor) else "cpu", dtype)
+
+
+def _values_at(matrix: Any, rows: Array, cols: Array) -> torch.Tensor:
+    if not is_sparse(matrix):
+        return matrix[rows, cols] if isinstance(matrix, torch.Tensor) else to_tensor(matrix[rows, cols])
+    warn_if_trained(matrix, "A sparse matrix")
+    entries = entries_of(matrix, "matrix")
+    padded = np.concatenate([entries.values, np.zeros(1, entries.values.dtype)])
+    values = to_tensor(padded[find_pairs(entries.rows, entries.cols, rows, cols)])
+    return (
+        values.to(matrix.dtype) if isinstance(matrix, torch.Tensor) and matrix.is_floating_point() else values
+    )
+
+
+def _least_squares(entry: Array, params: Array, coefs: Array, target: Array, n_params: int) -> Array:
+    from scipy.sparse import csr_array
+    from scipy.sparse.linalg import lsqr
+
+    if not np.isfinite(target).all():
+        raise ValueError("matrix holds NaN or infinity on an entry of the pattern. Replace those values.")
+    design = csr_array((coefs.astype(target.dtype), (entry, params)), shape=(len(target), n_params))
+    theta, reason = lsqr(design, target, atol=0, btol=0, conlim=0, iter_lim=20 * n_params + 100)[:2]
+    if reason == 7:
+        raise RuntimeError(
+            "params_from did not converge: the pattern's coefficients are too badly scaled. Bring them "
+            "closer together with .scale()."
+        )
+    return theta

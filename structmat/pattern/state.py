@@ -1,0 +1,104 @@
+"""A pattern as plain, versioned data, for pickles and files. Plans and caches are no part of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._util.arrays import Array
+from .._util.checks import Labels, as_int, as_integers, as_labels, as_mask, as_reals, as_shape, check_range
+from .geometry import Geometry
+from .storage import CONSTANT, Listed, Runs, Store, ones
+from .structure import Structure
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Notes:
+    """What a pattern knows about its nodes and parameters beyond the numbers."""
+
+    row_labels: Labels | None = None
+    col_labels: Labels | None = None
+    grid: Geometry | None = None
+    has_fields: bool = False  # θ is still in the grid's order
+    edge_params: Array | None = None
+
+    def equals(self, other: Notes) -> bool:
+        same_grid = self.grid is other.grid or (self.grid is not None and self.grid._equals(other.grid))
+        return (
+            same_grid
+            and self.edge_params is other.edge_params
+            and (self.has_fields, self.row_labels, self.col_labels)
+            == (other.has_fields, other.row_labels, other.col_labels)
+        )
+
+
+def to_state(structure: Structure, notes: Notes) -> dict[str, Any]:
+    """Numbers, tuples and arrays only, so that no private class name is stored."""
+    store, grid = structure.store, notes.grid
+    names = ("start", "step", "length") if isinstance(store, Runs) else ("rows", "cols", "params")
+    grid_names = ("shape", "offsets", "periodic", "mask", "symmetric", "share")
+    return {
+        "version": STATE_VERSION,
+        "shape": structure.shape,
+        "n_params": structure.n_params,
+        **{name: getattr(store, name) for name in names},
+        "coefs": None if (store.coefs == 1).all() else store.coefs,
+        "distinct": structure.distinct,
+        "row_labels": notes.row_labels,
+        "col_labels": notes.col_labels,
+        "grid": None if grid is None else {name: getattr(grid, name) for name in grid_names},
+        "has_fields": notes.has_fields and (grid is None or grid.in_order),
+        "edge_params": notes.edge_params,
+    }
+
+
+def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
+    """The inverse of `to_state`. It validates all that a kernel will trust."""
+    if state.get("version") != STATE_VERSION:
+        raise ValueError(
+            f"This pattern was saved in format {state.get('version')!r}, and this release reads format "
+            f"{STATE_VERSION}. Upgrade structmat."
+        )
+    shape, n_params = as_shape(state["shape"]), as_int(state["n_params"], "n_params", minimum=0)
+    structure = Structure(shape, n_params, _store(state), bool(state["distinct"])).validate()
+    rows, cols = (
+        None if state[name] is None else as_labels(state[name], name, size)
+        for name, size in zip(("row_labels", "col_labels"), shape, strict=True)
+    )
+    edges = state["edge_params"]
+    if edges is not None:
+        edges = as_integers(edges, "edge_params")
+        check_range(edges, "edge_params", n_params, start=CONSTANT)
+    grid = None if state["grid"] is None else _geometry(state["grid"])
+    has_fields = bool(state["has_fields"])
+    if grid is not None and (shape != (grid.n_nodes,) * 2 or (has_fields and grid.n_params != n_params)):
+        raise ValueError(f"The saved grid {grid.shape} does not fit its pattern. Save the pattern again.")
+    return structure, Notes(rows, cols, grid, has_fields, edges)
+
+
+def _store(state: dict[str, Any]) -> Store:
+    runs = "start" in state
+    if runs:
+        a, b = (as_integers(state[name], name, ndim=2) for name in ("start", "step"))
+        c = as_integers(state["length"], "length")
+    else:
+        a, b, c = (as_integers(state[name], name) for name in ("rows", "cols", "params"))
+    if not a.shape == b.shape == ((3, len(c)) if runs else c.shape):
+        raise ValueError("The saved pattern's arrays differ in length. Save the pattern again.")
+    coefs = ones(len(c)) if state["coefs"] is None else as_reals(state["coefs"], "coefs", len(c), "a term")
+    return Runs(a, b, c, coefs) if runs else Listed(a, b, c, coefs)
+
+
+def _geometry(state: dict[str, Any]) -> Geometry:
+    shape = tuple(as_int(size, "The grid's shape", minimum=0) for size in state["shape"])
+    offsets = tuple(tuple(as_int(step, "An offset") for step in offset) for offset in state["offsets"])
+    periodic = tuple(map(bool, state["periodic"]))
+    mask = None if state["mask"] is None else as_mask(state["mask"], "The grid's mask")
+    if (
+        any(len(axes) != len(shape) for axes in (periodic, *offsets))
+        or getattr(mask, "shape", shape) != shape
+    ):
+        raise ValueError(f"The saved grid's parts do not fit its shape {shape}. Save the pattern again.")
+    return Geometry(shape, offsets, periodic, mask, bool(state["symmetric"]), bool(state["share"]))

@@ -1,0 +1,169 @@
+"""Compiling kernels, caching them on disk, and running them on torch's threads.
+
+A kernel is a serial function of a range of tasks. `torch_parallel_for`, from torch's stable C interface,
+shares the tasks out. Numba's own thread pool is never started: it would compete with torch's spinning
+threads, change torch's thread count, fix multiprocessing's start method and die in forked workers.
+No two tasks write to one place, and tasks do not depend on the thread count, so neither do the results.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import struct
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core.caching import FunctionCache
+from numba.extending import intrinsic
+
+from . import forks, registers
+
+# A kernel's annotations say how its arguments are passed. These come with each launch, as does `int`:
+Reals: TypeAlias = Any  # the address of values of the kernel's dtype
+Doubles: TypeAlias = Any  # the address of float64 values
+Table: TypeAlias = Any  # the address of int64 values
+# These are fixed for each compiled variant, as is `bool`:
+Indices: TypeAlias = Any  # an address, of int32 values or, if `wide`, of int64 values
+Lanes: TypeAlias = Any  # `width` lanes of the kernel's dtype, whose last register may be `masked`
+
+# Less work than this, in multiply-adds, is over before a second thread has started.
+PARALLEL_FROM = 40_000
+
+_OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "_nrt": False}
+_REAL = {torch.float32: types.float32, torch.float64: types.float64}
+_TASK = types.void(types.int64, types.int64, types.CPointer(types.int64))
+
+#: For kernels and the functions that they call.
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+def _find_parallel_for() -> Any:
+    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
+        for path in (str(Path(torch.__file__).parent / "lib" / name), name):
+            try:
+                function = ctypes.CDLL(path).torch_parallel_for
+            except (OSError, AttributeError):
+                continue
+            function.argtypes = (*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
+            return function
+    warnings.warn(
+        "structmat's CPU kernels run on one thread, because this torch does not export torch_parallel_for. "
+        "Install torch 2.11 or later from its own wheels.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return None
+
+
+_parallel_for = _find_parallel_for()
+
+
+class Launcher:
+    """One compiled variant of a kernel."""
+
+    def __init__(self, compiled: Any, n_arguments: int) -> None:
+        self.compiled, self.address = compiled, compiled.address
+        self.serial = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)(self.address)
+        self.pack = struct.Struct(f"{n_arguments}q").pack
+
+    def __call__(self, n_tasks: int, work: int, *arguments: int) -> None:
+        """Run tasks 0 to `n_tasks`. The caller keeps the memory behind each address alive."""
+        if work < PARALLEL_FROM or _parallel_for is None or forks.forked:
+            self.serial(0, n_tasks, self.pack(*arguments))
+        elif _parallel_for(0, n_tasks, 1, self.address, self.pack(*arguments)):
+            raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
+
+
+_variants: dict[str, tuple[Any, list[tuple[Any, int | None]]]] = {}
+
+
+@intrinsic(prefer_literal=True)
+def _call_variant(typing: Any, name: Any, begin: Any, end: Any, packed: Any) -> Any:
+    """Call the variant of this name with its arguments unpacked."""
+    function, arguments = _variants[name.literal_value]
+    function_type = typing.resolve_value_type(function)
+    signature = function_type.get_call_type(typing, (begin, end, *(kind for kind, _ in arguments)), {})
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        values, place = [args[1], args[2]], 0
+        for kind, constant in arguments:
+            if constant is not None:
+                values.append(context.get_value_type(kind)(constant))
+                continue
+            word = builder.load(builder.gep(args[3], [ir.IntType(64)(place)]))
+            values.append(
+                word if kind == types.int64 else builder.inttoptr(word, context.get_value_type(kind))
+            )
+            place += 1
+        context.get_function(function_type, signature)(builder, values)
+
+    return types.void(name, begin, end, packed), generate
+
+
+@functools.cache
+def _source_digest(path: str) -> str:
+    """Numba checks a cache entry against this file alone, so the other sources go into the entry's name."""
+    files = [file for source in (__file__, path) for file in sorted(Path(source).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
+    """Turn `function(begin, end, ...)` into `variant(dtype, **fixed)`, which compiles on first use."""
+    parameters = list(inspect.signature(function).parameters.values())[2:]
+    dispatcher = inline(function)
+    # A launcher is never dropped: another thread may be inside its code.
+    launchers: list[Launcher] = []
+
+    @functools.cache
+    def variant(
+        dtype: torch.dtype, width: int = 1, masked: bool = False, wide: bool = False, **flags: bool
+    ) -> Launcher:
+        kinds = {
+            "Reals": (types.CPointer(_REAL[dtype]), None),
+            "Doubles": (types.CPointer(types.float64), None),
+            "Table": (types.CPointer(types.int64), None),
+            "Indices": (types.CPointer(types.int64 if wide else types.int32), None),
+            "Lanes": (registers.Lanes(_REAL[dtype], width, int(masked)), width),
+            "int": (types.int64, None),
+        }
+        arguments = [
+            (types.boolean, int(flags[p.name])) if p.annotation == "bool" else kinds[p.annotation]
+            for p in parameters
+        ]
+        switches = "".join(str(int(flag)) for flag in (masked, wide, *(flags[key] for key in sorted(flags))))
+        name = f"{function.__name__}_{_REAL[dtype]}x{width}_{switches}_{_source_digest(inspect.getfile(function))}"
+        _variants[name] = dispatcher, arguments
+        launchers.append(
+            launcher := Launcher(_compile(name), sum(constant is None for _, constant in arguments))
+        )
+        return launcher
+
+    return variant
+
+
+def _compile(name: str) -> Any:
+    def task(begin: int, end: int, packed: Any) -> None:
+        _call_variant(name, begin, end, packed)
+
+    task.__qualname__ = name  # Numba names the cache files and the symbol after it
+    try:
+        return numba.cfunc(_TASK, cache=True, **_OPTIONS)(task)
+    except (RuntimeError, OSError):  # no cache folder can be written
+        return numba.cfunc(_TASK, **_OPTIONS)(task)
+    except Exception:  # a damaged cache file fails in pickle or LLVM, with no common type
+        FunctionCache(task).flush()
+        return numba.cfunc(_TASK, cache=True, **_OPTIONS)(task)
+
+
+def address(array: Any) -> int:
+    """Where a contiguous NumPy array's data lies."""
+    return array.ctypes.data
