@@ -59,6 +59,8 @@ def solve(
         >>> sm.linalg.solve(L, torch.tensor([1.0, 0.0, 0.0]), fixed=[True, False, True])
         tensor([1.0000, 0.2500, 0.0000])
     """
+    if not isinstance(W, Operator) and hasattr(W, "_solve"):  # a sharded operator solves for itself
+        return W._solve(b, fixed=fixed, dim=dim, method=method, rtol=rtol, maxiter=maxiter, x0=x0)
     check_operator(W, "solve")
     return _Equations(W, fixed, as_options(W, method, rtol, maxiter)).solve(b, dim, x0)
 
