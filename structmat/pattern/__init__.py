@@ -18,7 +18,6 @@ from .._util.checks import (
     as_int,
     as_integers,
     as_labels,
-    as_mask,
     as_reals,
     as_shape,
     check_range,
@@ -27,12 +26,13 @@ from .._util.checks import (
 )
 from .._util.memory import require_memory
 from .._util.torch_private import version
-from . import algebra, index_maps, picture
+from . import algebra, index_maps, picture, transfer
 from .geometry import Geometry, Offset
 from .matrices import aligned, is_table
 from .state import Notes, from_state, to_state
 from .storage import CONSTANT, Listed, ones
 from .structure import Structure
+from .tying import as_param_mask, number_labels
 
 
 class Terms(NamedTuple):
@@ -144,6 +144,11 @@ class Pattern(Owner):
         return self._notes.col_labels
 
     @property
+    def param_labels(self) -> Labels | None:
+        """After `tie`: each parameter's label, in sorted order. Otherwise `None`."""
+        return self._notes.param_labels
+
+    @property
     def terms(self) -> Terms:
         """`(rows, cols, params, coefs)` as fresh CPU tensors: the parameter-to-entry index map."""
         terms = self._structure.store.listed()
@@ -201,7 +206,9 @@ class Pattern(Owner):
         """A submatrix, on the same θ. Each argument is indices, a bool mask, a slice, or `None` for all."""
         rows, cols = _selection(rows, "rows", self.shape[0]), _selection(cols, "cols", self.shape[1])
         row_labels, col_labels = _pick(self.row_labels, rows), _pick(self.col_labels, cols)
-        notes = Notes(row_labels, col_labels, edge_params=self._notes.edge_params)
+        notes = replace(
+            self._notes, row_labels=row_labels, col_labels=col_labels, grid=None, has_fields=False
+        )
         return Pattern._of(algebra.select(self._structure, rows, cols), notes)
 
     def scale(self, factors: Any) -> Pattern:
@@ -211,18 +218,9 @@ class Pattern(Owner):
         return Pattern._of(scaled, self._notes)
 
     def tie(self, labels: Any) -> Pattern:
-        """Share parameters: one label (a number or a string) a parameter, numbered in sorted label order."""
-        names = as_array(labels, "labels")
-        if names.shape != (self.n_params,):
-            raise ValueError(
-                f"labels has shape {names.shape} but there are {self.n_params} parameters. Pass one label "
-                "a parameter."
-            )
-        mixed = names.dtype.kind in "UO" and len({isinstance(name, str) for name in labels}) > 1
-        if mixed or (names != names).any() or (names.dtype.kind == "O" and any(n is None for n in names)):
-            raise ValueError("labels must be all numbers or all strings, with no NaN or None. Convert them.")
-        distinct, params = np.unique(names, return_inverse=True)
-        return self._renumbered(algebra.remap(self._structure, params, None, len(distinct)), params)
+        """Share parameters: one label (a number, a string or a tuple) each, numbered in sorted label order."""
+        names, params = number_labels(labels, self.n_params)
+        return self._renumbered(algebra.remap(self._structure, params, None, len(names)), params, names)
 
     def tie_orbits(self, permutations: Iterable[Any]) -> Pattern:
         """Tie what the node permutations map onto each other, so that W commutes with them.
@@ -255,21 +253,31 @@ class Pattern(Owner):
             mask: one bool a parameter.
             values: a scalar, or one value for each true.
         """
-        given, frozen = as_array(mask, "mask"), as_mask(mask, "mask")
-        if frozen.shape != (self.n_params,) or (given != frozen).any():
-            raise ValueError(
-                f"mask must hold one bool for each of {self.n_params} parameters, but is {given.dtype} of "
-                f"shape {given.shape}. Pass a mask, not indices."
-            )
-        factors = np.ones(self.n_params)
+        frozen, factors = as_param_mask(mask, self.n_params), np.ones(self.n_params)
         factors[frozen] = as_reals(values, "values", int(frozen.sum()), "for each true in mask, or a scalar")
-        params = np.where(frozen, CONSTANT, np.cumsum(~frozen) - 1)
-        return self._renumbered(algebra.remap(self._structure, params, factors, int((~frozen).sum())), params)
+        params, names = np.where(frozen, CONSTANT, np.cumsum(~frozen) - 1), self._notes.names_without(frozen)
+        structure = algebra.remap(self._structure, params, factors, int((~frozen).sum()))
+        return self._renumbered(structure, params, names)
 
-    def _renumbered(self, structure: Structure, params: Array) -> Pattern:
+    def prune(self, mask: Any) -> Pattern:
+        """Remove the parameters where `mask` is true, and their terms. The rest keep their order."""
+        gone = as_param_mask(mask, self.n_params)
+        return self._renumbered(*transfer.prune(self._structure, gone), self._notes.names_without(gone))
+
+    def transfer(self, old: Pattern, values: Tensor, fill: float = 0) -> Tensor:
+        """`(..., old.n_params)` to `(..., n_params)`: the old parameter's value on the same entries, or `fill`.
+
+        Coefficients play no part. It is an error if the two patterns tie a shared entry differently.
+        """
+        if not isinstance(old, Pattern):
+            raise TypeError(f"old must be a Pattern, but is a {type(old).__name__}. Pass it before values.")
+        return transfer.moved(values, old.n_params, cached_pair(self, _sources, old), fill)
+
+    def _renumbered(self, structure: Structure, params: Array, names: Labels | None = None) -> Pattern:
         edges = self._notes.edge_params
         edges = None if edges is None else np.append(params, CONSTANT)[edges]
-        return Pattern._of(structure, replace(self._notes, has_fields=False, edge_params=edges))
+        notes = replace(self._notes, has_fields=False, edge_params=edges, param_labels=names)
+        return Pattern._of(structure, notes)
 
     def __add__(self, other: Pattern) -> Pattern:
         """The sum. θ is this pattern's followed by the other's."""
@@ -351,7 +359,7 @@ class Pattern(Owner):
 
 def derived(pattern: Pattern, make: Any, same_theta: bool) -> Pattern:
     """The pattern on the same nodes whose structure is `make(structure)`."""
-    notes = pattern._notes if same_theta else replace(pattern._notes, has_fields=False, edge_params=None)
+    notes = pattern._notes if same_theta else pattern._notes.of_nodes()
     return Pattern._of(make(pattern._structure), notes)
 
 
@@ -379,6 +387,11 @@ def common_labels(a: Labels | None, b: Labels | None) -> Labels | None:
             f"has {second!r}. Build both with the same nodes=, or drop labels with .with_labels(None)."
         )
     return b if a is None else a
+
+
+def _sources(new: Pattern, old: Pattern) -> Tensor:
+    common_labels(old.row_labels, new.row_labels), common_labels(old.col_labels, new.col_labels)
+    return torch.from_numpy(transfer.sources(new._structure, old._structure))
 
 
 def _endpoints(pattern: Pattern, device: torch.device) -> tuple[Tensor, Tensor, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from .._util.arrays import Array
@@ -12,6 +13,7 @@ from .storage import CONSTANT, Listed, Runs, Store, ones
 from .structure import Structure
 
 STATE_VERSION = 1
+LABELS = ("row_labels", "col_labels", "param_labels")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +25,23 @@ class Notes:
     grid: Geometry | None = None
     has_fields: bool = False  # θ is still in the grid's order
     edge_params: Array | None = None
+    param_labels: Labels | None = None
+
+    def of_nodes(self) -> Notes:
+        """What still holds for another θ on the same nodes."""
+        return Notes(self.row_labels, self.col_labels, self.grid)
+
+    def names_without(self, gone: Array) -> Labels | None:
+        """The labels of the parameters that are left."""
+        return None if self.param_labels is None else tuple(compress(self.param_labels, (~gone).tolist()))
 
     def equals(self, other: Notes) -> bool:
         same_grid = self.grid is other.grid or (self.grid is not None and self.grid._equals(other.grid))
         return (
             same_grid
             and self.edge_params is other.edge_params
-            and (self.has_fields, self.row_labels, self.col_labels)
-            == (other.has_fields, other.row_labels, other.col_labels)
+            and (self.has_fields, self.row_labels, self.col_labels, self.param_labels)
+            == (other.has_fields, other.row_labels, other.col_labels, other.param_labels)
         )
 
 
@@ -48,6 +59,7 @@ def to_state(structure: Structure, notes: Notes) -> dict[str, Any]:
         "distinct": structure.distinct,
         "row_labels": notes.row_labels,
         "col_labels": notes.col_labels,
+        "param_labels": notes.param_labels,
         "grid": None if grid is None else {name: getattr(grid, name) for name in grid_names},
         "has_fields": notes.has_fields and (grid is None or grid.in_order),
         "edge_params": notes.edge_params,
@@ -63,9 +75,9 @@ def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
         )
     shape, n_params = as_shape(state["shape"]), as_int(state["n_params"], "n_params", minimum=0)
     structure = Structure(shape, n_params, _store(state), bool(state["distinct"])).validate()
-    rows, cols = (
-        None if state[name] is None else as_labels(state[name], name, size)
-        for name, size in zip(("row_labels", "col_labels"), shape, strict=True)
+    rows, cols, names = (
+        None if state.get(name) is None else as_labels(state[name], name, size)
+        for name, size in zip(LABELS, (*shape, n_params), strict=True)
     )
     edges = state["edge_params"]
     if edges is not None:
@@ -75,7 +87,7 @@ def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
     has_fields = bool(state["has_fields"])
     if grid is not None and (shape != (grid.n_nodes,) * 2 or (has_fields and grid.n_params != n_params)):
         raise ValueError(f"The saved grid {grid.shape} does not fit its pattern. Save the pattern again.")
-    return structure, Notes(rows, cols, grid, has_fields, edges)
+    return structure, Notes(rows, cols, grid, has_fields, edges, names)
 
 
 def _store(state: dict[str, Any]) -> Store:
