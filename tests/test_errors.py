@@ -84,7 +84,7 @@ BAD = [
     (lambda: W @ ones(3).to_sparse(), TypeError, "dense"),
     (lambda: W @ torch.tensor(1.0), ValueError, "scalar"),
     (lambda: np.ones(3) @ W, TypeError, "must be a tensor"),
-    (lambda: W @ W, TypeError, "in turn"),
+    (lambda: W @ sm.Operator(GRID, ones(7)), ValueError, "as many columns"),
     (lambda: sm.Operator(P, ones(2, 2)).matvec(ones(2, 2, 3)), ValueError, r"theta\[:, None\]"),
     (lambda: sm.Operator(P, ones(2, 2)) @ ones(3, 3, 1), ValueError, "must broadcast"),
     (lambda: W * ones(2), ValueError, "one number a matrix"),

@@ -15,11 +15,21 @@ NARROW_INDICES = 2**31
 def sort_order(*keys: Array) -> Array:
     """The stable order that sorts by the first key, then the second, and so on."""
     order = None
-    for key in reversed(keys):
+    for key in reversed(_combined(keys)):
         step = _stable_order(key if order is None else key[order])
         if step is not None:
             order = step if order is None else order[step]
     return np.arange(len(keys[0])) if order is None else order
+
+
+def _combined(keys: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Two integer keys as one, if that leaves room in a word for a position."""
+    if len(keys) != 2 or not len(keys[0]) or any(key.dtype != np.int64 for key in keys):
+        return keys
+    (low, high), (first, last) = ((int(key.min()), int(key.max())) for key in keys)
+    if (max(-low, high) + 1) * 2 * (last - first + 1) + max(-first, last) >> 62 - len(keys[0]).bit_length():
+        return keys
+    return (keys[0] * (last - first + 1) + keys[1],)
 
 
 def _stable_order(key: Array) -> Array | None:
@@ -49,10 +59,11 @@ def group_starts(*keys: Array) -> Array:
 
 def number_groups(*keys: Array) -> tuple[Array, Array]:
     """Number the distinct key tuples in sorted order: each item's group, and each group's first item."""
+    keys = _combined(keys)
     order = sort_order(*keys)
     starts = group_starts(*(key[order] for key in keys))
     group = np.empty(len(order), dtype=np.int64)
-    group[order] = np.cumsum(starts) - 1
+    group[order] = starts.cumsum() - 1
     return group, order[starts]
 
 

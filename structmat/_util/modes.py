@@ -10,7 +10,13 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .torch_private import has_storage, only_reverse_mode, run_while_tracing, under_dispatch_mode
+from .torch_private import (
+    has_storage,
+    is_lazy_zero,
+    only_reverse_mode,
+    run_while_tracing,
+    under_dispatch_mode,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,3 +57,12 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
         return disabled[0](*args, **kwargs)
 
     return wrapper
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """For a kernel that reads its address: `tensor`, or a copy if its memory does not hold its values."""
+    if tensor.is_neg() or is_lazy_zero(tensor):
+        return tensor.clone()
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise RuntimeError("A tensor's memory was freed before its use. Gather sharded parameters first.")
+    return tensor

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._util.arrays import Array, group_starts, number_groups, sort_order
+from .._util.arrays import Array, group_starts, index_type, number_groups, sort_order
 from .._util.checks import (
     MAX_SIZE,
     Labels,
@@ -19,10 +19,14 @@ from .._util.checks import (
     as_int,
     as_integers,
     as_labels,
+    as_shape,
     check_range,
+    is_scalar,
 )
+from .._util.torch_private import has_storage, plain_tensors
 from ..pattern import Pattern
 from ..pattern.matrices import is_networkx, is_sparse
+from ..pattern.resident import Resident, stays_on_device
 from ..pattern.state import Notes
 from ..pattern.storage import Listed, mirrored, ones
 from ..pattern.structure import Structure
@@ -33,7 +37,7 @@ Ends = Array | list[Hashable]  # one end of every edge: integers, or names
 def graph(
     edges: Any,
     *,
-    n_nodes: int | None = None,
+    n_nodes: int | tuple[int, int] | None = None,
     nodes: Sequence[Hashable] | None = None,
     sources: Sequence[Hashable] | None = None,
     targets: Sequence[Hashable] | None = None,
@@ -44,8 +48,10 @@ def graph(
     """A graph's adjacency: the edge u → v is `W[v, u]`. θ is in the order of the edges.
 
     Args:
-        edges: a networkx graph, a `(2, E)` tensor or array, or a list of pairs of node numbers or names.
-        n_nodes: the number of nodes, for numbered edges; by default the highest number plus one.
+        edges: a networkx graph, a `(2, E)` tensor or array, a list of pairs of node numbers or names, or PyG's
+            `EdgeIndex` or `Data`. A directed graph's tensor on a GPU is checked and planned there.
+        n_nodes: the number of nodes, for numbered edges; by default PyG's own, or the highest number
+            plus one. `(sources, targets)` makes a bipartite graph.
         nodes: the node names in order; by default networkx's order, or that of first appearance.
         sources: the column names of a bipartite graph, in order.
         targets: the row names of a bipartite graph, in order.
@@ -61,29 +67,42 @@ def graph(
     """
     as_choice(unknown, "unknown", ("error", "drop"))
     as_choice(duplicates, "duplicates", ("error", "merge", "keep"))
-    bipartite = sources is not None or targets is not None
+    if n_nodes is None and nodes is None and sources is None and targets is None:
+        edges, n_nodes = _from_pyg(edges)
+    else:
+        edges = _from_pyg(edges)[0]
+    sizes: tuple[int | None, int | None] = (None, None)
+    if n_nodes is not None and not is_scalar(n_nodes):
+        sizes, n_nodes = as_shape(n_nodes), None
+    if sizes[0] is not None and sizes[0] == sizes[1] and sources is None and targets is None:
+        sizes, n_nodes = (None, None), sizes[0]
+    count = None if n_nodes is None else as_int(n_nodes, "n_nodes", minimum=0)
+    bipartite = sources is not None or targets is not None or sizes[0] is not None
     undirected = is_networkx(edges) and not edges.is_directed()
     symmetric = undirected and not bipartite if symmetric is None else as_flag(symmetric, "symmetric")
     if bipartite and (symmetric or nodes is not None or n_nodes is not None):
         raise ValueError(
-            "sources= and targets= make a bipartite graph, which takes no nodes=, n_nodes= or "
-            "symmetric=True. Pass one kind or the other."
+            "sources=, targets= and a pair for n_nodes= make a bipartite graph, which takes no nodes=, single "
+            "n_nodes= or symmetric=True. Pass one kind or the other."
         )
+    if not symmetric and nodes is None and sources is None and targets is None:
+        plain = _numbered(edges, sizes if bipartite else (count, count), duplicates == "keep")
+        if plain is not None:
+            return plain
     u, v = _ends(edges)
     row_labels: Labels | None
     col_labels: Labels | None
     if bipartite:
-        col_labels = None if sources is None else as_labels(sources, "sources")
-        row_labels = None if targets is None else as_labels(targets, "targets")
+        col_labels = None if sources is None else as_labels(sources, "sources", sizes[0])
+        row_labels = None if targets is None else as_labels(targets, "targets", sizes[1])
         if undirected:
             u, v = _oriented(list(u), list(v), col_labels, row_labels)
-        (cols,), col_labels, n_cols = _number([u], col_labels, None, unknown, "sources")
-        (rows,), row_labels, n_rows = _number([v], row_labels, None, unknown, "targets")
+        (cols,), col_labels, n_cols = _number([u], col_labels, sizes[0], unknown, "sources")
+        (rows,), row_labels, n_rows = _number([v], row_labels, sizes[1], unknown, "targets")
     else:
         nodes = list(edges.nodes) if nodes is None and is_networkx(edges) else nodes
-        n_nodes = None if n_nodes is None else as_int(n_nodes, "n_nodes", minimum=0)
-        labels = None if nodes is None else as_labels(nodes, "nodes", n_nodes)
-        (cols, rows), row_labels, n_rows = _number([u, v], labels, n_nodes, unknown, "nodes")
+        labels = None if nodes is None else as_labels(nodes, "nodes", count)
+        (cols, rows), row_labels, n_rows = _number([u, v], labels, count, unknown, "nodes")
         col_labels, n_cols = row_labels, n_rows
 
     known = (rows >= 0) & (cols >= 0)
@@ -107,6 +126,79 @@ def graph(
     terms = Listed(rows, cols, np.arange(len(rows)), ones(len(rows)))
     structure = Structure((n_rows, n_cols), len(rows), mirrored(terms) if symmetric else terms, not keep)
     return Pattern._of(structure, Notes(row_labels, col_labels, edge_params=edge_params))
+
+
+def _from_pyg(edges: Any) -> tuple[Any, Any]:
+    """The plain `edge_index` of PyG's objects, and the numbers of nodes that they know."""
+    if type(edges) is torch.Tensor or not any(
+        c.__module__.startswith("torch_geometric") for c in type(edges).__mro__
+    ):
+        return edges, None
+    if isinstance(edges, torch.Tensor):
+        index, (sources, targets) = edges.as_tensor(), edges.sparse_size()  # type: ignore[attr-defined]
+        if sources is None and targets is None:
+            return index, None
+        highest = (
+            [int(end.max()) + 1 if len(end) else 0 for end in index] if None in (sources, targets) else []
+        )
+        return index, (highest[0] if sources is None else sources, highest[1] if targets is None else targets)
+    if getattr(edges, "edge_index", None) is None:
+        raise TypeError(
+            f"edges is a {type(edges).__name__} without an edge_index. Pass one edge type's edge_index, with "
+            "n_nodes=(sources, targets)."
+        )
+    return _from_pyg(edges.edge_index)[0], edges.size()
+
+
+def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> Pattern | None:
+    """A valid `edge_index` tensor, where it lies. For anything else `None`, and the general way names the cause."""
+    if not (
+        type(edges) is torch.Tensor
+        and edges.dtype in (torch.int64, torch.int32)
+        and edges.layout == torch.strided
+    ):
+        return None
+    if (
+        edges.dim() != 2
+        or edges.shape[0] != 2
+        or not edges.shape[1]
+        or edges.is_meta
+        or not has_storage(edges)
+    ):
+        return None
+    with plain_tensors():
+        index = edges.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+        on_device = stays_on_device(index)
+        ends: Any = index if on_device else index.numpy()
+        cols, rows = ends
+        limits: list[int] = torch.cat(index.aminmax(dim=1)).tolist()
+        low, highest = min(limits[:2]), limits[2:]
+        n_cols, n_rows = (max(highest) + 1 if size is None else size for size in sizes)
+        if (
+            low < 0
+            or highest[0] >= n_cols
+            or highest[1] >= n_rows
+            or n_rows * n_cols >= 2**63
+            or max(n_rows, n_cols) > MAX_SIZE
+        ):
+            return None
+        terms: Listed | Resident
+        if on_device:
+            repeats = bool(((rows * n_cols + cols).sort().values.diff() == 0).any())
+            terms = Resident(rows, cols, torch.arange(len(rows), device=index.device))
+        else:
+            repeats = _has_repeats(rows, cols, (n_rows, n_cols))
+            terms = Listed(rows, cols, np.arange(len(rows)), ones(len(rows)))
+    if repeats and not keep:
+        return None
+    notes = Notes(edge_params=np.arange(len(rows)) if isinstance(terms, Resident) else terms.params)
+    return Pattern._of(Structure((n_rows, n_cols), len(rows), terms, not repeats), notes)
+
+
+def _has_repeats(rows: Array, cols: Array, shape: tuple[int, int]) -> bool:
+    keys = (rows * shape[1] + cols).astype(index_type(shape[0] * shape[1]))
+    keys.sort()
+    return bool((keys[1:] == keys[:-1]).any())
 
 
 def _ends(edges: Any) -> tuple[Ends, Ends]:
@@ -212,7 +304,7 @@ def _number(
 
 def _first_repeat(rows: Array, cols: Array, shape: tuple[int, int]) -> int | None:
     """The position of the first edge that was listed before in the same direction."""
-    if shape[0] * shape[1] < 2**63 and group_starts(np.sort(rows * shape[1] + cols)).all():
+    if shape[0] * shape[1] < 2**63 and not _has_repeats(rows, cols, shape):
         return None
     group, first = number_groups(rows, cols)
     again = first[group] != np.arange(len(rows))

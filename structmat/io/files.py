@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._util.checks import as_choice
-from ..operator import _DTYPES, Operator
+from ..operator import DTYPES, Operator
 from . import _disk, _edge_list, _matrix_market, _native, _npz, _table, _write_csv
 from ._layout import find_layout
 from ._request import Request
@@ -112,7 +112,7 @@ def read(
     del arguments["path"], arguments["dtype"]
     file, request = _disk.as_path(path), Request(**arguments)
     as_choice(format, "format", _FORMATS)
-    if dtype is not None and dtype not in _DTYPES:
+    if dtype is not None and dtype not in DTYPES:
         raise TypeError(f"dtype must be a floating-point or complex torch dtype, but is {dtype!r}. Pass one.")
     try:
         data = _disk.load(file, request)

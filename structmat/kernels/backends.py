@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +13,7 @@ from .._util.checks import as_choice
 from .._util.torch_private import run_while_tracing
 from ..pattern.structure import Structure
 from .choice import Chooser
+from .plan import Kernels
 
 
 class Backend(NamedTuple):
@@ -65,6 +67,15 @@ def _load(name: str, device_type: str) -> None:
         module.check(device_type)
 
 
+def kernels_for(backend: str, device: torch.device) -> Kernels:
+    return _module(backend).KERNELS(device)
+
+
 def chooser_for(structure: Structure, backend: str, device: torch.device) -> Chooser:
     """The recipe for a structure's plans."""
-    return Chooser(structure, importlib.import_module(BACKENDS[backend].module, __package__).KERNELS(device))
+    return Chooser(structure, kernels_for(backend, device))
+
+
+@functools.cache
+def _module(backend: str) -> Any:
+    return importlib.import_module(BACKENDS[backend].module, __package__)

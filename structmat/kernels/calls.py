@@ -11,7 +11,7 @@ from torch import Tensor
 from .._util import registry
 from .._util.cache import cached
 from .._util.memory import empty
-from .._util.torch_private import is_lazy_zero
+from .._util.modes import in_memory
 from ..pattern.structure import Structure
 from .backends import chooser_for
 from .plan import Plan, Sizes
@@ -100,12 +100,7 @@ class Call:
                     f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data "
                     "was replaced after the forward pass. Run the forward pass again."
                 )
-            if tensor.is_neg() or is_lazy_zero(tensor):  # their memory does not hold their values
-                tensor = tensor.clone()
-            if count and not tensor.untyped_storage().nbytes():
-                raise RuntimeError(
-                    "A tensor's memory was freed before its use. Gather sharded parameters first."
-                )
+            tensor = in_memory(tensor)
             ready.append((tensor.float() if dtype in _HALF and not plan.takes_half else tensor).contiguous())
         return plan, sizes, ready
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._util.torch_private import plain_tensors
-from ..pattern.storage import Listed, Runs
+from ..pattern.resident import Resident
+from ..pattern.storage import Deferred, Listed, Runs, Store
 from ..pattern.structure import Structure
 from .layouts import SMALL, Diagonals, Panels, find_diagonals, find_panels, panel_cost
 from .plan import Kernels, Plan, Rates, Sizes
@@ -23,7 +24,7 @@ class Chooser:
     """One structure's plans on one backend and device. It must not refer to the structure, which owns it."""
 
     def __init__(self, structure: Structure, kernels: Kernels) -> None:
-        self.store, self.shape, self.n_params = structure.store, structure.shape, structure.n_params
+        self.terms, self.shape, self.n_params = structure.terms, structure.shape, structure.n_params
         self.n_terms, self.kernels = structure.n_terms, kernels
         self.plans: dict[str, Plan] = {}
         self.chosen: dict[tuple[int, torch.dtype, bool], Plan] = {}
@@ -43,9 +44,22 @@ class Chooser:
         return plan
 
     def layout_for(self, width: int, dtype: torch.dtype = torch.float32) -> str:
+        if isinstance(self.terms, Resident):
+            return "resident"
+        if (
+            width == 1
+            and isinstance(self.store, Listed)
+            and self.n_terms <= self.kernels.most_listed
+            and 16 * self.shape[0] > self.n_terms
+        ):
+            return "listed"
         rates = self.kernels.rates(dtype)
         costs = {"rows": 0.0} if rates is None else self.costs(rates, width)
         return min(costs, key=costs.__getitem__)
+
+    @cached_property
+    def store(self) -> Store:
+        return self.terms.joined() if isinstance(self.terms, Deferred | Resident) else self.terms
 
     @cached_property
     def diagonals(self) -> Diagonals | None:
@@ -91,6 +105,11 @@ class Chooser:
 
     def _build(self, name: str) -> Plan:
         kernels, shape, n_params = self.kernels, self.shape, self.n_params
+        if name == "resident":
+            assert isinstance(self.terms, Resident)
+            return kernels.resident(self.terms, shape, n_params)
+        if name == "listed":
+            return kernels.listed(self.store.listed(), shape, n_params)
         if name == "panels":
             assert self.panels is not None
             return kernels.on_theta(

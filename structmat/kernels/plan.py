@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..pattern.storage import Runs, Store
+from .._util.arrays import Array
+from ..pattern.resident import Resident
+from ..pattern.storage import Listed, Runs, Store
 from .layouts import Panels, PanelStyle, Slots
 
 
@@ -62,6 +64,45 @@ class Plan(ABC):
         self.outer(*((x, g) if transpose else (g, x)), dtheta, sizes)
 
 
+class RowTable(NamedTuple):
+    """Row `r` has the entries `starts[r]` to `starts[r + 1]`, by ascending column. There is at least one."""
+
+    starts: Array
+    cols: Array
+    params: Array
+    n_cols: int
+
+
+class Extremes(ABC):
+    """Tensors arrive as for a `Plan`, in float32 or float64. θ is `(matrices, n_params)`."""
+
+    #: Whether `backward` is supplied. Otherwise torch's gather and scatter-add give the gradients.
+    has_backward = False
+
+    @abstractmethod
+    def forward(
+        self, theta: Tensor, x: Tensor, out: Tensor, winners: Tensor, sizes: Sizes, sign: int
+    ) -> None:
+        """For each row and lane, find the entry e with the largest `sign * theta[params[e]] * x[cols[e]]`.
+
+        `out` gets that product without the sign, and `winners`, which has `out`'s shape and integers of its
+        size, gets `e - starts[row]`. An empty row gets 0 and -1. The first NaN wins, and else the first of equals.
+        """
+
+    def backward(
+        self,
+        theta: Tensor,
+        x: Tensor,
+        winners: Tensor,
+        g: Tensor,
+        dtheta: Tensor | None,
+        dx: Tensor | None,
+        sizes: Sizes,
+    ) -> None:
+        """Add to the gradients that are given, which arrive as zeros."""
+        raise NotImplementedError
+
+
 class Rates(NamedTuple):
     """A backend's nanoseconds for the parts of a training step, in one dtype. Only their ratios matter."""
 
@@ -84,6 +125,7 @@ class Kernels(ABC):
     """
 
     panel_style = PanelStyle()
+    most_listed = -1
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -91,6 +133,18 @@ class Kernels(ABC):
     @abstractmethod
     def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
         """The plan that takes any terms."""
+
+    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
+        """As `rows`, for terms that lie on the device. Override it to plan there, with no copy to the host."""
+        return self.rows(terms.joined(), shape, n_params)
+
+    def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
+        """A plan for one value a node that needs no tables. It is used up to `most_listed` terms."""
+        raise NotImplementedError
+
+    def extremes(self, table: RowTable) -> Extremes | None:
+        """A fused kernel for `reduce` with max and min. Without one, plain torch does it in chunks."""
+        return None
 
     def rates(self, dtype: torch.dtype) -> Rates | None:
         return None

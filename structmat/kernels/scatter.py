@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._util.arrays import to_tensor
 from .._util.cache import cached
+from ..pattern.resident import Resident
 from ..pattern.storage import CONSTANT, Store
 from ..pattern.structure import Structure
 from .plan import Kernels, Plan, Sizes
@@ -66,9 +67,9 @@ def _on_device(store: Store, n_params: int, device: torch.device) -> TermTensors
 
 
 class ScatterPlan(Plan):
-    def __init__(self, store: Store, n_params: int, device: torch.device) -> None:
-        self.terms = _on_device(store, n_params, device)
-        self.budget = CHUNK_ELEMENTS.get(device.type, DEVICE_CHUNK_ELEMENTS)
+    def __init__(self, terms: TermTensors) -> None:
+        self.terms = terms
+        self.budget = CHUNK_ELEMENTS.get(terms.rows.device.type, DEVICE_CHUNK_ELEMENTS)
 
     def _chunks(self, start: int, stop: int, sizes: Sizes) -> Iterator[slice]:
         step = max(1, self.budget // (sizes.matrices * sizes.batch * sizes.features))
@@ -111,7 +112,11 @@ def check(device_type: str) -> None:
 
 class ScatterKernels(Kernels):
     def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
-        return ScatterPlan(store, n_params, self.device)
+        return ScatterPlan(_on_device(store, n_params, self.device))
+
+    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
+        rows, cols, params = (index.to(self.device) for index in (terms.rows, terms.cols, terms.params))
+        return ScatterPlan(TermTensors(rows, cols, params, None, terms.n_terms))
 
 
 KERNELS = ScatterKernels

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._util.cache import cached
-from .._util.checks import as_choice, as_flag, require_square, require_version
-from .._util.memory import require_memory
+from .._util.checks import as_choice, as_flag, require_square, require_version, warn_if_trained
 from .._util.modes import is_exporting
-from ..kernels import product, resolve
-from ..kernels.plan import accumulator
-from ..kernels.scatter import terms_on
+from ..kernels import resolve
 from ..pattern import Pattern
-from ..pattern.entries import has_own_params, has_single_terms
-from . import arithmetic, conversions, torch_function
+from ..pattern.entries import has_own_params, is_free
+from ..pattern.geometry import Offset
+from . import arithmetic, composition, conversions, dense, products, torch_function
 from . import normalization as normalizations
+from .checks import as_factors, check_batch_index, check_device, check_theta, is_number
 from .freshness import Snapshots, Sources
-
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
-_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+from .products import DTYPES, check_tensor
 
 STATE_VERSION = 1
 
@@ -53,7 +50,7 @@ class Operator:
     def __init__(self, pattern: Pattern, theta: Tensor, *, backend: str = "auto") -> None:
         if not isinstance(pattern, Pattern):
             raise TypeError(f"pattern must be a Pattern, but is a {type(pattern).__name__}. Use a builder.")
-        _check_theta(pattern, theta)
+        check_theta(pattern, theta)
         resolve(backend, "cpu" if theta.is_cpu else theta.device.type)
         self._pattern, self._theta, self._backend = pattern, theta, backend
         self._sources: Sources | Snapshots | None = None
@@ -103,6 +100,22 @@ class Operator:
         """The operator through which no gradient reaches θ."""
         return self._view(self._pattern, self._theta.detach())
 
+    def select(self, rows: Any, cols: Any) -> Operator:
+        """A submatrix on the same θ, as `Pattern.select` gives it."""
+        return self._view(self._pattern.select(rows, cols), self._theta)
+
+    def __getitem__(self, index: Any) -> Operator:
+        """The matrices at `index` of θ's batch axes."""
+        index = index if isinstance(index, tuple) else (index,)
+        check_batch_index(index, self._theta)
+        if all(item is None or item is ... or type(item) in (int, slice) for item in index):
+            return self._view(self._pattern, self._theta[(*index, slice(None))])
+        return self._derive((self._pattern, self._values()[(*index, slice(None))]))
+
+    def __iter__(self) -> Iterator[Operator]:
+        check_batch_index((0,), self._theta)
+        return iter([self[k] for k in range(self._theta.shape[0])])
+
     def _view(self, pattern: Pattern, theta: Tensor) -> Operator:
         view = Operator(pattern, theta, backend=self._backend)
         view._sources, view._origin = self._sources, self._origin if self._origin.is_leaf else theta
@@ -127,12 +140,22 @@ class Operator:
     def _values(self) -> Tensor:
         """θ, checked again: a parameter's data can be replaced after the operator was made."""
         theta = self.theta
-        if theta.shape[-1:] != (self._pattern._structure.n_params,) or theta.dtype not in _DTYPES:
-            _check_theta(self._pattern, theta)
+        if theta.shape[-1:] != (self._pattern._structure.n_params,) or theta.dtype not in DTYPES:
+            check_theta(self._pattern, theta)
         return theta
 
-    def __matmul__(self, x: Tensor) -> Tensor:
-        """`torch.matmul(W.to_dense(), x)`."""
+    def __matmul__(self, x: Any) -> Any:
+        """`torch.matmul(W.to_dense(), x)`. With an operator for x, the operator with the product's entries."""
+        if isinstance(x, Operator):
+            if self._pattern.shape[1] != x._pattern.shape[0]:
+                raise ValueError(
+                    f"A @ B needs as many columns in A as rows in B, but their shapes are {self._pattern.shape} "
+                    f"and {x._pattern.shape}. Transpose one with .T, or swap them."
+                )
+            check_device(x._theta, self._theta, "The second operator")
+            dtype = torch.promote_types(self.dtype, x.dtype)
+            factors = (self._pattern, self._values().to(dtype)), (x._pattern, x._values().to(dtype))
+            return self._derive(composition.compose(*factors, self.backend), x)
         check_tensor(x)
         return self._apply(x, -1, 1, False) if x.dim() == 1 else self._apply(x, -2, 2, False)
 
@@ -158,53 +181,26 @@ class Operator:
 
     def _apply(self, x: Tensor, dim: int, inner: int, transpose: bool) -> Tensor:
         """The product along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
-        structure, theta = self._pattern._structure, self._values()
-        needed = structure.shape[0 if transpose else 1]
-        if x.shape[dim] != needed:
-            raise ValueError(
-                f"x has shape {tuple(x.shape)}, but a matrix of shape {structure.shape} needs size "
-                f"{needed} on axis {dim}. W @ x takes (..., cols, features), "
-                "W.matvec(x) takes (..., cols), and x @ W takes (..., rows)."
-            )
-        if x.device != theta.device:
-            raise ValueError(
-                f"x is on device {x.device} but theta is on {theta.device}. Move one with .to()."
-            )
-        device_type = "cpu" if x.is_cpu else x.device.type
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            low = torch.get_autocast_dtype(device_type)
-            theta = theta.to(low) if theta.dtype in _AUTOCAST_FROM else theta
-            x = x.to(low) if x.dtype in _AUTOCAST_FROM else x
-        if x.dtype != theta.dtype:
-            raise TypeError(f"x has dtype {x.dtype} but theta has {theta.dtype}. Convert one with .to().")
-        backend = resolve(self._backend, device_type)
-        if theta.dim() == 1:
-            return product(structure, backend, theta, x, dim, transpose)
+        return products.apply(
+            self._pattern._structure, self._backend, self._values(), x, dim, inner, transpose
+        )
 
-        # Axes along which θ varies go first; along the others one matrix serves all of x.
-        batch = arithmetic.broadcast_batches(theta.shape[:-1], x.shape[:-inner])
-        sizes = (1,) * (len(batch) + 1 - theta.dim()) + tuple(theta.shape[:-1])
-        varying = [axis for axis in range(len(batch)) if sizes[axis] != 1]
-        theta = theta.reshape([*[sizes[axis] for axis in varying], theta.shape[-1]])
-        if x.shape[:-inner] != batch:
-            x = x.expand((*batch, *x.shape[-inner:]))
-        front = list(range(len(varying)))
-        if varying == front:
-            return product(structure, backend, theta, x, dim, transpose)
-        y = product(structure, backend, theta, x.movedim(varying, front), dim, transpose)
-        return y.movedim(front, varying).contiguous()
+    def reduce(self, x: Tensor, kind: str) -> Tensor:
+        """The `"sum"`, `"mean"`, `"max"` or `"min"` of `W[i, j] * x[j]` over the entries of each row.
+
+        x is shaped as in `W @ x`. An empty row gives 0. At a tie the lowest column takes the gradient.
+
+        Examples:
+            >>> sm.Operator(sm.grid(3), torch.ones(2)).reduce(torch.tensor([1.0, 10.0, 100.0]), "max")
+            tensor([ 10., 100.,  10.])
+        """
+        check_tensor(x)
+        as_choice(kind, "kind", ("sum", "mean", "max", "min"))
+        return products.reduce(self._pattern, self.backend, self._values(), x, kind)
 
     def to_dense(self) -> Tensor:
         """The matrix as a dense tensor, differentiably."""
-        theta, (n_rows, n_cols) = self._values(), self._pattern.shape
-        wide = accumulator(theta.dtype)
-        if not torch.compiler.is_compiling() and not theta.is_meta:
-            _require_room(tuple(self.shape), wide, theta.device)
-        terms = terms_on(self._pattern._structure, theta.device)
-        values = terms.values(theta.to(wide))
-        places = (terms.rows * n_cols + terms.cols).expand(values.shape)
-        flat = values.new_zeros((*theta.shape[:-1], n_rows * n_cols)).scatter_add(-1, places, values)
-        return flat.unflatten(-1, (n_rows, n_cols)).to(theta.dtype)
+        return dense.to_dense(self._pattern, self._values())
 
     def to_sparse(self, layout: torch.layout = torch.sparse_coo) -> Tensor:
         """The matrix as a COO, CSR or CSC tensor, batch axes included. Differentiable, with no dense gradient.
@@ -216,6 +212,18 @@ class Operator:
     def to_scipy(self) -> Any:
         """One matrix as a `scipy.sparse.csr_array`, with stored zeros kept. Half precision becomes float32."""
         return conversions.to_scipy(self._pattern, self._values())
+
+    def to_linear_operator(self) -> Any:
+        """One matrix as a `scipy.sparse.linalg.LinearOperator`, without gradients."""
+        return conversions.to_linear_operator(self._pattern, self._values(), self.backend)
+
+    def to_fields(self, fill: float = 0) -> tuple[tuple[Offset, ...], Tensor]:
+        """On a grid's nodes: `(offsets, fields)`, with `fields[..., k, *p] = W[p, p + offsets[k]]`.
+
+        It has every offset with entries, ascending, and `fill` where a pixel has no such entry.
+        """
+        warn_if_trained(fill, "fill")
+        return composition.to_fields(self._pattern, self._values(), fill, self.backend)
 
     def to_networkx(self) -> Any:
         """A weighted networkx graph with the node labels, in which `W[v, u]` is the edge u → v.
@@ -256,30 +264,41 @@ class Operator:
 
         Args:
             kind: `"row"` or `"col"` (divide by the sums), `"sym"` (D^(-1/2) W D^(-1/2)), `"abs"` (divide by
-                the row's sum of magnitudes) or `"softmax"` (over a row's entries). With `"sym"`, a negative
-                degree is an error in eager mode on CPU, and gives NaN elsewhere.
+                the row's sum of magnitudes), `"softmax"` (over a row's entries) or `"edge_softmax"` (over its
+                terms, so parallel edges count one by one, as in PyG; it keeps the pattern). With `"sym"`, a
+                negative degree is an error in eager mode on CPU, and gives NaN elsewhere.
             keep_order: give the result this operator's own pattern, so that its θ lines up with this θ. Each
                 entry must have its own parameter, with coefficient 1. Otherwise the result has one parameter
                 an entry, sorted: by column for `"col"` and `"sym"`, by row for the rest, and run by run on
                 grids and bands.
         """
         as_choice(kind, "kind", normalizations.KINDS)
-        structure = self._pattern._structure
-        if as_flag(keep_order, "keep_order") and not (
-            cached(structure, has_own_params) and cached(structure, has_single_terms)
+        keep = as_flag(keep_order, "keep_order") or kind == "edge_softmax"
+        if keep and not cached(
+            self._pattern._structure, has_own_params if kind == "edge_softmax" else is_free
         ):
             raise ValueError(
-                "keep_order=True needs each entry to have its own parameter with coefficient 1, but this pattern "
-                "ties, scales, fixes or repeats some. Build it with symmetric=False or .untie(), or leave "
-                "keep_order out."
+                "keep_order=True and 'edge_softmax' need each entry to have its own parameter with coefficient "
+                "1, but this pattern ties, scales, fixes or repeats some. Build it with symmetric=False or "
+                ".untie(), or use another kind without keep_order."
             )
         if kind == "sym":
             require_square(self._pattern.shape, "normalize('sym')")
-        if kind == "softmax" and self.dtype.is_complex:
+        if kind in ("softmax", "edge_softmax") and self.dtype.is_complex:
             raise TypeError(f"softmax needs real values, but theta is {self.dtype}. Use theta.abs(), say.")
-        return self._derive(
-            normalizations.normalize(self._pattern, self._values(), kind, keep_order, self.backend)
-        )
+        return self._derive(normalizations.normalize(self._pattern, self._values(), kind, keep, self.backend))
+
+    def rescale(self, rows: Tensor | None = None, cols: Tensor | None = None) -> Operator:
+        """diag(rows) · W · diag(cols), for factors `(..., rows)` and `(..., cols)`.
+
+        The pattern is kept if each term has its own parameter, and otherwise gets one an entry.
+        """
+        pattern, theta, backend = self._pattern, self._values(), self.backend
+        for axis, name, factors in ((0, "rows", rows), (1, "cols", cols)):
+            if factors is not None:
+                as_factors(factors, name, pattern.shape[axis], theta)
+                pattern, theta = arithmetic.rescale(pattern, theta, factors, axis, backend)
+        return self._derive((pattern, theta), rows, cols)
 
     def add_diagonal(self, d: Scalar) -> Operator:
         """W + diag(d), for a scalar `d` or a tensor `(..., n)`."""
@@ -290,12 +309,11 @@ class Operator:
                     f"d has shape {tuple(d.shape)} but the diagonal has {n} entries. Pass a scalar, (..., "
                     f"{n}), or (..., 1) for one value a matrix."
                 )
-            _check_device(d, theta, "d")
-            values = d.to(
-                theta.device, (theta.new_empty(0) * d.new_empty((0,) if d.dim() else ())).dtype
-            ).reshape(d.shape if d.dim() else (1,))
-        elif _is_number(d):
-            values = torch.full((1,), d, dtype=(theta[..., :0] * d).dtype, device=theta.device)
+            check_device(d, theta, "d")
+            # Multiplying takes a CPU scalar to the device without waiting for it.
+            values = d.to(torch.promote_types(theta.dtype, d.dtype)) if d.dim() else theta.new_ones(1) * d
+        elif is_number(d):
+            values = theta.new_full((1,), d) if isinstance(d, int | float) else theta.new_ones(1) * d
         else:
             raise TypeError(f"d must be a number or a tensor, but is a {type(d).__name__}. Use torch.tensor.")
         return self._derive(arithmetic.add_diagonal(self._pattern, theta, values), d)
@@ -309,10 +327,10 @@ class Operator:
                     f"An operator is scaled by one number a matrix, but the factor has shape {tuple(a.shape)}. "
                     "For a batch of factors pass a[..., None, None]; for a product use @."
                 )
-            _check_device(a, theta, "The factor")
+            check_device(a, theta, "The factor")
             arithmetic.broadcast_batches(theta.shape[:-1], a.shape[:-2])
             factor = a[..., 0] if a.dim() > 1 else a
-        elif not _is_number(a):
+        elif not is_number(a):
             return NotImplemented
         return self._derive((pattern, theta / factor if divide else theta * factor), a)
 
@@ -328,9 +346,15 @@ class Operator:
     def __neg__(self) -> Operator:
         return self._scaled(-1, False)
 
+    def __radd__(self, other: Any) -> Operator:
+        """0 + W, with which Python's `sum` starts."""
+        if not (type(other) is int and other == 0):
+            _check_summand(other)
+        return self
+
     def __add__(self, other: Operator) -> Operator:
         _check_summand(other)
-        _check_device(other._theta, self._theta, "The second operator")
+        check_device(other._theta, self._theta, "The second operator")
         theta = arithmetic.concatenated(self._values(), other._values())
         return self._derive((self._pattern + other._pattern, theta), other)
 
@@ -344,6 +368,12 @@ class Operator:
     ) -> Any:
         """Serves `torch.matmul`, and `torch.compile`, which sends every operation with a tensor this way."""
         return torch_function.dispatch(Operator, function, args, kwargs)
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(
+            "An Operator is no array. For SciPy pass W.to_scipy() or W.to_linear_operator(), for a dense matrix "
+            "use W.to_dense(), and for differentiable solves and eigenpairs use sm.linalg."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data. A copy made together with its sources watches their copies."""
@@ -371,46 +401,6 @@ class Operator:
         )
 
 
-def _check_theta(pattern: Pattern, theta: Any) -> None:
-    if not isinstance(theta, Tensor):
-        raise TypeError(f"theta must be a tensor, but is a {type(theta).__name__}. Use torch.as_tensor.")
-    if theta.dtype not in _DTYPES or theta.layout != torch.strided:
-        raise TypeError(
-            f"theta must be a dense floating-point or complex tensor, but has dtype {theta.dtype} and layout "
-            f"{theta.layout}. Convert it, with .float() say."
-        )
-    if theta.dim() == 0 or theta.shape[-1] != pattern._structure.n_params:
-        raise ValueError(
-            f"theta has {theta.shape[-1] if theta.dim() else 'no axis of'} values but this pattern has "
-            f"{pattern.n_params} parameters ({_describe_entries(pattern)}). Pass one value a parameter, on "
-            "the last axis, or get theta from a matrix with pattern.params_from."
-        )
-
-
-def _describe_entries(pattern: Pattern) -> str:
-    if torch.compiler.is_dynamo_compiling():
-        return f"shape {pattern.shape}"
-    name, count = pattern._structure.describe_size().replace("nnz", "entries").split("=")
-    return f"{count} {name}" + (", some tied or fixed" if int(count) > pattern.n_params else "")
-
-
-def check_tensor(x: Any) -> None:
-    if not isinstance(x, Tensor):
-        advice = (
-            "Apply operators in turn: W @ (V @ x)." if isinstance(x, Operator) else "Use torch.as_tensor."
-        )
-        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}. {advice}")
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError(f"x must be a dense tensor, but is nested or has layout {x.layout}. Make it dense.")
-    if x.dim() == 0:
-        raise ValueError("x must have at least one axis, but is a scalar. To scale the matrix, use a * W.")
-
-
-def _check_device(tensor: Tensor, theta: Tensor, name: str) -> None:
-    if tensor.device != theta.device and not (tensor.is_cpu and tensor.dim() == 0):
-        raise ValueError(f"{name} is on device {tensor.device} but theta is on {theta.device}. Use .to().")
-
-
 def _check_summand(other: Any) -> None:
     if not isinstance(other, Operator):
         raise TypeError(
@@ -419,11 +409,4 @@ def _check_summand(other: Any) -> None:
         )
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, complex, np.number))
-
-
-def _require_room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-    available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    size = math.prod(shape) * dtype.itemsize
-    require_memory(size, f"A dense matrix of shape {shape}", "Use W @ x or W.to_sparse() instead.", available)
+Pattern._dot = staticmethod(products.dot)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._util.cache import cached
 from ..kernels import product
 from ..pattern import Pattern, algebra, derived
-from ..pattern.entries import free, to_free, to_own
+from ..pattern.entries import free, has_own_params, to_free, to_own
 from ..pattern.storage import COL, ROW
 from ..pattern.structure import Structure
 
@@ -66,8 +66,7 @@ def add_diagonal(pattern: Pattern, theta: Tensor, d: Tensor) -> Matrix:
 
 
 def _with_diagonal(pattern: Pattern, shared: bool) -> Pattern:
-    parts = [(pattern._structure, 0, 0), (algebra.identity(pattern.shape, shared), 0, 0)]
-    return derived(pattern, lambda s: algebra.assemble(s.shape, parts, disjoint=False), False)
+    return derived(pattern, lambda s: algebra.with_diagonal(s, shared), False)
 
 
 def entries(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
@@ -94,3 +93,12 @@ def scale_cols(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, bac
         )
     pattern, theta = scale_rows(pattern.T, theta, factors, False, backend)
     return pattern.T, theta
+
+
+def rescale(pattern: Pattern, theta: Tensor, factors: Tensor, axis: int, backend: str) -> Matrix:
+    """`scale_rows` or `scale_cols`, for factors of any dtype and batch."""
+    dtype, keep = torch.promote_types(theta.dtype, factors.dtype), cached(pattern._structure, has_own_params)
+    batch = broadcast_batches(theta.shape[:-1], factors.shape[:-1])
+    theta = theta.to(dtype) if theta.dim() == 1 else theta.to(dtype).expand((*batch, theta.shape[-1]))
+    scale = scale_cols if axis else scale_rows
+    return scale(pattern, theta, factors.expand((*batch, factors.shape[-1])), keep, backend)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from .._util.arrays import Array, number_groups, offsets_of, sort_order, to_tensor
 from .._util.cache import cached
 from .._util.checks import Labels
+from ..kernels import product
 from ..kernels.plan import accumulator
 from ..kernels.scatter import terms_on
 from ..pattern import Pattern
@@ -186,3 +188,21 @@ def to_networkx(pattern: Pattern, theta: Tensor) -> Any:
     edges = zip(cols.tolist(), rows.tolist(), values.tolist(), strict=True)
     graph.add_weighted_edges_from((sources[u], targets[v], weight) for u, v, weight in edges)
     return graph
+
+
+def to_linear_operator(pattern: Pattern, theta: Tensor, backend: str) -> Any:
+    from scipy.sparse.linalg import LinearOperator
+
+    require_one_matrix(theta, "to_linear_operator")
+    values = theta.detach().to(accumulator(theta.dtype), copy=True)
+
+    def multiply(x: Array, adjoint: bool = False) -> Array:
+        data = to_tensor(x.reshape(len(x), -1), values.device)
+        dtype = torch.promote_types(values.dtype, data.dtype)
+        weights = (values.conj() if adjoint else values).to(dtype)
+        return product(pattern._structure, backend, weights, data.to(dtype), -2, adjoint).numpy(force=True)
+
+    adjoint = functools.partial(multiply, adjoint=True)
+    return LinearOperator(
+        pattern.shape, multiply, adjoint, multiply, values[:0].numpy(force=True).dtype, adjoint
+    )

@@ -15,10 +15,12 @@ from ..kernels.plan import accumulator
 from ..pattern import Pattern
 from ..pattern.algebra import magnitudes
 from ..pattern.entries import has_single_terms, splits_into_runs
+from ..pattern.resident import Resident
 from ..pattern.structure import Structure
 from .arithmetic import Matrix, add_diagonal, entries, homogeneous, row_sums, scale_cols, scale_rows
 
-KINDS = ("row", "col", "sym", "abs", "softmax")
+KINDS = ("row", "col", "sym", "abs", "softmax", "edge_softmax")
+_NO_SHIFT = 20  # up to this size, scores' exponentials and the inverses of their sums are moderate
 
 
 def laplacian(pattern: Pattern, theta: Tensor, normalization: str | None, backend: str) -> Matrix:
@@ -46,7 +48,7 @@ def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: s
         kind == "softmax" or (kind == "abs" and not cached(pattern._structure, has_single_terms))
     ):
         (pattern, theta), keep = entries(pattern, theta, backend), True
-    if kind == "softmax":
+    if kind in ("softmax", "edge_softmax"):
         theta = _shifted_exp(pattern._structure, theta)
         return scale_rows(
             pattern, theta, _inverse(row_sums(pattern._structure, theta, backend)), True, backend
@@ -126,14 +128,24 @@ def _both_sides(pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backe
 
 def _shifted_exp(free: Structure, values: Tensor) -> Tensor:
     """exp(value − its row's maximum). A row of −inf becomes a zero row."""
+    if (
+        can_inspect(values)
+        and values.numel()
+        and max(map(abs, map(float, values.detach().aminmax()))) < _NO_SHIFT
+    ):
+        return values.exp()
     rows = cached(free, _entry_rows, values.device)
-    lowest = values.detach().new_full((*values.shape[:-1], free.shape[0]), torch.finfo(values.dtype).min)
+    lowest = values.detach().new_full((*values.shape[:-1], free.shape[0] + 1), torch.finfo(values.dtype).min)
     highest = lowest.scatter_reduce(-1, rows.expand(values.shape), values.detach(), "amax")
     return (values - highest.index_select(-1, rows)).exp()
 
 
 def _entry_rows(free: Structure, device: torch.device) -> Tensor:
+    """Each parameter's row. Those without an entry share one more."""
+    if isinstance(free.terms, Resident):
+        on_device = free.terms.rows.new_full((free.n_params,), free.shape[0])
+        return on_device.index_copy_(0, free.terms.params, free.terms.rows).to(device)
     terms = free.store.listed()
-    rows = np.zeros(free.n_params, np.int64)
+    rows = np.full(free.n_params, free.shape[0])
     rows[terms.params] = terms.rows
     return to_tensor(rows, device)

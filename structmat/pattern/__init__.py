@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,23 +14,22 @@ from .._util.arrays import Array, to_tensor
 from .._util.cache import Owner, cached, cached_pair
 from .._util.checks import (
     Labels,
-    as_array,
     as_int,
     as_integers,
     as_labels,
     as_reals,
     as_shape,
-    check_range,
     require_square,
     warn_if_trained,
 )
-from .._util.memory import require_memory
+from .._util.modes import outside_graphs
 from .._util.torch_private import version
 from . import algebra, index_maps, picture, transfer
 from .geometry import Geometry, Offset
 from .matrices import aligned, is_table
+from .selection import KEPT_SELECTIONS, as_literal, as_selection, from_literal, is_literal, picked_labels
 from .state import Notes, from_state, to_state
-from .storage import CONSTANT, Listed, ones
+from .storage import CONSTANT, Listed, Runs, ones
 from .structure import Structure
 from .tying import as_param_mask, number_labels
 
@@ -66,6 +65,7 @@ class Pattern(Owner):
 
     _structure: Structure
     _notes: Notes
+    _dot: ClassVar[Callable[..., Tensor]]  # supplied by the operator package, which may use the kernels
 
     def __init__(
         self,
@@ -173,6 +173,31 @@ class Pattern(Owner):
             return self.endpoints(device)
         return rows, cols
 
+    def dot(self, a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:
+        """Each parameter's Σ coef · ⟨a[row], b[col]⟩, as `(..., n_params)`, with no entries × F tensor.
+
+        On a graph that is each edge's score, `a[target] · b[source]`. Nothing is conjugated.
+
+        Args:
+            a: `(..., rows, F)`. Pass PyG's `(nodes, heads, F)` as `a.transpose(0, 1)`.
+            b: `(..., cols, F)`; the leading axes broadcast.
+            backend: as for `Operator`.
+
+        Examples:
+            >>> x = torch.tensor([[1.0], [10.0], [100.0]])
+            >>> sm.graph([(2, 0), (0, 1)]).dot(x, x)
+            tensor([100.,  10.])
+        """
+        return Pattern._dot(self._structure, a, b, backend)
+
+    def incidence(self) -> Pattern:
+        """Constants `(n_params, nodes)`: −1 at each parameter's row and +1 at its column, as in `endpoints`.
+
+        For a symmetric pattern with one parameter a pair, Dᵀ diag(θ) D is its Laplacian.
+        """
+        require_square(self.shape, "incidence")
+        return cached(self, _incidence)
+
     def index_map(self) -> Tensor:
         """The dense int64 matrix of parameter numbers, with -1 where there is no parameter."""
         return torch.from_numpy(index_maps.index_map(self._structure))
@@ -203,13 +228,13 @@ class Pattern(Owner):
         return cached(self, derived, algebra.laplacian, True)
 
     def select(self, rows: Any, cols: Any) -> Pattern:
-        """A submatrix, on the same θ. Each argument is indices, a bool mask, a slice, or `None` for all."""
-        rows, cols = _selection(rows, "rows", self.shape[0]), _selection(cols, "cols", self.shape[1])
-        row_labels, col_labels = _pick(self.row_labels, rows), _pick(self.col_labels, cols)
-        notes = replace(
-            self._notes, row_labels=row_labels, col_labels=col_labels, grid=None, has_fields=False
-        )
-        return Pattern._of(algebra.select(self._structure, rows, cols), notes)
+        """A submatrix, on the same θ. Each argument is indices, a bool mask, a slice, or `None` for all.
+
+        The last few selections are kept with their plans, so repeating one on each step is cheap.
+        """
+        if torch.compiler.is_dynamo_compiling() and is_literal(rows) and is_literal(cols):
+            return cached(self, _literal_selection, as_literal(rows), as_literal(cols))
+        return _selected(self, rows, cols)
 
     def scale(self, factors: Any) -> Pattern:
         """Parameter `k`'s terms times the fixed number `factors[k]`, on the same θ."""
@@ -364,10 +389,22 @@ def derived(pattern: Pattern, make: Any, same_theta: bool) -> Pattern:
 
 
 def _transposed(pattern: Pattern) -> Pattern:
-    notes = replace(pattern._notes, row_labels=pattern.col_labels, col_labels=pattern.row_labels)
+    notes = replace(
+        pattern._notes,
+        row_labels=pattern.col_labels,
+        col_labels=pattern.row_labels,
+        sides=pattern._notes.sides[::-1],
+    )
     if notes.grid is not None and not notes.grid.symmetric:
         notes = replace(notes, grid=notes.grid.transposed())
     return Pattern._of(algebra.transpose(pattern._structure), notes)
+
+
+def _incidence(pattern: Pattern) -> Pattern:
+    s, notes = pattern._structure, pattern._notes
+    in_runs = isinstance(s.store, Runs) and s.store.is_diagonal
+    structure = algebra.incidence(*index_maps.endpoints(s), s.shape[1], in_runs)
+    return Pattern._of(structure, Notes(None, notes.col_labels, sides=(None, notes.grid)))
 
 
 def _sum(a: Pattern, b: Pattern) -> Pattern:
@@ -399,23 +436,31 @@ def _endpoints(pattern: Pattern, device: torch.device) -> tuple[Tensor, Tensor, 
     return rows, cols, version(rows) + version(cols)
 
 
-def _selection(which: Any, name: str, size: int) -> Array:
-    if which is None or isinstance(which, slice):
-        span = range(size)[which or slice(None)]
-        require_memory(40 * len(span), f"Selecting {len(span):,} {name}", "Select fewer.")
-        return np.arange(span.start, span.stop, span.step)
-    array = as_array(which, name)
-    if array.dtype == bool:
-        if array.shape != (size,):
-            raise ValueError(f"A mask for {name} needs shape ({size},), but has {array.shape}. Resize it.")
-        return np.flatnonzero(array)
-    indices = as_integers(array, name)
-    check_range(indices, name, size, hint="leave it out")
-    return indices
+def _literal_selection(pattern: Pattern, *literals: tuple[Any, ...]) -> Pattern:
+    return _selected(pattern, *map(from_literal, literals))
 
 
-def _pick(labels: Labels | None, indices: Array) -> Labels | None:
-    """The selected labels; none if a node is taken twice, since labels are distinct."""
-    if labels is None or len(np.unique(indices)) < len(indices):
-        return None
-    return tuple(labels[i] for i in indices.tolist())
+def _recent_selections(_: Pattern) -> dict[tuple[bytes, bytes], Pattern]:
+    return {}
+
+
+@outside_graphs
+def _selected(pattern: Pattern, rows: Any, cols: Any) -> Pattern:
+    rows, cols = as_selection(rows, "rows", pattern.shape[0]), as_selection(cols, "cols", pattern.shape[1])
+    recent, key = cached(pattern, _recent_selections), (rows.tobytes(), cols.tobytes())
+    found = recent.pop(key, None)
+    if found is None:
+        labels = picked_labels(pattern.row_labels, rows), picked_labels(pattern.col_labels, cols)
+        notes = replace(
+            pattern._notes,
+            row_labels=labels[0],
+            col_labels=labels[1],
+            grid=None,
+            has_fields=False,
+            sides=(None, None),
+        )
+        found = Pattern._of(algebra.select(pattern._structure, rows, cols), notes)
+    recent[key] = found
+    for old in list(recent)[:-KEPT_SELECTIONS]:
+        recent.pop(old, None)
+    return found

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from .._util.arrays import Array, find_pairs, number_groups, ragged_range, sort_order
 from .._util.checks import as_int
+from .resident import Resident
 from .storage import (
     COL,
     CONSTANT,
@@ -19,6 +21,7 @@ from .storage import (
     Runs,
     Store,
     concatenate,
+    diagonal_runs,
     ones,
     require_terms,
 )
@@ -28,7 +31,8 @@ from .structure import Structure
 def transpose(s: Structure) -> Structure:
     if s.mirror is not None:
         return s.mirror
-    result = Structure(s.shape[::-1], s.n_params, s.store.transposed(), s.distinct)
+    terms = s.terms if isinstance(s.terms, Resident) else s.store
+    result = Structure(s.shape[::-1], s.n_params, terms.transposed(), s.distinct)
     result.mirror = s
     return result
 
@@ -71,10 +75,30 @@ def assemble(
     )
 
 
-def identity(shape: tuple[int, int], shared: bool) -> Structure:
-    """The main diagonal, on one parameter or on one an entry."""
-    length = min(shape)
-    return Structure(shape, 1 if shared else length, Runs.of((0, 0, 0), (1, 1, not shared), length), True)
+def with_diagonal(s: Structure, shared: bool) -> Structure:
+    """The terms, and then the main diagonal on one more parameter or on one more an entry."""
+    length, terms = min(s.shape), s.terms
+    n_params = s.n_params + (1 if shared else length)
+    if isinstance(terms, Resident):
+        return Structure(s.shape, n_params, terms.with_diagonal(length, s.n_params, shared))
+    if isinstance(terms, Listed):
+        require_terms(s.n_terms + length, "Adding this diagonal")
+        nodes = np.arange(length)
+        params = np.full(length, s.n_params) if shared else nodes + s.n_params
+        return Structure(s.shape, n_params, concatenate([terms, Listed(nodes, nodes, params, ones(length))]))
+    diagonal = Structure(s.shape, n_params - s.n_params, Runs.of((0, 0, 0), (1, 1, not shared), length), True)
+    return assemble(s.shape, [(s, 0, 0), (diagonal, 0, 0)], disjoint=False)
+
+
+def incidence(rows: Array, cols: Array, n_nodes: int, in_runs: bool) -> Structure:
+    """Row `k` has the constants -1 at `rows[k]` and +1 at `cols[k]`."""
+    edges = np.arange(len(rows))
+    sides: list[Any] = [
+        Listed(edges, ends, np.full(len(edges), CONSTANT), np.full(len(edges), sign))
+        for ends, sign in ((rows, -1.0), (cols, 1.0))
+    ]
+    store = concatenate([diagonal_runs(side, 0) for side in sides] if in_runs else sides)
+    return Structure((len(edges), n_nodes), 0, store, bool((rows != cols).all()))
 
 
 def remap(s: Structure, params: Array, factors: Array | None, n_params: int) -> Structure:
@@ -154,7 +178,7 @@ def untie(s: Structure) -> Structure:
 
 def magnitudes(s: Structure) -> Structure:
     """Every coefficient replaced by its magnitude."""
-    if (s.store.coefs >= 0).all():
+    if isinstance(s.terms, Resident) or (s.store.coefs >= 0).all():
         return s
     return Structure(s.shape, s.n_params, s.store.times(np.sign(s.store.coefs)), s.distinct)
 

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from .._util.arrays import Array, number_groups, offsets_of, sort_order
+from .._util.arrays import number_groups, offsets_of, sort_order
 from .._util.cache import cached
-from .storage import PARAM, ROW, Listed, Runs, Store, diagonal_union, ones, require_terms
+from .resident import Resident
+from .storage import PARAM, ROW, Listed, Runs, Store, are_ones, diagonal_union, ones, require_terms
 from .structure import Structure
 
 
 def splits_into_runs(s: Structure) -> bool:
-    return isinstance(s.store, Runs) and (s.distinct or s.store.is_diagonal)
+    return (
+        not isinstance(s.terms, Resident)
+        and isinstance(s.store, Runs)
+        and (s.distinct or s.store.is_diagonal)
+    )
 
 
 def has_single_terms(s: Structure) -> bool:
@@ -20,8 +27,10 @@ def has_single_terms(s: Structure) -> bool:
 
 def has_own_params(s: Structure) -> bool:
     """Whether each term has a parameter to itself, with coefficient 1."""
+    if isinstance(s.terms, Resident):
+        return s.n_terms <= s.n_params and len(s.terms.params.unique()) == s.n_terms
     store = s.store
-    if s.has_constants or s.n_terms > s.n_params or (store.coefs != 1).any():
+    if s.has_constants or s.n_terms > s.n_params or not are_ones(store.coefs):
         return False
     if isinstance(store, Runs) and ((store.step[PARAM] == 1) | (store.length == 1)).all():
         order = sort_order(store.params)
@@ -29,8 +38,15 @@ def has_own_params(s: Structure) -> bool:
     return bool(np.bincount(store.listed().params).max(initial=0) <= 1)
 
 
-def _number(s: Structure) -> tuple[Store, Array]:
+def is_free(s: Structure) -> bool:
+    """Whether each entry is one term with its own parameter."""
+    return cached(s, has_own_params) and has_single_terms(s)
+
+
+def _number(s: Structure) -> tuple[Store | Resident, Any]:
     """The entries, numbered in an order that keeps runs, and each term's or run's first entry."""
+    if isinstance(s.terms, Resident):
+        return s.terms.numbered(s.shape[1])
     store = s.store
     if isinstance(store, Runs) and splits_into_runs(s):
         if not s.distinct:
@@ -52,9 +68,12 @@ def free(s: Structure) -> Structure:
 
 def to_free(s: Structure) -> Structure:
     """Entries × rows: its product with `(θ, r)` is the θ with which `free(s)` equals `diag(r) @ W`."""
-    (entries, first), store = cached(s, _number), s.store
-    scaler: Store
-    if isinstance(store, Runs) and isinstance(entries, Runs):
+    entries, first = cached(s, _number)
+    store = s.terms if isinstance(s.terms, Resident) else s.store
+    scaler: Store | Resident
+    if isinstance(store, Resident):
+        scaler = Resident(first, store.rows, store.params)
+    elif isinstance(store, Runs) and isinstance(entries, Runs):
         start, step = (first, store.start[ROW], store.params), (1, store.step[ROW], store.step[PARAM])
         scaler = Runs.of(start, step, store.length, store.coefs)
     else:
@@ -65,8 +84,10 @@ def to_free(s: Structure) -> Structure:
 
 def to_own(s: Structure, axis: int) -> Structure:
     """Where each term has its own parameter: its product with `(θ, r)` is θ times r at the term's row or column."""
-    store = s.store
-    if isinstance(store, Runs):
+    store = s.terms if isinstance(s.terms, Resident) else s.store
+    if isinstance(store, Resident):
+        store = Resident(store.params, (store.rows, store.cols)[axis], store.params)
+    elif isinstance(store, Runs):
         store = store.with_axes(PARAM, axis, PARAM)
     else:
         store = Listed(store.params, (store.rows, store.cols)[axis], store.params, store.coefs)

@@ -26,10 +26,12 @@ class Notes:
     has_fields: bool = False  # θ is still in the grid's order
     edge_params: Array | None = None
     param_labels: Labels | None = None
+    #: The grid that only the rows, or only the columns, lie on. It lets a product find its grid again.
+    sides: tuple[Geometry | None, Geometry | None] = (None, None)
 
     def of_nodes(self) -> Notes:
         """What still holds for another θ on the same nodes."""
-        return Notes(self.row_labels, self.col_labels, self.grid)
+        return Notes(self.row_labels, self.col_labels, self.grid, sides=self.sides)
 
     def names_without(self, gone: Array) -> Labels | None:
         """The labels of the parameters that are left."""
@@ -40,6 +42,7 @@ class Notes:
         return (
             same_grid
             and self.edge_params is other.edge_params
+            and self.sides == other.sides
             and (self.has_fields, self.row_labels, self.col_labels, self.param_labels)
             == (other.has_fields, other.row_labels, other.col_labels, other.param_labels)
         )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,16 @@ from .._util.memory import require_memory
 ROW, COL, PARAM = 0, 1, 2
 CONSTANT = -1
 _CHUNK = 1 << 18
+_ONE = np.ones(1).tobytes()
 
 
 def ones(count: int) -> Array:
     """Unit coefficients that take no memory."""
-    return np.broadcast_to(np.float64(1), (count,))
+    return np.ndarray((count,), np.float64, _ONE, 0, (0,))
+
+
+def are_ones(coefs: Array) -> bool:
+    return bool(((coefs[:1] if coefs.strides == (0,) else coefs) == 1).all())
 
 
 def require_terms(count: float, what: str, each: int = 64) -> None:
@@ -47,10 +54,16 @@ class Listed:
         return self
 
     def take(self, which: Any) -> Listed:
-        return Listed(self.rows[which], self.cols[which], self.params[which], self.coefs[which])
+        rows = self.rows[which]
+        return Listed(
+            rows,
+            self.cols[which],
+            self.params[which],
+            ones(len(rows)) if are_ones(self.coefs) else self.coefs[which],
+        )
 
     def transposed(self) -> Listed:
-        return replace(self, rows=self.cols, cols=self.rows)
+        return Listed(self.cols, self.rows, self.params, self.coefs)
 
     def times(self, factors: Array | float) -> Listed:
         return replace(self, coefs=self.coefs * factors)
@@ -123,6 +136,12 @@ class Runs:
 
     def listed(self) -> Listed:
         require_terms(self.n_terms, "Listing this pattern")
+        if len(self.length) == 1:
+            k = np.arange(self.length[0])
+            rows, cols, params = self.start + k * self.step
+            return Listed(
+                rows, cols, params, ones(len(k)) if self.coefs[0] == 1 else self.coefs.repeat(len(k))
+            )
         run, k = ragged_range(self.length)
         rows, cols, params = (self.start[axis][run] + k * self.step[axis][run] for axis in range(3))
         return Listed(rows, cols, params, ones(len(run)) if (self.coefs == 1).all() else self.coefs[run])
@@ -179,8 +198,25 @@ class Runs:
 Store = Listed | Runs
 
 
+class Deferred(ABC):
+    """Terms that are made only when something needs them as a `Store`."""
+
+    n_terms: int
+    has_constants: bool
+
+    @abstractmethod
+    def make(self) -> Store: ...
+
+    def joined(self) -> Store:
+        return self._store
+
+    @cached_property
+    def _store(self) -> Store:
+        return self.make()
+
+
 @dataclass(frozen=True, eq=False)
-class Placed:
+class Placed(Deferred):
     """Stores, each with its first row, column and parameter, that are joined only when first needed.
 
     So the partial sums of `a + b + c + ...` take no memory of their own.
@@ -190,7 +226,7 @@ class Placed:
     n_terms: int
     has_constants: bool
 
-    def joined(self) -> Store:
+    def make(self) -> Store:
         return concatenate([store.shifted(*place) if any(place) else store for store, *place in self.parts])
 
 
@@ -209,8 +245,20 @@ def concatenate(stores: Sequence[Store]) -> Store:
         return Runs(*(np.concatenate(field, axis=-1) for field in fields))
     parts = [store.listed() for store in stores]
     rows, cols, params = (np.concatenate([getattr(p, f) for p in parts]) for f in ("rows", "cols", "params"))
-    unit = all((p.coefs == 1).all() for p in parts)
+    unit = all(are_ones(p.coefs) for p in parts)
     return Listed(rows, cols, params, ones(len(rows)) if unit else np.concatenate([p.coefs for p in parts]))
+
+
+def row_counts(store: Store, n_rows: int) -> Array:
+    """The terms in each row."""
+    if isinstance(store, Listed):
+        return np.bincount(store.rows, minlength=n_rows)
+    along, down = store.take(store.step[ROW] == 0), store.take(store.step[ROW] == 1)
+    edges = np.bincount(down.start[ROW], minlength=n_rows + 1) - np.bincount(
+        down.start[ROW] + down.length, minlength=n_rows + 1
+    )
+    counts = edges.cumsum()[:-1] + np.bincount(along.start[ROW], along.length, n_rows).astype(np.int64)
+    return counts + np.bincount(store.take(store.step[ROW] > 1).listed().rows, minlength=n_rows)
 
 
 def mirrored(terms: Listed) -> Listed:

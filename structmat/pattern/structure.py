@@ -12,7 +12,19 @@ from torch.compiler import is_dynamo_compiling
 from .._util.arrays import group_starts, sort_order
 from .._util.cache import Owner, cached
 from .._util.checks import check_range
-from .storage import COL, CONSTANT, PARAM, ROW, Listed, Placed, Runs, Store, diagonal_union, same_terms
+from .resident import Resident
+from .storage import (
+    COL,
+    CONSTANT,
+    PARAM,
+    ROW,
+    Deferred,
+    Listed,
+    Runs,
+    Store,
+    diagonal_union,
+    same_terms,
+)
 
 FINGERPRINT_VERSION = 1
 
@@ -31,7 +43,11 @@ class Structure(Owner):
     mirror: Structure | None = None
 
     def __init__(
-        self, shape: tuple[int, int], n_params: int, terms: Store | Placed, distinct: bool = False
+        self,
+        shape: tuple[int, int],
+        n_params: int,
+        terms: Store | Deferred | Resident,
+        distinct: bool = False,
     ) -> None:
         self._shape, self._n_params = (int(shape[0]), int(shape[1])), int(n_params)
         self.terms, self.distinct, self.n_terms = terms, distinct, terms.n_terms
@@ -51,15 +67,17 @@ class Structure(Owner):
 
     @property
     def store(self) -> Store:
-        if isinstance(terms := self.terms, Placed):
+        if isinstance(terms := self.terms, Deferred):
             self.terms = terms = terms.joined()
-        return terms
+        return terms.joined() if isinstance(terms, Resident) else terms
 
     def _equals(self, other: Any) -> bool:
         if not isinstance(other, Structure):
             return False
         if (self._shape, self._n_params, self.n_terms) != (other._shape, other._n_params, other.n_terms):
             return False
+        if isinstance(self.terms, Resident) or isinstance(other.terms, Resident):
+            return self is other
         return self is other or (self.distinct == other.distinct and same_terms(self.store, other.store))
 
     def validate(self) -> Structure:
@@ -116,6 +134,8 @@ def _fingerprint(s: Structure) -> bytes:
 
 
 def _count_entries(s: Structure) -> int:
+    if isinstance(s.terms, Resident):
+        return s.terms.numbered(s.shape[1])[0].n_terms
     if (count := cached(s, _count_runs)) is not None:
         return count
     return sum(int(group_starts(block.rows, block.cols).sum()) for block in s.merged_blocks())

@@ -166,4 +166,4 @@ def _compile(name: str) -> Any:
 
 def address(array: Any) -> int:
     """Where a contiguous NumPy array's data lies."""
-    return array.ctypes.data
+    return array.__array_interface__["data"][0]

@@ -199,3 +199,43 @@ def total(typing: Any, value: Vector) -> Any:
         return call(builder, name, element, element(0), part, fastmath=_FAST)
 
     return value.dtype(value), generate
+
+
+@intrinsic
+def as_lanes(typing: Any, number: Any, lanes: Lanes) -> Any:
+    """An integer's bits in every lane. Such a vector can be selected and stored, but takes no arithmetic."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = lanes.vector
+        bits = builder.trunc(args[0], I32) if kind.itemsize == 4 else args[0]
+        return join(
+            builder,
+            [splat(builder, builder.bitcast(bits, kind.part.element), kind.register)] * len(kind.starts),
+        )
+
+    return lanes.vector(types.int64, lanes), generate
+
+
+@intrinsic
+def take_greater(typing: Any, best: Vector, tag: Vector, value: Vector, new_tag: Vector) -> Any:
+    """`(value, new_tag)` in the lanes where `value` is greater or the first NaN, and else `(best, tag)`."""
+    result = types.UniTuple(best, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bests, tags = [], []
+        for old, old_tag, new, tagged in zip(*(split(builder, arg) for arg in args), strict=True):
+            wins = builder.and_(builder.fcmp_unordered(">", new, old), builder.fcmp_ordered("==", old, old))
+            bests.append(builder.select(wins, new, old))
+            tags.append(builder.select(wins, tagged, old_tag))
+        return context.make_tuple(builder, result, [join(builder, bests), join(builder, tags)])
+
+    return result(best, tag, value, new_tag), generate
+
+
+@intrinsic
+def prefetch_value(typing: Any, pointer: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = place_of(builder, args[0], args[1], 0, ir.IntType(8))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+
+    return types.void(pointer, types.int64), generate

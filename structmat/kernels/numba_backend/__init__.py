@@ -5,14 +5,16 @@ from __future__ import annotations
 import numba
 import torch
 
-from ...pattern.storage import Runs, Store
+from ...pattern.storage import Listed, Runs, Store
 from ...simd.widths import tile_width
 from ..gathered import Gathered
 from ..layouts import Panels, Slots
 from ..panels import PanelPlan
-from ..plan import Kernels, Plan, Rates
+from ..plan import Extremes, Kernels, Plan, Rates, RowTable
+from .extremes import CpuExtremes
 from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan
+from .terms import TermPlan
 from .values import Values
 
 
@@ -28,6 +30,8 @@ def check(device_type: str) -> None:
 
 
 class CpuKernels(Kernels):
+    most_listed = 1 << 18  # beyond this, threads repay the tables
+
     def rates(self, dtype: torch.dtype) -> Rates:
         """Fitted to `benchmarks.sweep`. Half precision runs in float32."""
         lane = max(dtype.itemsize // 4, 1)
@@ -46,6 +50,12 @@ class CpuKernels(Kernels):
 
     def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
         return RowPlan(store, shape, n_params)
+
+    def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
+        return TermPlan(terms, shape, n_params)
+
+    def extremes(self, table: RowTable) -> Extremes:
+        return CpuExtremes(table)
 
     def runs(self, runs: Runs, shape: tuple[int, int], n_params: int) -> Plan:
         return SweepPlan(runs, shape, n_params)

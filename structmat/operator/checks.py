@@ -1,0 +1,69 @@
+"""Checks of θ, and of what is combined with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..pattern import Pattern
+from .products import DTYPES
+
+
+def check_theta(pattern: Pattern, theta: Any) -> None:
+    if not isinstance(theta, Tensor):
+        raise TypeError(f"theta must be a tensor, but is a {type(theta).__name__}. Use torch.as_tensor.")
+    if theta.dtype not in DTYPES or theta.layout != torch.strided:
+        raise TypeError(
+            f"theta must be a dense floating-point or complex tensor, but has dtype {theta.dtype} and layout "
+            f"{theta.layout}. Convert it, with .float() say."
+        )
+    if theta.dim() == 0 or theta.shape[-1] != pattern._structure.n_params:
+        raise ValueError(
+            f"theta has {theta.shape[-1] if theta.dim() else 'no axis of'} values but this pattern has "
+            f"{pattern.n_params} parameters ({_describe_entries(pattern)}). Pass one value a parameter, on "
+            "the last axis, or get theta from a matrix with pattern.params_from."
+        )
+
+
+def _describe_entries(pattern: Pattern) -> str:
+    if torch.compiler.is_dynamo_compiling():
+        return f"shape {pattern.shape}"
+    name, count = pattern._structure.describe_size().replace("nnz", "entries").split("=")
+    return f"{count} {name}" + (", some tied or fixed" if int(count) > pattern.n_params else "")
+
+
+def check_device(tensor: Tensor, theta: Tensor, name: str) -> None:
+    if tensor.device != theta.device and not (tensor.is_cpu and tensor.dim() == 0):
+        raise ValueError(f"{name} is on device {tensor.device} but theta is on {theta.device}. Use .to().")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, complex, np.number))
+
+
+def as_factors(factors: Any, name: str, size: int, theta: Tensor) -> Tensor:
+    if not isinstance(factors, Tensor):
+        raise TypeError(
+            f"{name} must be a tensor or None, but is a {type(factors).__name__}. Use torch.as_tensor."
+        )
+    if factors.shape[-1:] != (size,):
+        raise ValueError(
+            f"{name} has shape {tuple(factors.shape)} but the matrix has {size} {name}. Pass (..., {size})."
+        )
+    check_device(factors, theta, name)
+    return factors
+
+
+def check_batch_index(index: tuple[Any, ...], theta: Tensor) -> None:
+    masks = [item for item in index if getattr(item, "dtype", None) in (torch.bool, np.bool_)]
+    used = sum([item is not None and item is not ... for item in index]) + sum(
+        [mask.ndim - 1 for mask in masks]
+    )
+    if used >= theta.dim():
+        raise IndexError(
+            f"An operator is indexed on its batch axes, which are {tuple(theta.shape[:-1])}, but the index has "
+            f"{used}. For rows and columns use W.select(rows, cols)."
+        )

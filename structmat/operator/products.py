@@ -1,0 +1,191 @@
+"""Checking the tensors of a product, and lining up their batch axes with θ's."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.arrays import to_tensor
+from .._util.cache import cached
+from ..kernels import outer, product, resolve
+from ..kernels.extremes import extreme
+from ..kernels.plan import accumulator
+from ..pattern import Pattern
+from ..pattern.entries import free, is_free
+from ..pattern.resident import Resident
+from ..pattern.storage import Deferred, row_counts
+from ..pattern.structure import Structure
+from .arithmetic import broadcast_batches, entries
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_tensor(x: Any, name: str = "x") -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(x).__name__}. Use torch.as_tensor.")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(
+            f"{name} must be a dense tensor, but is nested or has layout {x.layout}. Make it dense."
+        )
+    if x.dim() == 0:
+        raise ValueError(
+            f"{name} must have at least one axis, but is a scalar. To scale the matrix, use a * W."
+        )
+
+
+def _agreeing(
+    theta: Tensor, x: Tensor, names: tuple[str, str] = ("theta", "x")
+) -> tuple[Tensor, Tensor, str]:
+    """Both after autocast, and their kind of device."""
+    if x.device != theta.device:
+        raise ValueError(
+            f"{names[1]} is on device {x.device} but {names[0]} is on {theta.device}. Move one with .to()."
+        )
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        low = torch.get_autocast_dtype(device_type)
+        theta = theta.to(low) if theta.dtype in _AUTOCAST_FROM else theta
+        x = x.to(low) if x.dtype in _AUTOCAST_FROM else x
+    if x.dtype != theta.dtype:
+        raise TypeError(
+            f"{names[1]} has dtype {x.dtype} but {names[0]} has {theta.dtype}. Convert one with .to()."
+        )
+    return theta, x, device_type
+
+
+def _misfit(x: Tensor, shape: tuple[int, int], needed: int, dim: int) -> ValueError:
+    return ValueError(
+        f"x has shape {tuple(x.shape)}, but a matrix of shape {shape} needs size {needed} on axis {dim}. "
+        "W @ x takes (..., cols, features), W.matvec(x) takes (..., cols), and x @ W takes (..., rows)."
+    )
+
+
+def apply(
+    structure: Structure,
+    backend: str,
+    theta: Tensor,
+    x: Tensor,
+    dim: int,
+    inner: int,
+    transpose: bool,
+    run: Callable[..., Tensor] = product,
+) -> Tensor:
+    """`run`, a product, along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
+    needed = structure.shape[0 if transpose else 1]
+    if x.shape[dim] != needed:
+        raise _misfit(x, structure.shape, needed, dim)
+    theta, x, device_type = _agreeing(theta, x)
+    backend = resolve(backend, device_type)
+    if theta.dim() == 1:
+        return run(structure, backend, theta, x, dim, transpose)
+
+    # Axes along which θ varies go first; along the others one matrix serves all of x.
+    batch = broadcast_batches(theta.shape[:-1], x.shape[:-inner])
+    sizes = (1,) * (len(batch) + 1 - theta.dim()) + tuple(theta.shape[:-1])
+    varying = [axis for axis in range(len(batch)) if sizes[axis] != 1]
+    if len(varying) != theta.dim() - 1:
+        theta = theta.reshape([*[sizes[axis] for axis in varying], theta.shape[-1]])
+    if x.shape[:-inner] != batch:
+        x = x.expand((*batch, *x.shape[-inner:]))
+    front = list(range(len(varying)))
+    if varying == front:
+        return run(structure, backend, theta, x, dim, transpose)
+    return (
+        run(structure, backend, theta, x.movedim(varying, front), dim, transpose)
+        .movedim(front, varying)
+        .contiguous()
+    )
+
+
+def dot(structure: Structure, a: Tensor, b: Tensor, backend: str) -> Tensor:
+    for name, data, axis in (("a", a, 0), ("b", b, 1)):
+        check_tensor(data, name)
+        if data.dim() < 2 or data.shape[-2] != structure.shape[axis] or data.shape[-1] != a.shape[-1]:
+            raise ValueError(
+                f"dot on a pattern of shape {structure.shape} needs a as (..., {structure.shape[0]}, F) and b as "
+                f"(..., {structure.shape[1]}, F), but {name} has shape {tuple(data.shape)}. Pass (nodes, heads, F) "
+                "with .transpose(0, 1), and a vector with [:, None]."
+            )
+    a, b, device_type = _agreeing(a, b, ("a", "b"))
+    if a.dtype not in DTYPES:
+        raise TypeError(
+            f"dot needs floating-point or complex tensors, but a has dtype {a.dtype}. Use .float()."
+        )
+    batch = broadcast_batches(a.shape[:-2], b.shape[:-2])
+    if a.shape[:-2] != b.shape[:-2]:
+        a, b = a.expand((*batch, *a.shape[-2:])), b.expand((*batch, *b.shape[-2:]))
+    return outer(structure, resolve(backend, device_type), a, b, -2, len(batch))
+
+
+def reduce(pattern: Pattern, backend: str, theta: Tensor, x: Tensor, kind: str) -> Tensor:
+    dim = -1 if x.dim() == 1 else -2
+    if kind in ("max", "min"):
+        if theta.is_complex():
+            raise TypeError(f"{kind} needs real values, but theta is {theta.dtype}. Use theta.abs(), say.")
+        if not cached(pattern._structure, is_free):
+            pattern, theta = entries(pattern, theta, backend)
+        return apply(
+            pattern._structure, backend, theta, x, dim, -dim, False, _largest if kind == "max" else _smallest
+        )
+    if kind == "sum":
+        return apply(pattern._structure, backend, theta, x, dim, -dim, False)
+    # Half precision is widened: the sum may overflow where the mean does not.
+    theta, x, device_type = _agreeing(theta, x)
+    wide = accumulator(x.dtype)
+    counts = cached(pattern._structure, _entry_counts, x.device)
+    with (
+        contextlib.nullcontext()
+        if wide == x.dtype or x.is_meta
+        else torch.autocast(device_type, enabled=False)
+    ):
+        sums = apply(pattern._structure, backend, theta.to(wide), x.to(wide), dim, -dim, False)
+    return (sums / (counts if dim == -1 else counts[:, None])).to(x.dtype)
+
+
+def _entry_counts(structure: Structure, device: torch.device) -> Tensor:
+    """The entries of each row, but at least 1."""
+    terms = (structure if structure.distinct else free(structure)).terms
+    if isinstance(terms, Resident):
+        return (
+            torch.zeros(structure.shape[0], dtype=torch.int64, device=terms.rows.device)
+            .index_add_(0, terms.rows, torch.ones_like(terms.rows))
+            .clamp_(min=1)
+            .to(device)
+        )
+    return to_tensor(
+        np.maximum(
+            row_counts(terms.joined() if isinstance(terms, Deferred) else terms, structure.shape[0]), 1
+        ),
+        device,
+    )
+
+
+def _extreme(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, sign: int) -> Tensor:
+    shape = list(x.shape)
+    shape[dim] = structure.shape[0]
+    if not (structure.n_params and x.numel() and shape[dim]) or cached(structure, _is_empty):
+        return product(structure, backend, theta, x, dim)
+    wide, matrices = accumulator(x.dtype), math.prod(theta.shape[:-1])
+    data = x.to(wide).reshape(matrices, -1, x.shape[dim], 1 if dim == -1 else x.shape[-1])
+    return (
+        extreme(structure, backend, theta.to(wide).reshape(matrices, -1), data, sign).view(shape).to(x.dtype)
+    )
+
+
+def _is_empty(structure: Structure) -> bool:
+    return not structure.n_terms
+
+
+def _largest(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, _: bool) -> Tensor:
+    return _extreme(structure, backend, theta, x, dim, 1)
+
+
+def _smallest(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, _: bool) -> Tensor:
+    return _extreme(structure, backend, theta, x, dim, -1)
