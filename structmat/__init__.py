@@ -1,6 +1,6 @@
 """Trainable structured matrices for PyTorch."""
 
-from . import _released, linalg, nn, plot  # noqa: F401
+from . import _released, distributed, linalg, nn, plot  # noqa: F401
 from .builders.bands import banded, circulant, diagonals, toeplitz
 from .builders.blocks import block, block_diag, kron
 from .builders.convolution import convolution
@@ -25,6 +25,7 @@ __all__ = [
     "circulant",
     "convolution",
     "diagonals",
+    "distributed",
     "from_index_map",
     "from_mask",
     "graph",

@@ -1,0 +1,46 @@
+"""`sm.distributed` in one process, and in two and three real gloo processes on loopback."""
+
+import datetime
+import multiprocessing
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from sharding_checks import CHECKS
+from test_distributed import LOOPBACK
+
+import structmat as sm
+
+SEVERAL_RANKS = {"ranks_that_differ_all_raise", "checkpoint_moves_from_two_ranks_to_three_and_one"}
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in SEVERAL_RANKS])
+def test_without_a_process_group(name):
+    CHECKS[name]()
+
+
+def test_launched_process_needs_its_group(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        sm.distributed.shard(sm.grid(4))
+
+
+def worker(rank, size, store):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=200)
+    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    for check in CHECKS.values():
+        torch.manual_seed(0)
+        check()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_on_several_ranks(size, tmp_path):
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "numba", "scipy.sparse.csgraph", "networkx", "pytest"]
+    )
+    torch.multiprocessing.start_processes(worker, (size, tmp_path / "store"), size, start_method="forkserver")
