@@ -29,6 +29,7 @@ PATTERNS = {
         [("g", "x"), ("h", "y")], sources=["g"], targets=["y", "x"], unknown="drop"
     ),
     "summed": lambda: sm.Pattern(2, [0, 0, 1], [1, 1, 0], [0, 1, -1], [0.1, -2, 3], n_params=3),
+    "tied": lambda: sm.grid(4).tie([("E", 2), ("I", 1), ("E", 2)]),
     "empty": lambda: sm.Pattern((0, 2), [], []),
 }
 
@@ -41,6 +42,7 @@ def test_everything_is_kept(tmp_path, name, dtype):
     sm.write(tmp_path / "a.safetensors", sm.Operator(pattern, theta))
     back = sm.read(tmp_path / "a.safetensors")
     assert back.pattern == pattern and repr(back.pattern) == repr(pattern)
+    assert back.pattern.param_labels == pattern.param_labels
     assert back.dtype == dtype and torch.equal(back.theta, theta)
     assert all(map(torch.equal, back.pattern.terms, pattern.terms))
     assert back.pattern._structure.distinct == (pattern.nnz == len(pattern.terms.rows))
@@ -62,6 +64,13 @@ def test_a_label_that_needs_a_pickle_is_refused(tmp_path):
     W = sm.Operator(sm.grid(2).with_labels([frozenset(), np.int64(1)]), torch.ones(1))
     with pytest.raises(TypeError, match="frozenset.*with_labels"):
         sm.write(tmp_path / "a.safetensors", W)
+
+
+def test_a_pattern_tied_by_such_labels_is_saved_without_them(tmp_path):
+    W = sm.Operator(sm.grid(3).tie(np.array(["2020-01-02", "2020-01-01"], "datetime64[D]")), torch.ones(2))
+    with pytest.warns(UserWarning, match="without its param_labels"):
+        sm.write(tmp_path / "a.safetensors", W)
+    assert sm.read(tmp_path / "a.safetensors").pattern == W.pattern
 
 
 def by_the_manual(path, arrays=(), sizes=(), version="1", **changes):

@@ -1,0 +1,148 @@
+"""A pattern as compressible bytes, for pattern files and checkpoints. docs/format.md describes them."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+import zlib
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from .._util.arrays import Array, number_groups
+from .._util.checks import as_int, as_shape
+from .state import LABELS, STATE_VERSION, Notes, from_state, to_state
+from .storage import Listed
+from .structure import Structure
+
+#: What reading raises, beside `ValueError`, if the data have the wrong form.
+MALFORMED = (
+    KeyError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    OverflowError,
+    zlib.error,
+    json.JSONDecodeError,
+)
+_INTEGERS = ("rows", "cols", "params", "start", "step", "length", "edge_params")
+_FIELDS = ("shape", "n_params", "grid", "has_fields")
+_MOST_TERMS_TO_COMPARE = 2**24
+
+
+def pack(
+    structure: Structure, notes: Notes, needed: Collection[str] = ()
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """A description that suits JSON, and a zlib stream for each array.
+
+    Labels that JSON cannot hold are left out with a warning, or are an error if they are among the `needed`.
+    """
+    state = to_state(structure, notes)
+    arrays = {name: state[name] for name in _INTEGERS if state.get(name) is not None}
+    if state["coefs"] is not None:
+        arrays["coefs"] = state["coefs"].view(np.int64)
+    blobs = {name: _planes(array) for name, array in arrays.items()}
+    for name in LABELS:
+        try:
+            if state[name] is not None:
+                blobs[name] = to_json(state[name]).encode()
+        except TypeError as error:
+            if name in needed:
+                raise
+            warnings.warn(f"The pattern is saved without its {name}. {error}", stacklevel=2)
+    if state["grid"] is not None and (mask := state["grid"].pop("mask")) is not None:
+        blobs["mask"] = np.packbits(mask.ravel()).tobytes()
+    sizes = {name: len(blob) for name, blob in blobs.items()}
+    streams = {name: _deflate(blob) for name, blob in blobs.items()}
+    return {name: state[name] for name in _FIELDS} | {"sizes": sizes}, streams
+
+
+def unpack(
+    description: Any, stream_of: Callable[[str], bytes], allow: Callable[[int, str], None]
+) -> tuple[Structure, Notes]:
+    """The inverse of `pack`, for data that nobody vouches for. `allow(bytes, what)` refuses large claims."""
+    sizes = {name: as_int(size, name, minimum=0) for name, size in description["sizes"].items()}
+    shape = as_shape(description["shape"])
+    allow(sum(sizes.values()), "The unpacked pattern")
+    allow(8 * max(shape), f"One vector for a matrix of shape {shape}")
+    blobs = {name: _inflate(stream_of(name), name, size) for name, size in sizes.items()}
+    state: dict[str, Any] = {"version": STATE_VERSION, "distinct": False, "edge_params": None}
+    state |= {name: description[name] for name in _FIELDS}
+    state |= {name: _integers(blobs[name]) for name in _INTEGERS if name in blobs}
+    state |= {name: state[name].reshape(3, -1) for name in ("start", "step") if name in state}
+    state |= {name: from_json(blobs[name]) for name in LABELS if name in blobs}
+    state["coefs"] = _integers(blobs["coefs"]).view(np.float64) if "coefs" in blobs else None
+    if (grid := state["grid"]) is not None:
+        grid["mask"] = _mask(grid, blobs.get("mask"), allow)
+    structure, notes = from_state(state)
+    structure.distinct = _is_distinct(structure)
+    return structure, notes
+
+
+def to_json(labels: Any) -> str:
+    """Tuples become arrays; a list is never a label, so nothing is lost."""
+    return json.dumps(labels, default=_plain, separators=(",", ":"))
+
+
+def _plain(label: Any) -> Any:
+    if isinstance(label, np.integer | np.floating | np.bool_):
+        return label.item()
+    raise TypeError(
+        f"A file can hold labels that are strings, numbers or tuples of them, but one is {label!r}. Pass other "
+        "labels to pattern.with_labels or pattern.tie."
+    )
+
+
+def from_json(text: str | bytes) -> Any:
+    return _with_tuples(json.loads(text))
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+def _planes(array: Array) -> bytes:
+    """Differences, with all their lowest bytes first: regular indices become long runs of one byte."""
+    steps = np.diff(array.ravel(), prepend=0).astype("<i8", copy=False)
+    return steps.view(np.uint8).reshape(-1, 8).T.tobytes()
+
+
+def _integers(blob: bytes) -> Array:
+    planes = np.frombuffer(blob, np.uint8).reshape(8, -1)
+    return np.cumsum(np.ascontiguousarray(planes.T).view("<i8"))
+
+
+def _deflate(blob: bytes) -> bytes:
+    return zlib.compress(blob, 9 if len(blob) < 2**22 else 1)
+
+
+def _inflate(stream: bytes, name: str, size: int) -> bytes:
+    inflater = zlib.decompressobj()
+    blob = inflater.decompress(stream, size + 1)
+    if len(blob) != size or not inflater.eof:
+        raise zlib.error(f"{name} does not unpack to the {size} bytes that it announces")
+    return blob
+
+
+def _mask(grid: dict[str, Any], bits: bytes | None, allow: Callable[[int, str], None]) -> Array | None:
+    shape = [as_int(size, "The grid's shape", minimum=0) for size in grid["shape"]]
+    if not 1 <= len(shape) <= 64:
+        raise TypeError(f"a grid cannot have {len(shape)} axes")
+    if bits is None:
+        return None
+    pixels = math.prod(shape)
+    allow(pixels * max(len(grid["offsets"]), 1), "The masked grid")
+    if len(bits) != -(-pixels // 8):
+        raise TypeError(f"the mask does not have one bit for each of {pixels} pixels")
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=pixels).reshape(shape)
+
+
+def _is_distinct(structure: Structure) -> bool:
+    """Whether no two terms share an entry. False is always safe, and is the answer where proof is slow."""
+    store = structure.store
+    if isinstance(store, Listed):
+        return len(number_groups(store.rows, store.cols)[1]) == structure.n_terms
+    cheap = store.is_diagonal or structure.n_terms <= _MOST_TERMS_TO_COMPARE
+    return cheap and structure.nnz == structure.n_terms
