@@ -8,7 +8,7 @@ import struct
 import pytest
 import safetensors.torch
 import torch
-from helpers import LAYOUTS, check_step, close, dense, leaf, path
+from helpers import LAYOUTS, PATTERNS, check_step, close, dense, leaf, path, pattern_named
 from torch.nn.utils import parametrize, prune
 
 import structmat as sm
@@ -60,6 +60,59 @@ def test_output_variance_is_linears(pattern):
     ours, theirs = sm.nn.Linear(pattern, bias=False), torch.nn.Linear(*pattern.shape[::-1], bias=False)
     for part in ours(x).chunk(2, 1):
         assert part.var().item() == pytest.approx(theirs(x).var().item(), rel=0.1)
+
+
+TIED = {
+    "wide": lambda: sm.toeplitz((150, 333)),
+    "scaled": lambda: sm.circulant(130).scale(torch.rand(130) + 0.1).laplacian(),
+    "far apart": lambda: sm.block_diag(
+        sm.toeplitz(90).scale(1e12), sm.circulant(70).scale(1e-9), sm.grid(80)
+    ),
+    "strided": lambda: sm.convolution((4, 40), 8, 9, 3, stride=(1, 2)).T + sm.toeplitz((1280, 342)),
+    "zeros": lambda: sm.toeplitz((300, 100)).scale(torch.arange(399) > 150),
+    "columns": lambda: sm.triangular(100).laplacian().T,
+}
+
+
+@pytest.mark.parametrize("name", [*PATTERNS, *TIED])
+def test_initial_weights_follow_from_the_fan_in(name):
+    pattern = TIED[name]() if name in TIED else pattern_named(name)
+    rows, _, params, coefs = (t[pattern.terms.params >= 0] for t in pattern.terms)
+
+    def sums(index, values, size):
+        return torch.zeros(size, dtype=torch.float64).index_add(0, index, values)
+
+    fan_in, count = (sums(rows, v, pattern.shape[0]) for v in (coefs**2, torch.ones_like(coefs)))
+    shares = sums(params, (coefs**2 / fan_in[rows]).nan_to_num(), pattern.n_params)
+    widths = (shares / sums(params, coefs**2, pattern.n_params)).nan_to_num().sqrt()
+    torch.manual_seed(1)
+    layer = sm.nn.Linear(pattern, dtype=torch.float64)
+    torch.manual_seed(1)
+    for found, width in ((layer.weight, widths), (layer.bias, count.rsqrt().nan_to_num(posinf=0))):
+        torch.testing.assert_close(found, torch.empty_like(width).uniform_(-1, 1) * width, rtol=1e-10, atol=0)
+
+
+def test_from_dense_warns_of_a_forward_that_it_cannot_see():
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, self.weight.tril(), self.bias)
+
+    with pytest.warns(UserWarning, match="Masked has its own forward"):
+        sm.nn.Linear.from_dense(Masked(3, 3))
+
+
+def test_from_operator_copies_the_values(device):
+    theta, x = leaf(7, device=device), leaf(6, device=device)
+    W = sm.Operator(sm.grid((2, 3)), theta, backend="scatter").normalize("abs")
+    for bias in (False, True):
+        layer = sm.nn.Linear.from_operator(W, bias)
+        close(layer(x), W.to_dense() @ x)
+        assert layer.pattern is W.pattern and layer.backend == "scatter" and (layer.bias is not None) == bias
+        assert layer.weight.is_leaf and layer.weight.data_ptr() != W.theta.data_ptr()
+    with pytest.raises(ValueError, match="one matrix"):
+        sm.nn.Linear.from_operator(sm.Operator(path(), torch.ones(3, 2)))
+    with pytest.raises(TypeError, match="must be an Operator"):
+        sm.nn.Linear.from_operator(torch.eye(2))
 
 
 def test_empty_rows_start_finite():
@@ -137,7 +190,7 @@ def test_another_patterns_checkpoint_is_refused(strict):
     with pytest.raises(RuntimeError, match="another pattern"):
         layer.load_state_dict(state, strict=strict)
     assert all(torch.equal(value, before[key]) for key, value in layer.state_dict().items())
-    state["_extra_state"][0] = 2
+    state["_extra_state"][0] = 3
     with pytest.raises(RuntimeError, match="Upgrade"):
         layer.load_state_dict(state)
 

@@ -1,0 +1,110 @@
+"""How widely a layer's weights are drawn, in time that follows the runs and the sizes, not the terms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._util.arrays import Array
+from ..pattern.storage import CONSTANT, PARAM, ROW, Runs, Store
+from ..pattern.structure import Structure
+
+_LONG = 64  # from this length a run is quicker as a slice than as a list of terms
+
+
+def half_widths(structure: Structure) -> tuple[Array, Array]:
+    """The half-widths of the uniform distributions of θ and the bias.
+
+    A row's fan-in is the sum of its squared coefficients. A parameter in several rows takes the weighted
+    mean of their 1 / fan-in as its squared bound.
+    """
+    n_rows, store = structure.shape[0], structure.store
+    store = store.take(store.params != CONSTANT) if structure.has_constants else store
+    store, tied = _split(store, n_rows)
+    fan_in, count = np.zeros(n_rows), np.zeros(n_rows)
+    for rows, _, squares, repeats in _pieces(store):
+        _add(fan_in, rows, squares, repeats)
+        _add(count, rows, 1.0, repeats)
+    for runs in tied:
+        fan_in += _spread(runs, runs.coefs**2, n_rows)
+        count += _spread(runs, np.ones(len(runs.coefs)), n_rows)
+    fan_in[fan_in == 0] = count[count == 0] = np.inf
+    share, weight = np.zeros(structure.n_params), np.zeros(structure.n_params)
+    for rows, params, squares, repeats in _pieces(store):
+        _add(share, params, squares / fan_in[rows], repeats)
+        _add(weight, params, squares, repeats)
+    for runs in tied:
+        np.add.at(share, runs.params, runs.coefs**2 * _collect(runs, 1 / fan_in))
+        np.add.at(weight, runs.params, runs.coefs**2 * runs.length)
+    np.divide(share, weight, out=share, where=weight > 0)
+    return np.sqrt(share, out=share), count**-0.5
+
+
+def _split(store: Store, n_rows: int) -> tuple[Store, list[Runs]]:
+    """Runs that carry one parameter down the rows, by step, if they pass each row many times; and the rest."""
+    if not isinstance(store, Runs):
+        return store, []
+    down = (store.step[PARAM] == 0) & (store.step[ROW] > 0)
+    if store.take(down).n_terms <= 32 * n_rows:
+        return store, []
+    steps = np.unique(store.step[ROW][down])
+    return store.take(~down), [store.take(down & (store.step[ROW] == step)) for step in steps]
+
+
+def _pieces(store: Store) -> Iterator[tuple[Any, Any, Any, int]]:
+    """Rows, parameters, squared coefficients and a count of terms. Indices are arrays, slices or single numbers."""
+    if isinstance(store, Runs):
+        long = store.take(store.length >= _LONG)
+        columns = (*long.start[[ROW, PARAM]], *long.step[[ROW, PARAM]], long.length, long.coefs**2)
+        for row, param, down, along, n, square in zip(*(c.tolist() for c in columns), strict=True):
+            yield _span(row, down, n), _span(param, along, n), square, n
+        store = store.take(store.length < _LONG)
+    for terms in store.chunks():
+        yield terms.rows, terms.params, terms.coefs**2, terms.n_terms
+
+
+def _span(start: int, step: int, length: int) -> slice | int:
+    return slice(start, start + step * length, step) if step else start
+
+
+def _add(sums: Array, where: Any, values: Any, count: int) -> None:
+    if isinstance(where, np.ndarray):
+        np.add.at(sums, where, values)
+    elif isinstance(where, slice):
+        sums[where] += values
+    else:
+        sums[where] += values.sum() if np.ndim(values) else values * count
+
+
+# A run is a block of 2ᵏ terms for each bit k of its length. Unlike differences of running sums, blocks only add
+# positive numbers, so a small fan-in is not lost beside a large one.
+
+
+def _blocks(runs: Runs, bit: int) -> tuple[Array, Array]:
+    """The runs that have a block of 2ᵇⁱᵗ terms, and its first row."""
+    which = np.flatnonzero(runs.length >> bit & 1)
+    return which, runs.start[ROW][which] + (runs.length[which] & ((1 << bit) - 1)) * runs.step[ROW][0]
+
+
+def _spread(runs: Runs, values: Array, n_rows: int) -> Array:
+    """For each row, the sum of the values of the runs that pass it."""
+    sums = np.zeros(n_rows)
+    for bit in reversed(range(int(runs.length.max()).bit_length())):
+        half = int(runs.step[ROW][0]) << bit
+        sums[half:] += sums[:-half].copy()
+        which, rows = _blocks(runs, bit)
+        np.add.at(sums, rows, values[which])
+    return sums
+
+
+def _collect(runs: Runs, values: Array) -> Array:
+    """For each run, the sum of the values of the rows that it passes. It overwrites `values`."""
+    sums = np.zeros(len(runs.length))
+    for bit in range(int(runs.length.max()).bit_length()):
+        which, rows = _blocks(runs, bit)
+        sums[which] += values[rows]
+        size = int(runs.step[ROW][0]) << bit
+        values[:-size] += values[size:].copy()
+    return sums

@@ -1,0 +1,117 @@
+"""A fingerprint that takes time by the run, not by the term. docs/format.md defines it.
+
+It sums coef · αʳᵒʷ βᶜᵒˡ γᵖᵃʳᵃᵐ modulo a few primes. A sum needs no order, and along a run it is a geometric series.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._util.arrays import Array, number_groups, ragged_range, sort_order
+from .storage import COL, PARAM, ROW, Listed, Runs, Store
+from .structure import Structure
+
+#: A prime, α, β and γ. Each prime is twice a prime plus one, so no base has a short period.
+LANES = (
+    (4294967087, 2654435761, 2246822519, 3266489917),
+    (4294965887, 668265263, 374761393, 3144134277),
+    (4294963787, 1013904242, 2773480762, 1359893119),
+)
+_DIGIT = 12  # bits of an exponent that one table covers
+_CHUNK = 1 << 16
+
+
+def checksum(s: Structure) -> bytes:
+    """32 bytes that are the same for equal patterns, however they are stored. Checkpoints hold them."""
+    totals = [0] * len(LANES)
+    for part in _merged(s):
+        for start in range(0, len(part.coefs), _CHUNK):
+            sums = _sums(part.take(slice(start, start + _CHUNK)))
+            totals = [(a + b) % lane[0] for a, b, lane in zip(totals, sums, LANES, strict=True)]
+    return hashlib.sha256(np.array([*s.shape, s.n_params, *totals], dtype="<i8").tobytes()).digest()
+
+
+def _merged(s: Structure) -> Iterator[Store]:
+    """Equal patterns are equal after their repeated terms are added in floating point, which may round."""
+    store = s.store
+    scaled = np.minimum(np.abs(store.coefs), 2.0**10) * 2**10
+    if s.distinct or ((scaled < 2**20) & (scaled == scaled.round())).all():
+        yield store
+        return
+    if isinstance(store, Runs):
+        diagonal = (store.step == np.array([[1], [1], [0]])).all(0)
+        others = store.take(~diagonal)
+        # A parameter lies in the range of another run if more of them begin than end before it.
+        begun = np.searchsorted(np.sort(others.params), store.params, side="right")
+        apart = diagonal & (begun == np.searchsorted(np.sort(others.last[PARAM]), store.params))
+        yield _merged_diagonals(store.take(apart))
+        store = store.take(~apart)
+    yield from Structure(s.shape, s.n_params, store).merged_blocks()
+
+
+def _merged_diagonals(runs: Runs) -> Runs:
+    """Runs down diagonals, each on one parameter, cut at one another's ends and added where they overlap."""
+    runs = runs.take(sort_order(runs.coefs))
+    count = len(runs.length)
+    params, offsets = np.tile(runs.params, 2), np.tile(runs.start[COL] - runs.start[ROW], 2)
+    rows = np.concatenate([runs.start[ROW], runs.start[ROW] + runs.length])
+    cut, first = number_groups(params, offsets, rows)
+    run, k = ragged_range(cut[count:] - cut[:count])
+    pieces, piece = np.unique(cut[run] + k, return_inverse=True)
+    top, bottom = first[pieces], first[pieces + 1]
+    start = (rows[top], rows[top] + offsets[top], params[top])
+    return Runs.of(start, (1, 1, 0), rows[bottom] - rows[top], np.bincount(piece, runs.coefs[run]))
+
+
+def _sums(part: Store) -> Iterator[int]:
+    rows, cols, params = (part.rows, part.cols, part.params) if isinstance(part, Listed) else part.start
+    if isinstance(part, Runs):
+        kind, first = number_groups(*part.step, part.length)
+    for prime, *bases in LANES:
+        values = _monomials(bases, (rows, cols, params + 1), prime)
+        if isinstance(part, Runs):
+            ratios = _monomials(bases, tuple(part.step[:, first]), prime)
+            values = values * _series(ratios, part.length[first], prime)[kind] % prime
+        if (part.coefs != 1).any():
+            values = values * _residues(part.coefs, prime) % prime
+        yield int(values.sum())
+
+
+def _monomials(bases: list[int], exponents: tuple[Array, ...], prime: int) -> Array:
+    a, b, c = (_powers(base, exponent, prime) for base, exponent in zip(bases, exponents, strict=True))
+    return a * b % prime * c % prime
+
+
+def _powers(base: int, exponents: Array, prime: int) -> Array:
+    result = None
+    for shift in range(0, max(int(exponents.max()).bit_length(), 1), _DIGIT):
+        table = np.ones(1, np.uint64)
+        for bit in range(shift, shift + _DIGIT):
+            table = np.append(table, table * pow(base, 1 << bit, prime) % prime)
+        factor = table[(exponents >> shift) & (len(table) - 1)]
+        result = factor if result is None else result * factor % prime
+    assert result is not None
+    return result
+
+
+def _series(ratios: Array, lengths: Array, prime: int) -> Array:
+    """1 + r + … + rⁿ⁻¹, by doubling, so that a ratio of 1 is no special case."""
+    total, power = np.zeros_like(ratios), np.ones_like(ratios)
+    for bit in reversed(range(int(lengths.max()).bit_length())):
+        total, power = total * (power + 1) % prime, power * power % prime
+        odd = (lengths >> bit) & 1 == 1
+        total, power = (
+            np.where(odd, (total + power) % prime, total),
+            np.where(odd, power * ratios % prime, power),
+        )
+    return total
+
+
+def _residues(coefs: Array, prime: int) -> Array:
+    """A float is an integer times a power of two, and so has an exact value modulo an odd prime."""
+    fractions, exponents = np.frexp(np.nan_to_num(coefs))
+    whole = ((fractions * 2**53).astype(np.int64) % prime).astype(np.uint64)
+    return whole * _powers(2, exponents + 1074, prime) % prime * pow(2, -1074 - 53, prime) % prime
