@@ -115,7 +115,7 @@ def _integers(blob: bytes) -> Array:
 
 
 def _deflate(blob: bytes) -> bytes:
-    return zlib.compress(blob, 9 if len(blob) < 2**22 else 1)
+    return zlib.compress(blob, 9 if len(blob) < 2**16 else 6 if len(blob) < 2**24 else 1)
 
 
 def _inflate(stream: bytes, name: str, size: int) -> bytes:

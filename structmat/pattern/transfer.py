@@ -55,14 +55,15 @@ def sources(new: Structure, old: Structure) -> Array:
     require_terms(new.n_terms + old.n_terms, "Matching these patterns", 120)
     ours, theirs = _trained_terms(new), _trained_terms(old)
     source = np.full(new.n_params, old.n_params)
-    if _is_untied(new, ours) and _is_untied(old, theirs) and new.shape[0] * new.shape[1] < 2**63:
-        keys, wanted = (terms.rows * new.shape[1] + terms.cols for terms in (theirs, ours))
-        order = sort_order(keys)
-        keys = np.append(keys[order], -1)
-        place = np.searchsorted(keys[:-1], wanted)
-        found = np.append(theirs.params[order], old.n_params)[place]
-        source[ours.params] = np.where(keys[place] == wanted, found, old.n_params)
-        return source
+    if _is_untied(ours) and _is_untied(theirs) and new.shape[0] * new.shape[1] < 2**63:
+        (places, order), (old_places, old_order) = (_places(terms, new.shape[1]) for terms in (ours, theirs))
+        if group_starts(places).all() and group_starts(old_places).all():
+            # A stable sort merges two sorted lists in one pass, and puts the old one of a pair first.
+            both = np.concatenate([old_places, places])
+            merged = np.argsort(both, kind="stable")
+            second = np.flatnonzero(~group_starts(both[merged]))
+            source[order[merged[second] - len(old_places)]] = old_order[merged[second - 1]]
+            return source
     (params, signs), (old_params, old_signs) = _signatures(ours), _signatures(theirs)
     kind = number_groups(*map(np.concatenate, zip(signs, old_signs, strict=True)))[0]
     kind, old_kind = kind[: len(params)], kind[len(params) :]
@@ -78,11 +79,17 @@ def _trained_terms(s: Structure) -> Listed:
     return terms.take(terms.params != CONSTANT) if s.has_constants else terms
 
 
-def _is_untied(s: Structure, terms: Listed) -> bool:
-    """Whether no parameter has two terms, and no entry either."""
-    params = terms.params
-    alone = (params[1:] > params[:-1]).all() or np.bincount(params).max(initial=0) <= 1
-    return bool(alone) and s.nnz == s.n_terms
+def _is_untied(terms: Listed) -> bool:
+    return bool((terms.params[1:] > terms.params[:-1]).all() or np.bincount(terms.params).max() <= 1)
+
+
+def _places(terms: Listed, n_cols: int) -> tuple[Array, Array]:
+    """The terms' row-major places in ascending order, and their parameters."""
+    places = terms.rows * n_cols + terms.cols
+    if (places[1:] >= places[:-1]).all():
+        return places, terms.params
+    order = sort_order(places)
+    return places[order], terms.params[order]
 
 
 def _signatures(terms: Listed) -> tuple[Array, tuple[Array, ...]]:
