@@ -11,38 +11,17 @@ from helpers import dense, path, pattern_named
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.figure import Figure
 from matplotlib.quiver import Quiver
+from pictures import MAGENTA, WHITE, close_figures, colors_at, only  # noqa: F401
 
 import structmat as sm
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-WHITE, MAGENTA = (255, 255, 255), (255, 0, 255)
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
-def colors_at(ax, x, y):
-    """The rendered RGB at data coordinates."""
-    ax.figure.canvas.draw()
-    pixels = np.asarray(ax.figure.canvas.buffer_rgba())[::-1, :, :3].astype(int)
-    x, y = np.broadcast_arrays(x, y)
-    across, up = ax.transData.transform(np.stack([x.ravel(), y.ravel()], 1)).astype(int).T
-    return pixels[up, across].reshape(*x.shape, 3)
 
 
 def cell_colors(ax, shape):
     """The colour of each cell, taken beside its number."""
     rows, cols = np.indices(shape)
     return colors_at(ax, cols - 0.3, rows - 0.35)
-
-
-def only(ax, kind):
-    (found,) = [artist for artist in ax.collections if isinstance(artist, kind)]
-    return found
 
 
 def test_a_full_matrix_is_filled():
@@ -69,8 +48,9 @@ def test_a_huge_identity_is_a_diagonal():
     finally:
         tracemalloc.stop()
     places = np.arange(25_000, 10**6, 50_000)
-    colors = colors_at(ax, places, places[:, None])
-    assert np.array_equal((colors != WHITE).any(-1), np.eye(20)) and colors.diagonal().mean() < 160
+    near = np.array([-2500, 0, 2500])[:, None, None]  # a pixel either way, since bins touch only at corners
+    darkest = colors_at(ax, places + near, places[:, None]).mean(-1).min(0)
+    assert np.array_equal(darkest < 255, np.eye(20)) and darkest.diagonal().max() < 160
 
 
 @pytest.mark.parametrize("pattern", [sm.grid((3, 3)), sm.toeplitz((4, 6), [2, -1, 0]), sm.circulant(29)])
@@ -232,10 +212,35 @@ def test_fields_of_a_line_and_of_a_volume():
         (lambda: sm.plot.spy(path(), ax=[]), TypeError, "one matplotlib Axes"),
         (lambda: sm.plot.spy(sm.Operator(path(), torch.ones(3, 2))), ValueError, r"theta\[0\]"),
         (lambda: sm.plot.spy(sm.nn.Linear(path(), device="meta")), ValueError, "meta"),
+        (lambda: sm.plot.spy(path(), cmap="no such map"), ValueError, "no such map"),
+        (lambda: sm.plot.spy(path(), norm="cubic"), ValueError, "'log'"),
+        (lambda: sm.plot.spy(path(), norm="log", vmin=0), ValueError, "above 0"),
+        (lambda: sm.plot.spy(path(), norm=plt.Normalize(), vmax=1), ValueError, "limits itself"),
+        (lambda: sm.plot.spy(path(), vmin=2, vmax=1), ValueError, "below vmax"),
+        (lambda: sm.plot.spy(path(), vmax=float("nan")), ValueError, "finite number"),
+        (lambda: sm.plot.spy(path(), colorbar="no"), TypeError, "True or False"),
+        (lambda: sm.plot.spy(path(), groups=[0, 1]), ValueError, "2 items but there are 3"),
+        (lambda: sm.plot.spy(path(), groups="abc"), TypeError, "one item a node"),
+        (lambda: sm.plot.spy(path(), groups=np.eye(3)), TypeError, "one label a node"),
+        (lambda: sm.plot.spy(sm.triangular((2, 3)), groups=[0, 1]), ValueError, "row_groups"),
+        (lambda: sm.plot.graph(path(), node_color="reddish"), ValueError, "must be a colour"),
+        (lambda: sm.plot.graph(path(), node_color=[0.5, 0.1]), ValueError, "2 items"),
+        (lambda: sm.plot.graph(path(), node_color={0: "a"}), ValueError, "has no 1"),
+        (lambda: sm.plot.graph(path(), node_size=-1), ValueError, "at least 0"),
+        (lambda: sm.plot.graph(path(), width=[1, 2, 3]), ValueError, "2 parameters"),
+        (lambda: sm.plot.graph(path(), width=[1, -2]), ValueError, "at least 0"),
+        (lambda: sm.plot.layers(torch.nn.Linear(2, 2)), ValueError, "sparsify"),
+        (lambda: sm.plot.layers(path()), TypeError, "torch.nn.Module"),
+        (lambda: sm.plot.layers(sm.nn.Linear(path(), device="meta")), ValueError, "meta"),
+        (lambda: sm.plot.fields(sm.grid(3)), TypeError, "has none"),
+        (lambda: sm.plot.fields(sm.nn.Linear(sm.grid(3)), torch.ones(2)), TypeError, "its own"),
+        (lambda: sm.plot.fields(sm.nn.Linear(path())), ValueError, "sm.grid"),
+        (lambda: sm.plot.fields(sm.grid(3), torch.ones(2), axes=[]), ValueError, "each of 1 offsets"),
+        (lambda: sm.plot.fields(sm.grid(3), torch.ones(2), axes=[1]), TypeError, "matplotlib Axes"),
         (lambda: sm.plot.graph(path(), pos={0: (0, 0)}), ValueError, "has no 1"),
         (lambda: sm.plot.graph(path(), pos=np.zeros((3, 3))), ValueError, r"shape \(3, 3\)"),
         (lambda: sm.plot.graph(sm.grid((4096, 4096))), ValueError, "sm.plot.spy"),
-        (lambda: sm.plot.graph(sm.banded(5000, 1, 1)), ValueError, "pos="),
+        (lambda: sm.plot.graph(sm.banded(60_000, 1, 1)), ValueError, "pos="),
         (lambda: sm.plot.fields(path(), torch.ones(2)), ValueError, "sm.grid"),
         (lambda: sm.plot.fields(sm.grid(3).untie(), torch.ones(4)), ValueError, "grid's order"),
         (lambda: sm.plot.fields(sm.grid(3), torch.ones(3)), ValueError, "3 values"),

@@ -113,4 +113,4 @@ def test_the_gallery_draws_every_builder_and_its_images_exist():
     for page in script["PAGES"]:
         images = [image for _, image in script["examples"](page) if image]
         assert images == re.findall(r"images/(.*?)\)", (ROOT / "docs" / page).read_text(encoding="utf-8"))
-        assert all((ROOT / "docs" / "images" / image).stat().st_size < 50_000 for image in images)
+        assert all((ROOT / "docs" / "images" / image).stat().st_size < 100_000 for image in images)

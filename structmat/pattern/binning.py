@@ -13,6 +13,8 @@ from .structure import Structure
 
 # Runs that would be cut into more pieces than this, or overlapping runs of more terms, are estimated.
 EXACT_LIMIT = 1 << 21
+# Runs of more terms than this may be drawn from a sample of their rows.
+WALK_LIMIT = 1 << 24
 _PIECES_AT_ONCE = 1 << 17
 
 
@@ -48,6 +50,48 @@ def is_strip(shape: tuple[int, int]) -> bool:
     return max(shape) > max(8 * min(shape), 32)
 
 
+def window(structure: Structure, rows: range, cols: range) -> Structure:
+    """The submatrix on consecutive rows and columns. Runs stay runs."""
+    if (len(rows), len(cols)) == structure.shape:
+        return structure
+    store = structure.store
+    if isinstance(store, Runs):
+        store = store.clipped(ROW, rows.start, rows.stop).clipped(COL, cols.start, cols.stop)
+    else:
+        inside = (store.rows >= rows.start) & (store.rows < rows.stop)
+        store = store.take(inside & (store.cols >= cols.start) & (store.cols < cols.stop))
+    moved = store.shifted(-rows.start, -cols.start, 0)
+    return Structure((len(rows), len(cols)), structure.n_params, moved, structure.distinct)
+
+
+def row_stride(structure: Structure, bins: Bins) -> int:
+    """`entry_blocks` visits one row in this many: all, unless a short θ fills very many entries."""
+    if isinstance(structure.store, Listed) or structure.n_terms <= max(WALK_LIMIT, 8 * structure.n_params):
+        return 1
+    return min(bins.size[0], 4 * structure.n_terms // WALK_LIMIT)
+
+
+def entry_blocks(structure: Structure, stride: int = 1) -> Iterator[tuple[Listed, Array]]:
+    """The terms, or a sample from every `stride`-th row, in bounded pieces, each with its entries' starts."""
+    if stride > 1 and isinstance(runs := structure.store, Runs):
+        down = runs.step[ROW] == 1
+        # Where that still leaves too many, and no entry is a sum, neighbouring runs take those rows in turns.
+        turns = min(4 * runs.n_terms // (stride * WALK_LIMIT), stride // 8) if structure.distinct else 1
+        period = stride * max(turns, 1)
+        skipped = down * ((stride * np.arange(len(down)) - runs.start[ROW]) % period)
+        factor = np.where(down, period, 1)
+        length = -((skipped - runs.length) // factor)
+        length[(runs.step[ROW] == 0) & (runs.start[ROW] % stride > 0)] = 0
+        thinned = Runs(runs.start + skipped * runs.step, runs.step * factor, length, runs.coefs)
+        structure = Structure(
+            structure.shape, structure.n_params, thinned.take(length > 0), structure.distinct
+        )
+    for terms in structure.store.chunks() if structure.distinct else structure.merged_blocks():
+        terms = terms if stride == 1 else terms.take(terms.rows % stride == 0)
+        if terms.n_terms:
+            yield terms, np.flatnonzero(group_starts(terms.rows, terms.cols))
+
+
 def density(structure: Structure, bins: Bins) -> Array:
     """The share of each bin's places that hold an entry."""
     found = np.zeros(bins.counts[0] * bins.counts[1])
@@ -61,12 +105,13 @@ def density(structure: Structure, bins: Bins) -> Array:
 
 
 def scale_limits(shares: Array) -> tuple[float, float]:
-    """The ends of a log scale on which a thin line is dark and an even sprinkling is pale."""
+    """The ends of a log scale on which a thin line is dark, an even sprinkling pale, and a lone dot plain."""
     present = shares[shares > 0]
     if not len(present):
         return 0.1, 1.0
     top = min(1.0, max(float(present.max()), 10 * float(shares.mean())))
-    return min(float(present.min()), top / 10), top
+    low = float(present.min()) / (3 if len(present) < shares.size / 2 else 1)
+    return min(low, top / 10), top
 
 
 def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array, Array | None]]:

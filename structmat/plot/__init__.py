@@ -2,6 +2,7 @@
 
 from ._fields import fields
 from ._graph import graph
+from ._layers import layers
 from ._spy import spy
 
-__all__ = ["fields", "graph", "spy"]
+__all__ = ["fields", "graph", "layers", "spy"]

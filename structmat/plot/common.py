@@ -1,8 +1,9 @@
-"""What the plots share: their subject, their axes and their colours."""
+"""What the plots share: their subject, their axes, their text and the colours of parameters."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from ..pattern.storage import CONSTANT
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.cm import ScalarMappable
+
+#: A colour and what it means.
+Key = tuple[Any, str]
 
 #: Stands for a parameter number where an entry has more than one.
 SEVERAL = CONSTANT - 1
@@ -26,6 +29,8 @@ NOT_FINITE = ("#ff00ff", "NaN or infinite")
 #: Text properties under which a label is never read as a formula.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST_LABEL = 24
+# Control characters, and the other code points that XML or UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def require_matplotlib() -> None:
@@ -70,28 +75,17 @@ def size_in_points(ax: Axes) -> tuple[float, float]:
     return box.height * 72 / ax.figure.dpi, box.width * 72 / ax.figure.dpi
 
 
-def label_text(label: Hashable) -> str:
-    text = " ".join(str(label).split())
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 9] + "…" + text[-8:]
+def label_text(label: Hashable, longest: int = _LONGEST_LABEL) -> str:
+    """One short line, in which a control character is spelt as its escape."""
+    text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], " ".join(str(label).split()))
+    return (
+        text if len(text) <= longest else text[: longest - longest // 3 - 1] + "…" + text[-(longest // 3) :]
+    )
 
 
 def real_values(values: Array) -> tuple[Array, str]:
     """Complex values become magnitudes. The second result names what is shown."""
     return (np.abs(values), "magnitude") if values.dtype.kind == "c" else (values, "value")
-
-
-def value_scale(values: Array) -> ScalarMappable:
-    """Diverging about zero if any value is negative, and otherwise sequential from zero."""
-    from matplotlib import colormaps
-    from matplotlib.cm import ScalarMappable
-    from matplotlib.colors import ListedColormap, Normalize
-
-    finite = values[np.isfinite(values)]
-    top = float(np.abs(finite).max(initial=0)) or 1.0
-    if (finite < 0).any():  # its middle is grey, so a zero differs from no entry
-        return ScalarMappable(Normalize(-top, top), "coolwarm")
-    # Large values are dark, and the palest yellow is left out, since it is lost on white paper.
-    return ScalarMappable(Normalize(0, top), ListedColormap(colormaps["viridis"](np.arange(240)[::-1])))
 
 
 def param_colors(params: Array) -> Array:
@@ -116,20 +110,25 @@ def entry_params(starts: Array, params: Array) -> Array:
     return np.where((highest == CONSTANT) | (lowest == highest), highest, SEVERAL)
 
 
-def add_colorbar(ax: Axes, scale: ScalarMappable, label: str, **options: Any) -> None:
-    bar: Any = ax.figure.colorbar(scale, ax=ax, label=label, fraction=0.046, pad=0.04, **options)
-    bar.ax.tick_params(labelsize=8, length=2)
-    bar.ax.yaxis.label.set_size(9)
-    bar.outline.set_visible(False)
-    bar.minorticks_off()
+def add_legend(ax: Axes, keys: Sequence[Key]) -> None:
+    """Name colours under the axes, in as many columns as fit."""
+    from matplotlib.lines import Line2D
 
-
-def add_legend(ax: Axes, items: list[tuple[str, str]]) -> None:
-    """Name `(colour, meaning)` pairs under the axes."""
-    from matplotlib.patches import Patch
-
-    if items:
-        handles = [Patch(color=color, label=meaning) for color, meaning in items]
-        ax.legend(
-            handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, frameon=False, fontsize=8
-        )
+    if not keys:
+        return
+    handles = [Line2D([], [], color=color, marker="o", markersize=6, linestyle="") for color, _ in keys]
+    fitting = max(1, int(size_in_points(ax)[1] // (20 + 4.2 * max(len(meaning) for _, meaning in keys))))
+    legend = ax.legend(
+        handles,
+        ["?"] * len(keys),  # matplotlib would drop a label that starts with an underscore
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        ncols=-(-len(keys) // -(-len(keys) // fitting)),
+        frameon=False,
+        fontsize=8,
+        handlelength=1,
+        handletextpad=0.4,
+        columnspacing=1.2,
+    )
+    for text, (_, meaning) in zip(legend.texts, keys, strict=True):
+        text.set(text=meaning, **LITERAL)

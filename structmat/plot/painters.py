@@ -1,0 +1,178 @@
+"""What a bin of a matrix shows: its density, a value or a parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.arrays import Array
+from ..pattern.binning import Bins, density, entry_blocks, row_stride, scale_limits
+from ..pattern.picture import DARKEST, LIGHTEST
+from ..pattern.structure import Structure
+from . import common
+from .scales import Scale, Style, fitted, make_norm, sample
+
+if TYPE_CHECKING:
+    from matplotlib.image import AxesImage
+
+#: A masked image, and a mask for each kind of entry that is present but not on the scale.
+Painted = tuple[Array, dict[common.Key, Array]]
+_SAMPLED = 1 << 18
+
+
+class Painter:
+    scale: Scale
+
+    def paint(self, structure: Structure, bins: Bins) -> Painted:
+        """For the whole matrix or a window of it."""
+        raise NotImplementedError
+
+    def label(self, bins: Bins) -> str:
+        raise NotImplementedError
+
+    def add_bar(self, image: AxesImage, bins: Bins) -> None:
+        self.scale.add_bar(image.axes, self.label(bins), image)
+
+    def update_bar(self, image: AxesImage, before: Bins, bins: Bins) -> None:
+        """After a change of bins. A label that the user has set stays."""
+        if image.colorbar is not None and image.colorbar.ax.get_ylabel() == self.label(before):
+            image.colorbar.ax.yaxis.label.set_text(self.label(bins))
+
+
+class Density(Painter):
+    """The share of a bin's places that hold entries. Unless it is fixed, the scale follows the view."""
+
+    def __init__(self, style: Style) -> None:
+        self.style = style
+
+    def paint(self, structure: Structure, bins: Bins) -> Painted:
+        from matplotlib.colors import LinearSegmentedColormap
+
+        shares = density(structure, bins)
+        limits, image = scale_limits(shares), np.ma.masked_equal(shares, 0)
+        if not hasattr(self, "scale"):
+            blues = LinearSegmentedColormap.from_list("density", np.array([LIGHTEST, DARKEST]) / 255)
+            reaches_zero = any(end is not None and end <= 0 for end in (self.style.vmin, self.style.vmax))
+            kind = self.style.norm or ("linear" if reaches_zero else "log")
+            span = (image.min(), image.max()) if image.count() else limits
+            self.scale = Scale(
+                self.style.cmap or blues, make_norm(kind, *limits, self.style, limits[0]), span, self.style
+            )
+        elif not self.style.sets_range and (self.scale.norm.vmin, self.scale.norm.vmax) == self.limits:
+            self.scale.norm.autoscale(np.array(limits))
+        self.limits: tuple[float, float] = limits
+        return image, {}
+
+    def label(self, bins: Bins) -> str:
+        return f"density in bins of {bins.size[0]:,} × {bins.size[1]:,}"
+
+    def add_bar(self, image: AxesImage, bins: Bins) -> None:
+        if bins.area > 1 or self.style.colorbar:
+            self.scale.add_bar(image.axes, self.label(bins), image, format=_percent)
+            self._place_ticks(image)
+
+    def update_bar(self, image: AxesImage, before: Bins, bins: Bins) -> None:
+        super().update_bar(image, before, bins)
+        self._place_ticks(image)
+
+    def _place_ticks(self, image: Any) -> None:
+        from matplotlib.ticker import LogLocator
+
+        if image.colorbar is not None and image.colorbar.ax.get_yscale() == "log":
+            steps = (1, 2, 5) if image.norm.vmax < 100 * image.norm.vmin else (1,)
+            image.colorbar.locator = LogLocator(subs=steps, numticks=12)
+            image.colorbar.minorticks_off()
+
+
+def _percent(share: float, _: Any) -> str:
+    return f"{100 * share:.3g}%"
+
+
+class Values(Painter):
+    """A bin's value furthest from zero, since a mean would hide a Laplacian. The scale is the same in any view."""
+
+    def __init__(self, structure: Structure, theta: Tensor, bins: Bins, style: Style) -> None:
+        wide = theta.to("cpu", torch.promote_types(theta.dtype, torch.float32))
+        # A copy, so that training does not change the picture. Parameter -1 stands for 1.
+        self.theta = np.append(wide.numpy(force=True), np.float32(1))
+        self.stride = row_stride(structure, bins)
+        share = min(1, _SAMPLED * self.stride / max(structure.n_terms, 1))
+        some, ends, self.broken = [np.zeros(0)], [], False
+        for _, values in self._entries(structure, bins):
+            finite = np.isfinite(values)
+            values, self.broken = values[finite], self.broken or not finite.all()
+            some.append(sample(values, int(np.ceil(share * len(values)))))
+            ends += [values.min(), values.max()] if len(values) else []
+        extremes = [min(ends), max(ends)] if ends and share < 1 else []
+        self.scale = fitted(np.concatenate([*some, extremes]), style)
+
+    def _entries(self, structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array]]:
+        """Each entry's bin and value."""
+        for terms, starts in entry_blocks(structure, self.stride):
+            with np.errstate(invalid="ignore", over="ignore"):
+                values = terms.coefs * self.theta[terms.params]
+                if len(starts) < terms.n_terms:
+                    values, terms = np.add.reduceat(values, starts), terms.take(starts)
+            yield bins.of(terms.rows, terms.cols), common.real_values(values)[0]
+
+    def paint(self, structure: Structure, bins: Bins) -> Painted:
+        self.stride = row_stride(structure, bins)
+        lowest, highest = np.full(bins.counts, np.inf), np.full(bins.counts, -np.inf)
+        with np.errstate(invalid="ignore"):
+            for places, values in self._entries(structure, bins):
+                np.minimum.at(lowest.ravel(), places, values)
+                np.maximum.at(highest.ravel(), places, values)
+        empty = lowest > highest
+        values = np.where(empty, 1, np.where(-lowest > highest, lowest, highest))
+        # A zero that a larger value hides now needs its key for when the view narrows.
+        marks = dict.fromkeys(self.scale.marks(lowest[~empty]), np.zeros_like(empty))
+        marks |= {
+            key: mask & ~empty for key, mask in self.scale.marks(values).items() if (mask & ~empty).any()
+        }
+        return np.ma.masked_where(empty | ~np.isfinite(values), values), marks
+
+    def label(self, bins: Bins) -> str:
+        what = common.real_values(self.theta[:0])[1]
+        if bins.area == 1:
+            return what
+        return f"{what} furthest from 0 in bins of {bins.size[0]:,} × {bins.size[1]:,}"
+
+
+class Params(Painter):
+    """A bin's highest parameter: in a hue of its own if `distinct`, and otherwise on a scale along θ."""
+
+    def __init__(self, n_params: int, style: Style, distinct: bool) -> None:
+        from matplotlib import colormaps
+
+        self.distinct, last = distinct, max(n_params - 1, 1)
+        low = 1 if style.norm == "log" else 0
+        norm = make_norm(style.norm or "linear", low, max(last, low + 1), style)
+        style = replace(style, colorbar=False) if distinct else style
+        self.scale = Scale(style.cmap or colormaps["viridis"], norm, (0, last), style)
+
+    def paint(self, structure: Structure, bins: Bins) -> Painted:
+        absent, seen = common.SEVERAL - 1, set()
+        params = np.full(bins.counts, absent)
+        for terms, starts in entry_blocks(structure, row_stride(structure, bins)):
+            found = common.entry_params(starts, terms.params)
+            np.maximum.at(params.ravel(), bins.of(terms.rows[starts], terms.cols[starts]), found)
+            seen |= {code for code in common.GREYS if code in found}
+        marks = {key: params == code for code, key in common.GREYS.items() if code in seen}
+        if self.distinct:
+            return common.param_colors(params) * (params != absent)[..., None], marks
+        marks |= self.scale.marks(np.where(params < 0, 1, params))
+        return np.ma.masked_less(params, 0), marks
+
+    def label(self, bins: Bins) -> str:
+        return "parameter" if bins.area == 1 else "highest parameter in each bin"
+
+    def add_bar(self, image: AxesImage, bins: Bins) -> None:
+        from matplotlib.ticker import MaxNLocator
+
+        ticks = MaxNLocator(5, integer=True) if self.scale.style.norm is None else None
+        self.scale.add_bar(image.axes, self.label(bins), image, ticks=ticks)
