@@ -218,3 +218,16 @@ def test_load_refuses_to_untie_a_layer():
         sm.nn.load(model, state)
     with pytest.raises(TypeError, match="load_file"):
         sm.nn.load(model, "model.safetensors")
+
+
+def test_a_file_needs_a_tied_weight_only_once(tmp_path):
+    def build():
+        twice = Linear(4, 4)
+        model = Sequential(torch.nn.Embedding(9, 4), twice, twice, Linear(4, 9))
+        model[3].weight = model[0].weight
+        return model
+
+    model = sm.nn.sparsify(build(), 0.5, include=lambda name, _: name != "3")
+    safetensors.torch.save_model(model, tmp_path / "a")
+    fresh = sm.nn.load(build(), safetensors.torch.load_file(tmp_path / "a"))
+    assert torch.equal(fresh(torch.arange(9)), model(torch.arange(9))) and fresh[3].weight is fresh[0].weight

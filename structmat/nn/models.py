@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, TypeVar
@@ -117,7 +118,7 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
                 sparse = _sparse(layer, pattern, layer.weight.new_zeros(pattern.n_params))
                 undo.callback(_exchange, model, names, _exchange(model, names, sparse))
         _remember_values(model, undo)
-        model.load_state_dict(state_dict)
+        model.load_state_dict(_with_aliases(model, state_dict))
         undo.pop_all()
     return model
 
@@ -248,6 +249,20 @@ def _repattern(layer: Linear, pattern: Pattern, undo: contextlib.ExitStack) -> N
         undo.callback(rewiring.resize, weight, *before)
     if not pattern._equals(old):  # the same one keeps its plans
         layer.pattern = pattern
+
+
+def _with_aliases(model: Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A safetensors file holds a tied tensor under only one of its names."""
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    saved = {id(tensor): state[name] for name, tensor in tensors if name in state}
+    aliases = {name: saved[id(t)] for name, t in tensors if name not in state and id(t) in saved}
+    if not aliases:
+        return state
+    whole = OrderedDict(
+        {**state, **{name: aliases[name] for name in aliases.keys() & model.state_dict().keys()}}
+    )
+    vars(whole).update(getattr(state, "__dict__", {}))  # torch keeps its modules' versions there
+    return whole
 
 
 def _remember_values(model: Module, undo: contextlib.ExitStack) -> None:
