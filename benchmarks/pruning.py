@@ -2,8 +2,9 @@
 
     python -m benchmarks.pruning [step size rewire] [--batch 8 --tokens 32] [--model NAME] [--quick]
 
-A step is forward, backward and AdamW on all parameters. Without --model the weights are random, so nothing is
-downloaded. `step` and `size` need the `transformers` package.
+A step is forward, backward and AdamW. The embeddings stay dense and cost both sides the same, so it is timed with
+them trained and frozen. Without --model the weights are random, and nothing is downloaded.
+`step` and `size` need the `transformers` package.
 """
 
 import argparse
@@ -60,11 +61,15 @@ def step(args):
         name: training_step(model.train(), lambda m: m(tokens, labels=tokens[:, 0] % 2).loss, args.fused)[0]
         for name, model in (("structmat", sparse), ("prune", masked))
     }
-    ours, theirs = medians(steps, args.seconds, args.device).values()
-    return (
-        f"{args.batch} × {args.tokens} tokens: {1e3 * ours:.0f} ms against {1e3 * theirs:.0f} ms, {theirs / ours:.1f}× "
-        "(target: 3×)"
-    )
+    lines = [f"{args.batch} × {args.tokens} tokens (target: 3×)"]
+    for embeddings in ("trained", "frozen"):
+        for model in (sparse, masked):
+            model.base_model.embeddings.requires_grad_(embeddings == "trained")
+        ours, theirs = medians(steps, args.seconds, args.device).values()
+        lines.append(
+            f"embeddings {embeddings}: {1e3 * ours:.0f} ms against {1e3 * theirs:.0f} ms, {theirs / ours:.1f}×"
+        )
+    return "\n        ".join(lines)
 
 
 def size(args):
