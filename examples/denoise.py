@@ -39,7 +39,7 @@ def patches(photographs, count):
 
 def diffuse(grid, theta, image, steps=STEPS):
     """Explicit heat steps. Weights below 1 and a time step of 1/8 keep them stable with 8 neighbours."""
-    step = (sm.Operator(grid, theta).laplacian() / -8).add_diagonal(1.0)
+    step = (sm.Operator(grid, theta).laplacian() / -8).add_diagonal(1.0).prepared()
     x = grid.flatten(image)
     for _ in range(steps):
         x = step.matvec(x)

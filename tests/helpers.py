@@ -139,6 +139,14 @@ PATTERNS = {
     "strided": lambda: sm.convolution((7, 9), 2, 2, (2, 3), stride=2, share=False),
     "kron": lambda: sm.kron(sm.banded(4, 1, 0), _uniform(3, 2)),
     "blocks": lambda: sm.block_diag(sm.symmetric(64), sm.Pattern((40, 3), [], []), sm.triangular(100)),
+    "toeplitz and more": lambda: sm.toeplitz(90).freeze(np.arange(179) < 9, 0.5) + sm.banded(90, 1, 0),
+    "full circulant": lambda: sm.circulant(75),
+    "wide stencil": lambda: sm.grid((12, 15), radius=3, connectivity=2, share=True, periodic=(True, False)),
+    "even convolution": lambda: sm.convolution((5, 8), 3, 4, (2, 4), padding="same", dilation=(2, 1)),
+    "strided convolution": lambda: sm.convolution(301, 4, 3, 5, stride=3, padding=1),
+    "kron of identity": lambda: sm.kron(np.eye(9), sm.from_mask(np.ones((24, 21)))),
+    "kron with fixed": lambda: sm.kron(sm.triangular((20, 21), unit=True), _uniform(5, 6)),
+    "equal blocks": lambda: sm.block_diag(*[sm.triangular((24, 20), unit=True)] * 17),
     "sum": lambda: sm.grid((3, 4)) + sm.random(12, fan_in=2, seed=0),
 }
 

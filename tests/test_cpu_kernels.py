@@ -21,7 +21,15 @@ def force(monkeypatch):
 
 def possible(name):
     found = chooser(PATTERNS[name]())
-    return sorted({"rows", *found.costs(found.kernels.rates(torch.float32), 64)})
+    return sorted(
+        {
+            "rows",
+            found.layout_for(1),
+            found.layout_for(64),
+            *found.costs(found.kernels.rates(torch.float32), 64),
+        }
+        - {"listed"}
+    )
 
 
 CASES = [(name, layout) for name in PATTERNS for layout in possible(name)]
@@ -32,9 +40,9 @@ def test_each_layout_has_its_share_of_the_cases():
 
 
 @pytest.mark.parametrize(("name", "layout"), CASES)
-def test_every_layout(name, layout, force):
-    force(layout)
+def test_every_layout(name, layout):
     pattern = PATTERNS[name]()
+    chooser(pattern).layout_for = lambda *_: layout
     for form in FORMS:
         check_form(pattern, "numba", "cpu", *form, torch.float32)
     assert list(chooser(pattern).plans) == [layout] * (0 not in pattern.shape)

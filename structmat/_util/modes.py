@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from .torch_private import (
     is_lazy_zero,
     only_reverse_mode,
     run_while_tracing,
+    trace_products_of_objects,
     under_dispatch_mode,
 )
 
@@ -66,3 +68,21 @@ def in_memory(tensor: Tensor) -> Tensor:
     if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise RuntimeError("A tensor's memory was freed before its use. Gather sharded parameters first.")
     return tensor
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For calls into torch on tensors whose dtypes are settled."""
+    kind = tensor.device.type
+    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if enabled else contextlib.nullcontext()
+
+
+_taught: list[bool] = []
+
+
+def teach_dynamo() -> None:
+    """Before `A @ B` can be traced. It does nothing for those who have not loaded Dynamo."""
+    if torch.compiler.is_dynamo_compiling():
+        trace_products_of_objects()
+    elif not _taught and "torch._dynamo" in sys.modules:
+        _taught.append(trace_products_of_objects())

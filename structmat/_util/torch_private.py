@@ -127,3 +127,33 @@ def keep_operand_order() -> bool:
         InstructionTranslator.current_tx().speculation_log.clear()
         raise RestartAnalysis(restart_reason="structmat listed the reflected form of @")
     return True
+
+
+def backward_pass_id() -> int:
+    """Tells apart the backward passes that run over one graph, nested or in several threads."""
+    return torch._C._current_graph_task_id()
+
+
+def will_run(node: Any) -> bool:
+    """Whether this backward pass reaches `node`. `needs_input_grad` is true even where it does not."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Under activation checkpointing or offloading, nothing large may be kept beside the saved tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@run_while_tracing
+def trace_products_of_objects() -> bool:
+    """Dynamo has no rule for `@` between two Python objects, such as operators, so it is given one."""
+    from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
+
+    def call_matmul(self: Any, tx: Any, a: Any, b: Any) -> Any:
+        ours = isinstance(a, UserDefinedObjectVariable) and a.python_type().__module__ == "structmat.operator"
+        return a.call_method(tx, "__matmul__", [b], {}) if ours else None
+
+    if not hasattr(BuiltinVariable, "call_matmul"):
+        BuiltinVariable.call_matmul = call_matmul  # type: ignore[attr-defined]
+        BuiltinVariable.call_function_handler_cache.clear()
+    return True

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from .._util.checks import Labels, as_reals, as_shape, warn_if_trained
-from .._util.memory import require_memory
 from ..pattern import Pattern, algebra, common_labels
+from ..pattern.forms import Kronecker
 from ..pattern.matrices import entries_of
 from ..pattern.state import Notes
 from ..pattern.storage import CONSTANT, Listed
@@ -30,18 +30,7 @@ def kron(a: Any, b: Any) -> Pattern:
             f"kron needs one Pattern and one fixed matrix, but got a {type(a).__name__} and a "
             f"{type(b).__name__}. For two trained factors, apply two operators in turn."
         )
-    left, right = _factor(a), _factor(b)
-    shape = as_shape((left.shape[0] * right.shape[0], left.shape[1] * right.shape[1]))
-    require_memory(48 * left.n_terms * right.n_terms, f"A product of shape {shape}", "Use smaller factors.")
-    p, q = left.store.listed(), right.store.listed()
-    terms = Listed(
-        np.add.outer(p.rows * right.shape[0], q.rows).ravel(),
-        np.add.outer(p.cols * right.shape[1], q.cols).ravel(),
-        np.maximum.outer(p.params, q.params).ravel(),  # the fixed factor's are all -1
-        np.multiply.outer(p.coefs, q.coefs).ravel(),
-    )
-    distinct = left.distinct and right.distinct
-    return Pattern._of(Structure(shape, left.n_params + right.n_params, terms, distinct).validate())
+    return Pattern._of(Kronecker(_factor(a), _factor(b), fixed=int(isinstance(a, Pattern))).structure())
 
 
 def _factor(factor: Any) -> Structure:

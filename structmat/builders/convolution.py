@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .._util.checks import as_choice, as_flag, as_int, is_scalar
-from .._util.memory import require_memory
 from ..pattern import Pattern, algebra
-from ..pattern.storage import Runs, require_terms
-from ..pattern.structure import Structure
+from ..pattern.forms import Convolution
 
 
 def convolution(
@@ -61,36 +56,14 @@ def convolution(
         total = reach if padding == "same" else [0] * ndim
     else:
         total = [2 * side for side in _per_axis(padding, "padding", ndim, minimum=0)]
-    outputs = [(sizes[a] + total[a] - reach[a] - 1) // strides[a] + 1 for a in range(ndim)]
-    if min(outputs) < 1:
+    form = Convolution(n_in, n_out, *map(tuple, (sizes, kernel, strides, gaps, total)))
+    if min(form.outputs) < 1:
         raise ValueError(
             f"The kernel {tuple(kernel)} with dilation {tuple(gaps)} is larger than the padded input "
             f"{tuple(sizes)}. Use a smaller kernel or more padding."
         )
-    shape = (
-        as_int(n_out * math.prod(outputs), "The output size"),
-        as_int(n_in * math.prod(sizes), "The input size"),
-    )
-
-    # One run along the last axis, for each weight and each output position on the other axes.
-    weight_shape = (n_out, n_in, *kernel)
-    count = math.prod(weight_shape) * math.prod(outputs[:-1])
-    require_memory(300 * count, f"A convolution of shape {shape}", "Use torch.nn.ConvNd at this size.")
-    if not as_flag(share, "share"):
-        require_terms(count * outputs[-1], f"A locally connected layer of shape {shape}", 100)
-    index = np.indices((*weight_shape, *outputs[:-1]), sparse=True)
-    rows, cols, taps, places = index[0], index[1], index[2 : 2 + ndim], index[2 + ndim :]
-    shifts = [taps[a] * gaps[a] - total[a] // 2 for a in range(ndim)]
-    first = np.maximum(-(shifts[-1] // strides[-1]), 0)
-    length = np.minimum((sizes[-1] - 1 - shifts[-1]) // strides[-1] + 1, outputs[-1]) - first
-    for a, place in enumerate((*places, first)):
-        source = place * strides[a] + shifts[a]
-        length = np.where((source >= 0) & (source < sizes[a]), length, 0)
-        rows, cols = rows * outputs[a] + place, cols * sizes[a] + source
-    params = np.ravel_multi_index(index[: 2 + ndim], weight_shape)
-    runs = Runs.of((rows, cols, params), (1, strides[-1], 0), length)
-    structure = Structure(shape, math.prod(weight_shape), runs, True)
-    return Pattern._of(structure if share else algebra.untie(structure))
+    structure = form.structure()
+    return Pattern._of(structure if as_flag(share, "share") else algebra.untie(structure))
 
 
 def _per_axis(value: Any, name: str, ndim: int, minimum: int = 1) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +13,7 @@ from .._util import registry
 from .._util.cache import cached
 from .._util.memory import empty
 from .._util.modes import in_memory
+from .._util.torch_private import saved_tensors_are_hooked
 from ..pattern.structure import Structure
 from .backends import chooser_for
 from .plan import Plan, Sizes
@@ -70,76 +72,109 @@ class Call:
         return cast(Structure, structure)
 
     def prepare(
-        self, batch_ndim: int, theta: Tensor | None, on_rows: Tensor | None, on_cols: Tensor | None
-    ) -> tuple[Plan, Sizes, list[Tensor]]:
-        """The plan, the sizes, and those tensors that are given, as a plan takes them.
+        self, data: Tensor, batch_ndim: int, plans: dict[Plan, Plan] | None = None
+    ) -> tuple[Plan, Sizes, int]:
+        """The plan and the sizes for data of this shape, and the number of values that a node has in all.
 
-        Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again.
+        `plans` holds the plans that are prepared for this call's θ.
         """
-        structure = self.found()
-        data: Tensor = on_rows if on_cols is None else on_cols  # type: ignore[assignment]
-        shape, dtype, device = tuple(data.shape), data.dtype, data.device
-        node, (n_rows, n_cols) = len(shape) + self.dim, structure._shape
-        sizes = Sizes(
-            math.prod(shape[:batch_ndim]), math.prod(shape[batch_ndim:node]), math.prod(shape[node + 1 :])
+        structure = self.structure
+        chooser = cached(
+            structure if type(structure) is Structure else self.found(),
+            chooser_for,
+            self.backend,
+            data.device,
         )
-        plan, width, ready = (
-            cached(structure, chooser_for, self.backend, device).plan(sizes, data),
-            math.prod(sizes),
-            [],
+        sizes, width = _sizes(data.shape, batch_ndim, self.dim)
+        plan = chooser.plan(sizes, data)
+        if plans is not None:
+            plan = plans.get(plan) or plans.setdefault(plan, plan.prepared())
+        return plan, sizes, width
+
+
+@functools.lru_cache(256)
+def _sizes(shape: torch.Size, batch_ndim: int, dim: int) -> tuple[Sizes, int]:
+    node = len(shape) + dim
+    sizes = Sizes(
+        math.prod(shape[:batch_ndim]), math.prod(shape[batch_ndim:node]), math.prod(shape[node + 1 :])
+    )
+    return sizes, math.prod(sizes)
+
+
+def _ready(tensor: Tensor, count: int, like: Tensor, plan: Plan, may_be_heads: bool = False) -> Tensor:
+    """As a plan takes it. Kernels check no bounds, and a saved tensor's data can be replaced."""
+    dtype = tensor.dtype
+    if tensor.numel() != count or (
+        tensor is not like and (dtype is not like.dtype or tensor.device != like.device)
+    ):
+        raise RuntimeError(
+            f"A {dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data was replaced "
+            "after the forward pass. Run the forward pass again."
         )
-        for tensor, count in (
-            (theta, sizes.matrices * structure._n_params),
-            (on_rows, width * n_rows),
-            (on_cols, width * n_cols),
-        ):
-            if tensor is None:
-                continue
-            if tensor.numel() != count or tensor.dtype is not dtype or tensor.device != device:
-                raise RuntimeError(
-                    f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data "
-                    "was replaced after the forward pass. Run the forward pass again."
-                )
-            tensor = in_memory(tensor)
-            ready.append((tensor.float() if dtype in _HALF and not plan.takes_half else tensor).contiguous())
-        return plan, sizes, ready
+    tensor = in_memory(tensor)
+    if dtype in _HALF and not plan.takes_half:
+        tensor = tensor.float()
+    if tensor.is_contiguous() or (
+        may_be_heads and plan.takes_heads and tensor.transpose(0, 1).is_contiguous()
+    ):
+        return tensor
+    return tensor.contiguous()
+
+
+def _has_heads(x: Tensor, call: Call) -> bool:
+    return call.dim == -2 and x.dim() == 3 and x.shape[2] >= 8
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def run_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
-    shape, dtype = call.output_shape(x), x.dtype
-    if not x.numel() or 0 in shape:
+def run_product(
+    theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan] | None = None, for_backward: bool = False
+) -> Tensor:
+    """With `for_backward`, `plans` gets the prepared plan only if that has something worth keeping."""
+    structure, transpose, shape = call.structure, call.transpose, list(x.shape)
+    n_out, n_in = structure.shape[::-1] if transpose else structure.shape
+    shape[call.dim] = n_out
+    if not (x.numel() and n_out):
         return x.new_zeros(shape)
-    on_rows, on_cols = (x, None) if call.transpose else (None, x)
-    plan, sizes, (theta, x) = call.prepare(theta.ndim - 1, theta, on_rows, on_cols)
-    out = empty(shape, x)
-    plan.product(theta, x, out, sizes, call.transpose, call.constants)
-    return _as(out, dtype)
+    plan, sizes, width = call.prepare(x, theta.ndim - 1, None if for_backward else plans)
+    if for_backward and plan.keeps_values and plans is not None and not saved_tensors_are_hooked():
+        plan = plans.setdefault(plan, plan.prepared())
+    data = _ready(x, width * n_in, x, plan, _has_heads(x, call))
+    out = empty(shape, data)
+    plan.product(
+        _ready(theta, sizes.matrices * structure.n_params, x, plan),
+        data,
+        out,
+        sizes,
+        transpose,
+        call.constants,
+    )
+    return _as(out, x.dtype)
 
 
 def run_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
-    shape, dtype = (*x.shape[:batch_ndim], call.structure.n_params), x.dtype
-    if not (g.numel() and x.numel() and call.structure.n_params):
+    shape, (n_rows, n_cols) = (*x.shape[:batch_ndim], call.structure.n_params), call.structure.shape
+    if not (g.numel() and x.numel() and shape[-1]):
         return x.new_zeros(shape)
-    plan, sizes, (g, x) = call.prepare(batch_ndim, None, g, x)
-    out = empty(shape, x)
-    plan.outer(g, x, out, sizes)
-    return _as(out, dtype)
+    (plan, sizes, width), heads = call.prepare(x, batch_ndim), _has_heads(x, call)
+    data = _ready(x, width * n_cols, x, plan, heads)
+    out = empty(shape, data)
+    plan.outer(_ready(g, width * n_rows, x, plan, heads), data, out, sizes)
+    return _as(out, x.dtype)
 
 
-def run_backward(theta: Tensor, g: Tensor, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-    if not (g.numel() and x.numel() and call.structure.n_params):
-        return theta.new_zeros(theta.shape), run_product(
-            theta, g, call.but(not call.transpose, call.constants)
-        )
-    dtype = x.dtype
-    if call.transpose:
-        plan, sizes, (theta, x, g) = call.prepare(theta.ndim - 1, theta, x, g)
-    else:
-        plan, sizes, (theta, g, x) = call.prepare(theta.ndim - 1, theta, g, x)
+def run_backward(
+    theta: Tensor, g: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan] | None = None
+) -> tuple[Tensor, Tensor]:
+    structure, transpose, dtype = call.structure, call.transpose, x.dtype
+    n_params, (n_out, n_in) = structure.n_params, structure.shape[::-1] if transpose else structure.shape
+    if not (g.numel() and x.numel() and n_params):
+        return theta.new_zeros(theta.shape), run_product(theta, g, call.but(not transpose, call.constants))
+    (plan, sizes, width), heads = call.prepare(x, theta.ndim - 1, plans), _has_heads(x, call)
+    theta, g = _ready(theta, sizes.matrices * n_params, x, plan), _ready(g, width * n_out, x, plan, heads)
+    x = _ready(x, width * n_in, x, plan, heads)
     dtheta, dx = empty(theta.shape, x), empty(x.shape, x)
-    plan.backward(theta, g, x, dtheta, dx, sizes, call.transpose, call.constants)
+    plan.backward(theta, g, x, dtheta, dx, sizes, transpose, call.constants)
     return _as(dtheta, dtype), _as(dx, dtype)

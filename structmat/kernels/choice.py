@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._util.torch_private import plain_tensors
+from ..pattern.forms import Convolution, Kronecker
 from ..pattern.resident import Resident
-from ..pattern.storage import Deferred, Listed, Runs, Store
+from ..pattern.storage import Deferred, Listed, Placed, Runs, Store, are_ones
 from ..pattern.structure import Structure
 from .layouts import SMALL, Diagonals, Panels, find_diagonals, find_panels, panel_cost
+from .library.blocks import BlockPlan, Blocks, find_blocks
+from .library.compound import Factor, KroneckerPlan, SumPlan
+from .library.convolution import ConvolutionPlan
+from .library.fourier import FourierPlan, Stencil, find_stencil
 from .plan import Kernels, Plan, Rates, Sizes
 
 # Runs need no memory for their terms. Another layout must be this much faster, and may take this many
 # values, or this many a parameter.
 MARGIN, SPARE_VALUES, SPARE_VALUES_PER_PARAM = 1.2, 1 << 24, 8
 ROW_VALUES = 4  # planning compressed rows takes about as much memory as this many values a term
+FEW_TERMS = 1 << 22
+FEW_TAPS, FEW_CHANNELS = 16, 4  # up to these, runs beat an FFT and a convolution library
+FOURIER = 3.0  # a step's transforms, for each n log₂ n, in terms of runs
+WIDE_NODES = 16  # with this many features, rows serve listed terms well and no diagonals are sought
 
 
 class Chooser:
@@ -25,17 +37,22 @@ class Chooser:
 
     def __init__(self, structure: Structure, kernels: Kernels) -> None:
         self.terms, self.shape, self.n_params = structure.terms, structure.shape, structure.n_params
-        self.n_terms, self.kernels = structure.n_terms, kernels
+        self.n_terms, self.image, self.kernels = structure.n_terms, structure.image, kernels
         self.plans: dict[str, Plan] = {}
-        self.chosen: dict[tuple[int, torch.dtype, bool], Plan] = {}
+        self.chosen: dict[tuple[Any, ...], Plan] = {}
 
     def plan(self, sizes: Sizes, x: Tensor) -> Plan:
         """Widths within an octave share a plan."""
         octave = (sizes.batch * sizes.features - 1).bit_length()
-        key = (octave, x.dtype, x.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32")
+        key = (
+            octave,
+            sizes.features >= WIDE_NODES,
+            x.dtype,
+            x.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32",
+        )
         plan = self.chosen.get(key)
         if plan is None:
-            name = self.layout_for(1 << octave, x.dtype)
+            name = self.layout_for(1 << octave, x.dtype, key[1])
             with plain_tensors():
                 plan = self.plans.get(name) or self.plans.setdefault(
                     name, self.kernels.build(lambda: self._build(name))
@@ -43,19 +60,43 @@ class Chooser:
             self.chosen[key] = plan
         return plan
 
-    def layout_for(self, width: int, dtype: torch.dtype = torch.float32) -> str:
+    def layout_for(self, width: int, dtype: torch.dtype = torch.float32, wide_nodes: bool = False) -> str:
         if isinstance(self.terms, Resident):
             return "resident"
         if (
             width == 1
+            and isinstance(self.terms, Listed | Placed)
             and isinstance(self.store, Listed)
             and self.n_terms <= self.kernels.most_listed
             and 16 * self.shape[0] > self.n_terms
         ):
             return "listed"
         rates = self.kernels.rates(dtype)
-        costs = {"rows": 0.0} if rates is None else self.costs(rates, width)
+        if self.n_terms >= (SMALL if rates else FEW_TERMS) and (name := self._named_form()):
+            return name
+        if rates is None:  # the reference backends keep to their definition for as long as it is feasible
+            return "fourier" if self.n_terms >= FEW_TERMS and self.stencil else "rows"
+        costs = self.costs(rates, width, wide_nodes)
         return min(costs, key=costs.__getitem__)
+
+    def _named_form(self) -> str | None:
+        """A builder's own form, where it is sure to win. Its terms then need not be listed at all."""
+        form = self.terms
+        if isinstance(form, Convolution) and (
+            form.in_channels * form.out_channels > FEW_CHANNELS or max(form.strides) > 1
+        ):
+            return "convolution"
+        return "kronecker" if isinstance(form, Kronecker) else None
+
+    @cached_property
+    def stencil(self) -> Stencil | None:
+        wide = isinstance(self.store, Runs) and self.n_terms >= max(SMALL, FEW_TAPS * max(self.shape))
+        return find_stencil(cast(Runs, self.store), self.shape, self.image) if wide else None
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        full = self.n_terms >= max(SMALL, 4 * self.shape[0])
+        return find_blocks(self.store, self.shape, self.kernels.panel_style.fill) if full else None
 
     @cached_property
     def store(self) -> Store:
@@ -77,7 +118,7 @@ class Chooser:
             return None
         return find_panels(self.store, *self.shape, self.kernels.panel_style)
 
-    def costs(self, rates: Rates, width: int) -> dict[str, float]:
+    def costs(self, rates: Rates, width: int, wide_nodes: bool = False) -> dict[str, float]:
         """The estimated time of a step in each layout that is possible."""
         n, untied = self.n_terms, self.n_terms == self.n_params
         in_order = untied and self.kernels.keeps_order(n, self.shape, width * rates.lane)
@@ -87,11 +128,26 @@ class Chooser:
             "rows": n * (rates.row + reorder + lanes * rates.row_term)
             + sum(self.shape) / 2 * lanes * rates.row_node
         }
+        if self.stencil is not None:
+            size = math.prod(self.stencil.lengths)
+            transforms = (width + 1) * size * math.log2(size) * rates.run_term * max(rates.lane, 1) * FOURIER
+            costs["fourier"] = (
+                transforms + 4 * rates.call + lanes * self.stencil.rest.n_terms * rates.run_term
+            )
+            if n >= FEW_TERMS and costs["fourier"] < n * width * rates.blas:
+                return {"fourier": costs["fourier"]}  # nothing else can win, and the searches are slow
+        if self.blocks is not None:
+            number, height, length = self.blocks
+            each = (0 if untied and n == math.prod(self.blocks) else rates.reorder) + rates.panel_value
+            costs["blocks"] = (
+                number * (height * length * each + (height + 12) * (length + 12) * width * rates.blas)
+                + 2 * rates.call
+            )
         area = 0 if self.panels is None else self.panels.offsets[-1]
         if self.panels is not None:
             each = rates.panel_value + (0 if untied and n == area else rates.reorder) + width * rates.blas
             costs["panels"] = panel_cost(self.panels) * each + (2 + len(self.panels.blocks)) * rates.call
-        if self.diagonals is not None:
+        if not (wide_nodes and isinstance(self.store, Listed)) and self.diagonals is not None:
             runs, slots = self.diagonals
             sweep = lanes * (runs.n_terms * rates.run_term + len(runs.length) * rates.run)
             costs["runs"] = (
@@ -110,6 +166,28 @@ class Chooser:
             return kernels.resident(self.terms, shape, n_params)
         if name == "listed":
             return kernels.listed(self.store.listed(), shape, n_params)
+        if name == "convolution":
+            return ConvolutionPlan(cast(Convolution, self.terms), kernels.device)
+        if name == "kronecker":
+            form = cast(Kronecker, self.terms)
+            factors = [Factor(Chooser(s, kernels).plan, s.shape, not k) for k, s in enumerate(form.factors)]
+            return KroneckerPlan(
+                factors[1 - form.fixed], factors[form.fixed], _is_identity(form.factors[form.fixed])
+            )
+        if name == "fourier":
+            assert self.stencil is not None
+            plan, rest = (
+                kernels.on_theta(FourierPlan(self.stencil), self.stencil.slots, n_params),
+                self.stencil.rest,
+            )
+            return (
+                SumPlan(plan, Chooser(Structure(shape, n_params, rest), kernels).plan)
+                if rest.n_terms
+                else plan
+            )
+        if name == "blocks":
+            assert self.blocks is not None
+            return kernels.on_theta(BlockPlan(self.blocks), self.blocks.slots(self.store), n_params)
         if name == "panels":
             assert self.panels is not None
             return kernels.on_theta(
@@ -122,3 +200,13 @@ class Chooser:
                 return kernels.runs(runs, shape, n_params)
             return kernels.on_theta(kernels.runs(runs, shape, slots.size), slots, n_params)
         return kernels.rows(self.store, shape, n_params)
+
+
+def _is_identity(s: Structure) -> bool:
+    terms = s.store.listed()
+    return (
+        s.shape == (s.n_terms, s.n_terms)
+        and s.distinct
+        and are_ones(terms.coefs)
+        and np.array_equal(terms.rows, terms.cols)
+    )

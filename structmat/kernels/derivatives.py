@@ -16,6 +16,7 @@ from .._util.modes import are_plain
 from .._util.torch_private import forward_mode_on, is_grads_batched, only_reverse_mode
 from . import calls, ops
 from .calls import Call
+from .plan import Plan
 
 Grads = tuple[Tensor | None, Tensor | None]
 
@@ -40,18 +41,18 @@ def apply_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
     return _Outer.apply(g, x, call, batch_ndim)
 
 
-def _save(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
+def save_factors(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
     """Each factor is needed only for the other's gradient."""
     ctx.call, ctx.batch_ndim = call, batch_ndim
     needs = ctx.needs_input_grad
     ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
 
 
-def _product_grads(ctx: Any, g: Tensor) -> Grads:
+def product_grads(ctx: Any, g: Tensor, plans: dict[Plan, Plan] | None = None) -> Grads:
     (theta, x), call = ctx.saved_tensors, ctx.call
     if theta is not None and x is not None and not torch.is_grad_enabled() and only_reverse_mode():
         if are_plain(theta, g, x):
-            return calls.run_backward(theta, g, x, call)
+            return calls.run_backward(theta, g, x, call, plans)
         if not is_grads_batched(g):
             return ops.backward_op(theta, g, x, *call.numbers())
     on_rows, on_cols = (x, g) if call.transpose else (g, x)
@@ -88,12 +89,14 @@ class _EagerProduct(Function):
 
     @staticmethod
     def forward(ctx: Any, theta: Tensor, x: Tensor, call: Call) -> Tensor:
-        _save(ctx, theta, x, call, theta.ndim - 1)
-        return calls.run_product(theta, x, call)
+        save_factors(ctx, theta, x, call, theta.ndim - 1)
+        ctx.plans = {} if ctx.needs_input_grad == (True, True, False) else None
+        return calls.run_product(theta, x, call, ctx.plans, True)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
-        return *_product_grads(ctx, g), None
+        plans, ctx.plans = ctx.plans, None
+        return *product_grads(ctx, g, plans or None), None
 
 
 _apply_eager = _EagerProduct.apply
@@ -111,13 +114,13 @@ class _Product(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         theta, x, call = inputs
-        _save(ctx, theta, x, call, theta.ndim - 1)
+        save_factors(ctx, theta, x, call, theta.ndim - 1)
         ctx.save_for_forward(theta, x)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None) -> Any:
-        return *((None, None) if g is None else _product_grads(ctx, g)), None
+        return *((None, None) if g is None else product_grads(ctx, g)), None
 
     @staticmethod
     def jvp(ctx: Any, dtheta: Tensor | None, dx: Tensor | None, _: None) -> Tensor:
@@ -144,7 +147,7 @@ class _Outer(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _save(ctx, *inputs)
+        save_factors(ctx, *inputs)
         ctx.save_for_forward(*inputs[:2])
         ctx.set_materialize_grads(False)
 
@@ -170,8 +173,8 @@ class _Outer(Function):
 # The operators get the reverse rules too: `is_grads_batched` and traced graphs call them without a Function.
 torch.library.register_autograd(
     "structmat::product",
-    lambda ctx, g: (*_product_grads(ctx, g), *[None] * 8),
-    setup_context=lambda ctx, inputs, output: _save(
+    lambda ctx, g: (*product_grads(ctx, g), *[None] * 8),
+    setup_context=lambda ctx, inputs, output: save_factors(
         ctx, inputs[0], inputs[1], Call.of(*inputs[2:]), inputs[0].ndim - 1
     ),
     lib=ops.library,
@@ -179,7 +182,7 @@ torch.library.register_autograd(
 torch.library.register_autograd(
     "structmat::outer",
     lambda ctx, h: (*_outer_grads(ctx, h), *[None] * 9),
-    setup_context=lambda ctx, inputs, output: _save(
+    setup_context=lambda ctx, inputs, output: save_factors(
         ctx, inputs[0], inputs[1], Call.of(*inputs[3:]), inputs[2]
     ),
     lib=ops.library,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -26,16 +27,33 @@ class ValueMap(Protocol):
         """Write the transposed linear part, applied to `dvalues`, into `dtheta`."""
 
 
-def groups(count: int, sizes: Sizes, *tensors: Tensor) -> Iterator[tuple[Sizes, tuple[Tensor, ...]]]:
+def groups(count: int, sizes: Sizes, *tensors: Tensor) -> Sequence[tuple[Sizes, tuple[Tensor, ...]]]:
     """The tensors, split along the batch of matrices so that each group's `count` values stay bounded."""
-    step = max(1, GROUP_ELEMENTS // max(count, 1))
-    if sizes.matrices <= step:
-        yield sizes, tensors
-        return
-    for parts in zip(
-        *(t.view(sizes.matrices, t.numel() // sizes.matrices).split(step) for t in tensors), strict=True
-    ):
-        yield sizes._replace(matrices=len(parts[0])), parts
+    if sizes.matrices == 1 or sizes.matrices * count <= GROUP_ELEMENTS:
+        return ((sizes, tensors),)
+    step = max(1, GROUP_ELEMENTS // count)
+    pieces = [
+        (t.view(sizes.matrices, t.numel() // sizes.matrices) if t.is_contiguous() else t).split(step)
+        for t in tensors
+    ]
+    return [(sizes._replace(matrices=len(parts[0])), parts) for parts in zip(*pieces, strict=True)]
+
+
+class Remembered:
+    """A `ValueMap` for one θ, which lays each group of its matrices out once."""
+
+    def __init__(self, value_map: ValueMap) -> None:
+        self.map, self.count, self.is_identity = value_map, value_map.count, value_map.is_identity
+        self.known: dict[tuple[int, int, bool], Tensor] = {}
+
+    def values(self, theta: Tensor, matrices: int, constants: bool) -> Tensor:
+        key = (int(theta.storage_offset()), matrices, constants)
+        if key not in self.known:
+            self.known[key] = self.map.values(theta, matrices, constants)
+        return self.known[key]
+
+    def gradient(self, dvalues: Tensor, dtheta: Tensor, matrices: int) -> None:
+        self.map.gradient(dvalues, dtheta, matrices)
 
 
 class Gathered(Plan):
@@ -43,6 +61,12 @@ class Gathered(Plan):
 
     def __init__(self, inner: Plan, value_map: ValueMap) -> None:
         self.inner, self.map = inner, value_map
+        self.keeps_values = inner.keeps_values and not value_map.is_identity
+
+    def prepared(self) -> Plan:
+        plan = copy.copy(self)
+        plan.map = Remembered(self.map)
+        return plan
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:
         return dtheta if self.map.is_identity else empty((sizes.matrices, self.map.count), dtheta)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Array, group_starts, index_type, number_groups, offsets_of, sort_order
+from .._util.arrays import Array, group_starts, number_groups, offsets_of
 from ..pattern.storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store, concatenate, diagonal_runs, ones
 
 # Below this mean length, walking runs costs more than loading indices.
@@ -30,49 +30,6 @@ class Diagonals(NamedTuple):
 
     runs: Runs
     slots: Slots | None
-
-
-class CompressedRows(NamedTuple):
-    """Row `r` has the distinct entries `starts[r]` to `starts[r + 1]`, with ascending columns."""
-
-    starts: Array
-    cols: Array
-    slots: Slots
-
-
-def compress_rows(terms: Listed, n_rows: int) -> CompressedRows:
-    order, starts, cols, entry = _sort_distinct(terms, n_rows) or _sort_and_merge(terms, n_rows)
-    coefs = ones(len(order)) if (terms.coefs == 1).all() else terms.coefs[order]
-    return CompressedRows(starts, cols, Slots(Listed(entry, entry, terms.params[order], coefs), len(cols)))
-
-
-def _sort_and_merge(terms: Listed, n_rows: int) -> tuple[Array, Array, Array, Array]:
-    """The terms' row-major order, the rows' starts, the entries' columns, and each sorted term's entry."""
-    order = sort_order(terms.rows, terms.cols)
-    counts = np.bincount(terms.rows, minlength=n_rows)
-    rows, cols = np.repeat(np.arange(n_rows), counts), terms.cols[order]
-    starts = group_starts(rows, cols)
-    entry = np.arange(len(cols))
-    if not starts.all():
-        entry, cols, counts = np.cumsum(starts) - 1, cols[starts], np.bincount(rows[starts], minlength=n_rows)
-    return order, offsets_of(counts), cols, entry
-
-
-def _sort_distinct(terms: Listed, n_rows: int) -> tuple[Array, Array, Array, Array] | None:
-    """The same by SciPy's counting sort, if there are enough terms to repay it and no two share an entry."""
-    if terms.n_terms < 1 << 19:
-        return None
-    from scipy.sparse import coo_array
-
-    numbers, shape = np.arange(terms.n_terms), (n_rows, int(terms.cols.max()) + 1)
-    dtype = index_type(*shape, terms.n_terms)
-    matrix = coo_array(
-        (numbers.astype(dtype), (terms.rows.astype(dtype), terms.cols.astype(dtype))), shape
-    ).tocsr()
-    if matrix.nnz < terms.n_terms:
-        return None
-    matrix.sort_indices()
-    return matrix.data, matrix.indptr.astype(np.int64), matrix.indices, numbers
 
 
 def find_diagonals(store: Store) -> Diagonals | None:
@@ -160,7 +117,7 @@ class PanelStyle(NamedTuple):
 def find_panels(store: Store, n_rows: int, n_cols: int, style: PanelStyle) -> Panels | None:
     """The cheapest cover by panels, of 32 to 256 rows or else few, unless it would be mostly zeros."""
     if store.n_terms < max(SMALL, 4 * n_rows):
-        return None
+        return Panels(np.array([[0, n_rows, 0, n_cols]])) if store.n_terms >= n_rows * n_cols > 0 else None
     if isinstance(store, Runs):
         pieces = store.cut(ROW, PANEL_GRAIN)
         rows, low, high = pieces.start[ROW], pieces.start[COL], pieces.last[COL]

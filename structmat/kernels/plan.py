@@ -37,6 +37,10 @@ class Plan(ABC):
 
     #: Whether float16 and bfloat16 are taken as they are. Otherwise they are converted to float32.
     takes_half = False
+    #: Whether a product's laid-out values are worth keeping for its backward pass.
+    keeps_values = False
+    #: Whether x and g may come as `(matrices, nodes, features)` with the first two axes swapped in memory.
+    takes_heads = False
 
     @abstractmethod
     def product(
@@ -62,6 +66,10 @@ class Plan(ABC):
         """Both gradients of `product`. Override it where one pass can give both."""
         self.product(theta, g, dx, sizes, not transpose, constants)
         self.outer(*((x, g) if transpose else (g, x)), dtheta, sizes)
+
+    def prepared(self) -> Plan:
+        """A plan for one θ only, which may remember what it makes of it."""
+        return self
 
 
 class RowTable(NamedTuple):
@@ -121,7 +129,7 @@ class Rates(NamedTuple):
 class Kernels(ABC):
     """A backend on one device: the layouts that it has kernels for. `choice.py` picks among them.
 
-    Only `rows` is required. A backend that gives `rates` supplies the rest too.
+    Only `rows` and `on_theta` are required. A backend that gives `rates` supplies the rest too.
     """
 
     panel_style = PanelStyle()
@@ -155,9 +163,9 @@ class Kernels(ABC):
     def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
         raise NotImplementedError
 
+    @abstractmethod
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         """`inner`, which takes the values that `slots` describes, as a plan that takes θ."""
-        raise NotImplementedError
 
     def sweeps_well(self, runs: Runs, n_values: int) -> bool:
         return True

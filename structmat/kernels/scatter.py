@@ -12,8 +12,10 @@ from torch import Tensor
 from .._util.arrays import to_tensor
 from .._util.cache import cached
 from ..pattern.resident import Resident
-from ..pattern.storage import CONSTANT, Store
+from ..pattern.storage import CONSTANT, Listed, Store
 from ..pattern.structure import Structure
+from .gathered import Gathered
+from .layouts import Slots
 from .plan import Kernels, Plan, Sizes
 
 # The most elements that one chunk's terms × batch temporary may have.
@@ -106,6 +108,30 @@ class ScatterPlan(Plan):
         out.view(sums.shape).copy_(sums)
 
 
+class IndexedValues:
+    """A `ValueMap` in plain torch."""
+
+    is_identity = False
+
+    def __init__(self, slots: Slots, n_params: int, device: torch.device) -> None:
+        self.count, self.plan = (
+            slots.size,
+            ScatterPlan(_on_device(_first_column(slots.terms.listed()), n_params, device)),
+        )
+
+    def values(self, theta: Tensor, matrices: int, constants: bool) -> Tensor:
+        values = theta.new_empty((matrices, self.count))
+        self.plan.product(theta, theta.new_ones(matrices), values, Sizes(matrices, 1, 1), False, constants)
+        return values
+
+    def gradient(self, dvalues: Tensor, dtheta: Tensor, matrices: int) -> None:
+        self.plan.outer(dvalues, dvalues.new_ones(matrices), dtheta, Sizes(matrices, 1, 1))
+
+
+def _first_column(terms: Listed) -> Listed:
+    return Listed(terms.rows, np.zeros_like(terms.rows), terms.params, terms.coefs)
+
+
 def check(device_type: str) -> None:
     """Every device will do."""
 
@@ -113,6 +139,9 @@ def check(device_type: str) -> None:
 class ScatterKernels(Kernels):
     def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
         return ScatterPlan(_on_device(store, n_params, self.device))
+
+    def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
+        return Gathered(inner, IndexedValues(slots, n_params, self.device))
 
     def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
         rows, cols, params = (index.to(self.device) for index in (terms.rows, terms.cols, terms.params))

@@ -10,9 +10,10 @@ import torch_scatter
 from torch import Tensor
 
 from .._util.arrays import Array, group_starts, sort_order, to_tensor
+from ..pattern.resident import Resident
 from ..pattern.storage import CONSTANT, Listed, Store
-from .plan import Kernels, Plan, Sizes
-from .scatter import CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS
+from .plan import Plan, Sizes
+from .scatter import CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS, ScatterKernels
 
 
 class _Sorted:
@@ -92,9 +93,12 @@ def check(device_type: str) -> None:
         )
 
 
-class SegmentKernels(Kernels):
+class SegmentKernels(ScatterKernels):
     def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
         return SegmentPlan(store, self.device)
+
+    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
+        return self.rows(terms.joined(), shape, n_params)
 
 
 KERNELS = SegmentKernels

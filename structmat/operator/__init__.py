@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._util.cache import cached
 from .._util.checks import as_choice, as_flag, require_square, require_version, warn_if_trained
-from .._util.modes import is_exporting
+from .._util.modes import is_exporting, teach_dynamo
 from ..kernels import resolve
+from ..kernels.prepared import Prepared
 from ..pattern import Pattern
 from ..pattern.entries import has_own_params, is_free
 from ..pattern.geometry import Offset
@@ -46,6 +47,7 @@ class Operator:
     """
 
     __array_ufunc__ = None  # NumPy scalars defer to __rmul__, and arrays get our error
+    _prepared: Prepared | None = None
 
     def __init__(self, pattern: Pattern, theta: Tensor, *, backend: str = "auto") -> None:
         if not isinstance(pattern, Pattern):
@@ -55,6 +57,7 @@ class Operator:
         self._pattern, self._theta, self._backend = pattern, theta, backend
         self._sources: Sources | Snapshots | None = None
         self._origin = theta  # the tensor that θ follows
+        teach_dynamo()
 
     @property
     def pattern(self) -> Pattern:
@@ -100,6 +103,17 @@ class Operator:
         """The operator through which no gradient reaches θ."""
         return self._view(self._pattern, self._theta.detach())
 
+    def prepared(self) -> Operator:
+        """The same matrix for many products, as in a recurrent network or repeated diffusion.
+
+        Its values are laid out once, and the gradient of θ is gathered once for all the products. Like any
+        derived operator it is made again after θ changes.
+        """
+        result = self._derive((self._pattern, self._values()))
+        if not torch.compiler.is_compiling():
+            result._prepared = Prepared(self._theta)
+        return result
+
     def select(self, rows: Any, cols: Any) -> Operator:
         """A submatrix on the same θ, as `Pattern.select` gives it."""
         return self._view(self._pattern.select(rows, cols), self._theta)
@@ -119,6 +133,8 @@ class Operator:
     def _view(self, pattern: Pattern, theta: Tensor) -> Operator:
         view = Operator(pattern, theta, backend=self._backend)
         view._sources, view._origin = self._sources, self._origin if self._origin.is_leaf else theta
+        if self._prepared is not None and theta is self._theta:
+            view._prepared = self._prepared
         return view
 
     def _derive(self, matrix: arithmetic.Matrix, *inputs: Any) -> Operator:
@@ -181,8 +197,11 @@ class Operator:
 
     def _apply(self, x: Tensor, dim: int, inner: int, transpose: bool) -> Tensor:
         """The product along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
+        structure, theta = self._pattern._structure, self._values()
+        if self._prepared is None or torch.compiler.is_compiling():
+            return products.apply(structure, self._backend, theta, x, dim, inner, transpose)
         return products.apply(
-            self._pattern._structure, self._backend, self._values(), x, dim, inner, transpose
+            structure, self._backend, theta, x, dim, inner, transpose, self._prepared.product
         )
 
     def reduce(self, x: Tensor, kind: str) -> Tensor:

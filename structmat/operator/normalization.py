@@ -27,6 +27,8 @@ def laplacian(pattern: Pattern, theta: Tensor, normalization: str | None, backen
     if normalization is not None and theta.dtype != accumulator(theta.dtype):
         pattern, values = laplacian(pattern, theta.float(), normalization, backend)
         return pattern, values.to(theta.dtype)
+    if normalization is not None and cached(pattern._structure, _may_use_fourier):
+        pattern, theta = entries(pattern, theta, backend)
     d = row_sums(pattern._structure, theta, backend)
     if normalization is not None:
         divide = _both_sides if normalization == "sym" else _rows
@@ -53,10 +55,17 @@ def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: s
         return scale_rows(
             pattern, theta, _inverse(row_sums(pattern._structure, theta, backend)), True, backend
         )
+    if not keep and cached(pattern._structure, _may_use_fourier):
+        (pattern, theta), keep = entries(pattern, theta, backend), True
     sums = _sums(pattern, theta, kind == "abs", backend)
     if kind == "sym":
         return _both_sides(pattern, theta, sums, keep, backend)
     return _rows(pattern, theta, sums, keep, backend, kind == "abs")
+
+
+def _may_use_fourier(s: Structure) -> bool:
+    """An FFT's rounding would swamp a small degree, so such degrees are summed from the entries."""
+    return s.n_terms > 8 * max(s.n_params, *s.shape) and splits_into_runs(s)
 
 
 def _sums(pattern: Pattern, theta: Tensor, of_magnitudes: bool, backend: str) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from .._util.arrays import to_tensor
 from .._util.cache import cached
+from .._util.modes import without_autocast
 from ..kernels import outer, product, resolve
 from ..kernels.extremes import extreme
 from ..kernels.plan import accumulator
@@ -137,14 +137,10 @@ def reduce(pattern: Pattern, backend: str, theta: Tensor, x: Tensor, kind: str) 
     if kind == "sum":
         return apply(pattern._structure, backend, theta, x, dim, -dim, False)
     # Half precision is widened: the sum may overflow where the mean does not.
-    theta, x, device_type = _agreeing(theta, x)
+    theta, x, _ = _agreeing(theta, x)
     wide = accumulator(x.dtype)
     counts = cached(pattern._structure, _entry_counts, x.device)
-    with (
-        contextlib.nullcontext()
-        if wide == x.dtype or x.is_meta
-        else torch.autocast(device_type, enabled=False)
-    ):
+    with without_autocast(x):
         sums = apply(pattern._structure, backend, theta.to(wide), x.to(wide), dim, -dim, False)
     return (sums / (counts if dim == -1 else counts[:, None])).to(x.dtype)
 

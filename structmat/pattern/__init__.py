@@ -91,6 +91,8 @@ class Pattern(Owner):
     def _adopt(self, structure: Structure, notes: Notes) -> None:
         self.__dict__.update(_structure=structure, _notes=notes)
         self._open_cache()
+        if notes.grid is not None and not notes.grid.masked:
+            structure.image = notes.grid.shape, notes.grid.periodic
 
     @classmethod
     def _of(cls, structure: Structure, notes: Notes | None = None) -> Pattern:
@@ -376,7 +378,7 @@ class Pattern(Owner):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return to_state(self._structure, self._notes)
+        return to_state(self._structure, self._notes, keeps_form=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._adopt(*from_state(state))

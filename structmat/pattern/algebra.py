@@ -10,12 +10,14 @@ import numpy as np
 
 from .._util.arrays import Array, find_pairs, number_groups, ragged_range, sort_order
 from .._util.checks import as_int
+from .forms import Transposed
 from .resident import Resident
 from .storage import (
     COL,
     CONSTANT,
     PARAM,
     ROW,
+    Deferred,
     Listed,
     Placed,
     Runs,
@@ -31,8 +33,8 @@ from .structure import Structure
 def transpose(s: Structure) -> Structure:
     if s.mirror is not None:
         return s.mirror
-    terms = s.terms if isinstance(s.terms, Resident) else s.store
-    result = Structure(s.shape[::-1], s.n_params, terms.transposed(), s.distinct)
+    terms = Transposed(s.terms) if isinstance(s.terms, Deferred) else s.terms.transposed()
+    result = Structure(s.shape[::-1], s.n_params, terms, s.distinct)
     result.mirror = s
     return result
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 from .._util.arrays import Array
 from .._util.checks import Labels, as_int, as_integers, as_labels, as_mask, as_reals, as_shape, check_range
+from .algebra import transpose
+from .forms import Convolution, Kronecker, Transposed
 from .geometry import Geometry
-from .storage import CONSTANT, Listed, Runs, Store, ones
+from .resident import Resident
+from .storage import CONSTANT, Deferred, Listed, Runs, Store, are_ones, ones
 from .structure import Structure
 
 STATE_VERSION = 1
@@ -48,17 +52,18 @@ class Notes:
         )
 
 
-def to_state(structure: Structure, notes: Notes) -> dict[str, Any]:
-    """Numbers, tuples and arrays only, so that no private class name is stored."""
-    store, grid = structure.store, notes.grid
-    names = ("start", "step", "length") if isinstance(store, Runs) else ("rows", "cols", "params")
+def to_state(structure: Structure, notes: Notes, keeps_form: bool = False) -> dict[str, Any]:
+    """Numbers, tuples and arrays only, so that no private class name is stored.
+
+    With `keeps_form`, as for a pickle, a builder's form stands in place of its terms.
+    """
+    grid = notes.grid
     grid_names = ("shape", "offsets", "periodic", "mask", "symmetric", "share")
     return {
         "version": STATE_VERSION,
         "shape": structure.shape,
         "n_params": structure.n_params,
-        **{name: getattr(store, name) for name in names},
-        "coefs": None if (store.coefs == 1).all() else store.coefs,
+        **(_terms_state(structure.terms) if keeps_form else _terms_state(structure.store)),
         "distinct": structure.distinct,
         "row_labels": notes.row_labels,
         "col_labels": notes.col_labels,
@@ -69,6 +74,35 @@ def to_state(structure: Structure, notes: Notes) -> dict[str, Any]:
     }
 
 
+def _terms_state(terms: Store | Deferred | Resident) -> dict[str, Any]:
+    if isinstance(terms, Convolution):
+        return {"convolution": dataclasses.astuple(terms)}
+    if isinstance(terms, Kronecker):
+        return {"kronecker": ([to_state(factor, Notes(), True) for factor in terms.factors], terms.fixed)}
+    if isinstance(terms, Transposed) and isinstance(terms.terms, Convolution | Kronecker):
+        return {**_terms_state(terms.terms), "transposed": True}
+    store = terms.joined() if isinstance(terms, Deferred | Resident) else terms
+    names = ("start", "step", "length") if isinstance(store, Runs) else ("rows", "cols", "params")
+    return {name: getattr(store, name) for name in names} | {
+        "coefs": None if are_ones(store.coefs) else store.coefs
+    }
+
+
+def _structure(state: dict[str, Any]) -> Structure:
+    shape, n_params = as_shape(state["shape"]), as_int(state["n_params"], "n_params", minimum=0)
+    if "convolution" in state:
+        structure = Convolution(*state["convolution"]).structure()
+    elif "kronecker" in state:
+        (left, right), fixed = state["kronecker"]
+        structure = Kronecker(_structure(left), _structure(right), fixed).structure()
+    else:
+        return Structure(shape, n_params, _store(state), bool(state["distinct"])).validate()
+    structure = transpose(structure) if state.get("transposed") else structure
+    if (structure.shape, structure.n_params) != (shape, n_params):
+        raise ValueError(f"The saved pattern's form does not fit its shape {shape}. Save the pattern again.")
+    return structure
+
+
 def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
     """The inverse of `to_state`. It validates all that a kernel will trust."""
     if state.get("version") != STATE_VERSION:
@@ -76,8 +110,8 @@ def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
             f"This pattern was saved in format {state.get('version')!r}, and this release reads format "
             f"{STATE_VERSION}. Upgrade structmat."
         )
-    shape, n_params = as_shape(state["shape"]), as_int(state["n_params"], "n_params", minimum=0)
-    structure = Structure(shape, n_params, _store(state), bool(state["distinct"])).validate()
+    structure = _structure(state)
+    shape, n_params = structure.shape, structure.n_params
     rows, cols, names = (
         None if state.get(name) is None else as_labels(state[name], name, size)
         for name, size in zip(LABELS, (*shape, n_params), strict=True)

@@ -204,6 +204,11 @@ class Deferred(ABC):
     n_terms: int
     has_constants: bool
 
+    @property
+    def in_runs(self) -> bool:
+        """Whether they are known to be runs that are cheap to make."""
+        return False
+
     @abstractmethod
     def make(self) -> Store: ...
 
@@ -225,6 +230,10 @@ class Placed(Deferred):
     parts: tuple[tuple[Store, int, int, int], ...]
     n_terms: int
     has_constants: bool
+
+    @property
+    def in_runs(self) -> bool:
+        return all(isinstance(store, Runs) for store, *_ in self.parts)
 
     def make(self) -> Store:
         return concatenate([store.shifted(*place) if any(place) else store for store, *place in self.parts])

@@ -20,6 +20,7 @@ from .storage import (
     ROW,
     Deferred,
     Listed,
+    Placed,
     Runs,
     Store,
     diagonal_union,
@@ -41,6 +42,8 @@ class Structure(Owner):
 
     #: For a transpose: the structure whose plans it uses.
     mirror: Structure | None = None
+    #: For the nodes of an unmasked grid: its shape and its periodic axes. A hint for finding stencils.
+    image: tuple[tuple[int, ...], tuple[bool, ...]] | None = None
 
     def __init__(
         self,
@@ -67,17 +70,17 @@ class Structure(Owner):
 
     @property
     def store(self) -> Store:
-        if isinstance(terms := self.terms, Deferred):
-            self.terms = terms = terms.joined()
-        return terms.joined() if isinstance(terms, Resident) else terms
+        if isinstance(terms := self.terms, Placed):
+            self.terms = terms = terms.joined()  # and the parts may go
+        return terms.joined() if isinstance(terms, Deferred | Resident) else terms
 
     def _equals(self, other: Any) -> bool:
         if not isinstance(other, Structure):
             return False
         if (self._shape, self._n_params, self.n_terms) != (other._shape, other._n_params, other.n_terms):
             return False
-        if isinstance(self.terms, Resident) or isinstance(other.terms, Resident):
-            return self is other
+        if not all(isinstance(s.terms, Listed | Runs | Placed) for s in (self, other)):
+            return self is other  # they would have to be listed
         return self is other or (self.distinct == other.distinct and same_terms(self.store, other.store))
 
     def validate(self) -> Structure:
@@ -143,7 +146,11 @@ def _count_entries(s: Structure) -> int:
 
 def _count_runs(s: Structure) -> int | None:
     """The distinct entries, if they follow from the runs' ends."""
-    if not isinstance(runs := s.store, Runs):
+    if (
+        isinstance(s.terms, Resident)
+        or (isinstance(s.terms, Deferred) and not s.terms.in_runs)
+        or not isinstance(runs := s.store, Runs)
+    ):
         return None
     return diagonal_union(runs)[0].n_terms if runs.is_diagonal else _count_along_rows(runs)
 

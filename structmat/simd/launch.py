@@ -37,6 +37,8 @@ Lanes: TypeAlias = Any  # `width` lanes of the kernel's dtype, whose last regist
 
 # Less work than this, in multiply-adds, is over before a second thread has started.
 PARALLEL_FROM = 40_000
+#: Large work is cut into at least this many tasks, whatever the thread count, so that its sums do not change.
+MANY_TASKS = 64
 
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "_nrt": False}
 _REAL = {torch.float32: types.float32, torch.float64: types.float64}

@@ -239,3 +239,23 @@ def prefetch_value(typing: Any, pointer: Any, index: Any) -> Any:
         call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
 
     return types.void(pointer, types.int64), generate
+
+
+@intrinsic
+def permuted(typing: Any, value: Vector, orders: Any, at: Any) -> Any:
+    """One register whose lane `k` is `value[orders[at + k]]`, or 0 for a negative index."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(I32, value.width)
+        places = builder.load(place_of(builder, args[1], args[2], 0, kind), align=4, typ=kind)
+        inside = builder.and_(places, kind([value.width - 1] * value.width))
+        (part,), result = split(builder, args[0]), value.part(None)
+        for k in map(I32, range(value.width)):  # LLVM makes one instruction of this where the CPU has one
+            result = builder.insert_element(
+                result, builder.extract_element(part, builder.extract_element(inside, k)), k
+            )
+        return join(
+            builder, [builder.select(builder.icmp_signed(">=", places, kind(None)), result, value.part(None))]
+        )
+
+    return value(value, orders, types.int64), generate

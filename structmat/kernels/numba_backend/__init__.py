@@ -9,7 +9,7 @@ from ...pattern.storage import Listed, Runs, Store
 from ...simd.widths import tile_width
 from ..gathered import Gathered
 from ..layouts import Panels, Slots
-from ..panels import PanelPlan
+from ..library.panels import PanelPlan
 from ..plan import Extremes, Kernels, Plan, Rates, RowTable
 from .extremes import CpuExtremes
 from .rows import RowPlan, can_spread

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,18 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, index_type, offsets_of, sort_order
-from ...simd.launch import Doubles, Indices, Lanes, Launcher, Reals, Table, address, inline, kernel
+from ...simd.launch import (
+    MANY_TASKS,
+    Doubles,
+    Indices,
+    Lanes,
+    Launcher,
+    Reals,
+    Table,
+    address,
+    inline,
+    kernel,
+)
 from ...simd.vectors import add, gather, single, store, width
 
 _BLOCK_WORK = 1 << 11
@@ -20,11 +32,12 @@ _MAX_BLOCKS = 1 << 10
 _TALLIES = 16
 
 
-def balanced_blocks(starts: Array) -> Array:
+def balanced_blocks(starts: Array, block_work: int = _BLOCK_WORK) -> Array:
     """Boundaries that cut rows into blocks of about equal work, where a row costs its entries and two more."""
-    work = starts + 2 * np.arange(len(starts))
-    count = 2 * int(np.clip(work[-1] // (2 * _BLOCK_WORK), 1, _MAX_BLOCKS // 2))
-    return np.append(np.searchsorted(work, np.arange(count) * work[-1] // count), len(starts) - 1)
+    work = starts + np.arange(0, 2 * len(starts), 2)
+    total = int(work[-1])
+    count = 2 * max(1, min(total // (2 * block_work), _MAX_BLOCKS // 2))
+    return work.searchsorted(np.arange(count + 1) * total // count)
 
 
 @kernel
@@ -96,16 +109,17 @@ def _tally(
     sources: Indices,
     coefs: Doubles,
     n_items: int,
+    parts: int,
     n_out: int,
     n_source: int,
     source: Reals,
     copies: Doubles,
     scales: bool,
 ) -> None:
-    """Each of `_TALLIES` stretches of the items adds into its own copy of the output."""
+    """Each of `parts` stretches of the items adds into its own copy of the output."""
     for task in range(begin, end):
-        matrix, part = divmod(task, _TALLIES)
-        for k in range(part * n_items // _TALLIES, (part + 1) * n_items // _TALLIES):
+        matrix, part = divmod(task, parts)
+        for k in range(part * n_items // parts, (part + 1) * n_items // parts):
             value = source[matrix * n_source + sources[k]]
             copies[task * n_out + targets[k]] += value * coefs[k] if scales else value
 
@@ -118,7 +132,8 @@ class _Tally:
     ) -> None:
         dtype = index_type(n_out, n_source)
         self.arrays = targets.astype(dtype), sources.astype(dtype), np.array([] if coefs is None else coefs)
-        self.table = (*map(address, self.arrays), len(targets), n_out, n_source)
+        self.parts = MANY_TASKS if len(targets) >= 32 * MANY_TASKS * n_out else _TALLIES
+        self.table = (*map(address, self.arrays), len(targets), self.parts, n_out, n_source)
         self.wide, self.scales, self.n_out, self.work = (
             dtype is np.int64,
             coefs is not None,
@@ -127,9 +142,9 @@ class _Tally:
         )
 
     def __call__(self, source: Tensor, out: Tensor, matrices: int) -> None:
-        copies = out.new_zeros((matrices, _TALLIES, self.n_out), dtype=torch.float64)
+        copies = out.new_zeros((matrices, self.parts, self.n_out), dtype=torch.float64)
         launch = _tally(out.dtype, wide=self.wide, scales=self.scales)
-        launch(matrices * _TALLIES, matrices * self.work, *self.table, source.data_ptr(), copies.data_ptr())
+        launch(matrices * self.parts, matrices * self.work, *self.table, source.data_ptr(), copies.data_ptr())
         out.view(matrices, -1).copy_(copies.sum(1))
 
 
@@ -168,6 +183,7 @@ def gatherer(targets: Array, sources: Array, coefs: Array, n_out: int, n_source:
     return _Map(variant, arrays, table, n_tasks, 2 * (n_out + len(targets)))
 
 
+@functools.cache
 def _pick_variant(dtype: torch.dtype, wide: bool, pairs: bool) -> Launcher:
     return _pick(dtype, 16 // dtype.itemsize, wide=wide, pairs=pairs)
 

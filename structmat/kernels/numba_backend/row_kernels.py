@@ -59,13 +59,20 @@ def rows_by_vector(
     out: Reals,
     other: Reals,
     dvalues: Reals,
+    params: Indices,  # if `indirect`: each entry's place in `values`
+    n_values: int,
     batch: int,
     features: int,
+    source_sample: int,  # the strides of the two inputs
+    source_node: int,
+    other_sample: int,
+    other_node: int,
     far: int,
     continues: int,  # `dvalues` holds the sums of earlier samples
     lanes: Lanes,
     multiplies: bool,
     dots: bool,
+    indirect: bool,
 ) -> None:
     side, pending, tiles = register(lanes), scratch(lanes), cover(features, lanes)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
@@ -78,19 +85,25 @@ def rows_by_vector(
         for sample in range(matrix * batch, (matrix + 1) * batch):
             for k in range(tiles[0]):
                 (f, part), adds = tile(tiles, k, lanes), continues != 0 or sample > matrix * batch or k > 0
-                origin, flushed = sample * n_cols * features + f, starts[top]
+                origin, flushed = sample * source_sample + f, starts[top]
                 for row in range(top, bottom):
                     place = (sample * n_rows + row) * features + f
-                    sums, own = zeros(lanes), load(other, place, part) if dots else zeros(lanes)
+                    sums, own = (
+                        zeros(lanes),
+                        load(other, sample * other_sample + row * other_node + f, part)
+                        if dots
+                        else zeros(lanes),
+                    )
                     first, stop = starts[row], starts[row + 1]
                     while True:
                         pause = min(stop, flushed + SCRATCH_VECTORS) if dots else stop
                         for e in range(first, pause):
                             if far:
-                                prefetch(source, origin + cols[e + AHEAD] * features, lanes)
-                            node = load(source, origin + cols[e] * features, part)
+                                prefetch(source, origin + cols[e + AHEAD] * source_node, lanes)
+                            node = load(source, origin + cols[e] * source_node, part)
                             if multiplies:
-                                sums = add(sums, times(values[base + e], node))
+                                at = matrix * n_values + params[e] if indirect else base + e
+                                sums = add(sums, times(values[at], node))
                             if dots:
                                 store(pending, (e - flushed) * width(side), folded_dot(own, node), side)
                         if pause == stop:

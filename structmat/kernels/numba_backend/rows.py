@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from functools import cached_property
 from typing import cast
 
@@ -9,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._util.arrays import index_type
 from ..._util.memory import empty
-from ...pattern.storage import Listed, Store
-from ...simd.launch import address
+from ...pattern.storage import Listed, Runs, Store, ones
+from ...simd.launch import MANY_TASKS, Launcher, address
 from ...simd.widths import lanes_for, padded_width, tile_width
-from ..gathered import groups
-from ..layouts import compress_rows
+from ..gathered import Remembered, ValueMap, groups
+from ..layouts import Slots
 from ..plan import Plan, Sizes
+from .compress import compress
 from .gathers import balanced_blocks
 from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector, rows_spreading
 from .tiles import Tiling
@@ -31,6 +33,10 @@ REPACK_BYTES = 1 << 19
 FEW_FEATURES = 8
 # A backward pass that spreads keeps this many copies of dx, so it needs long columns to pay for them.
 SPREAD_CHUNKS = 16
+# Small blocks give a small pattern with a large batch enough tasks. They cost nothing: a thread takes a range.
+ROW_BLOCK_WORK = 128
+# Up to this many parameters stay in cache, however they are read.
+NEAR_PARAMS = 1 << 18
 
 
 def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
@@ -40,20 +46,33 @@ def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
 class _Side:
     """W or its transpose, by rows."""
 
-    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
-        layout = compress_rows(terms, shape[0])
-        self.n_rows, self.n_cols = shape
-        self.map = Values(layout.slots, n_params)
-        cols = np.zeros(len(layout.cols) + AHEAD, index_type(self.n_cols))
-        cols[:-AHEAD] = layout.cols
-        blocks = balanced_blocks(layout.starts)
-        self.arrays, self.wide, self.n_blocks = (
-            (blocks, layout.starts, cols),
-            cols.itemsize == 8,
-            len(blocks) - 1,
+    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int, regular: bool) -> None:
+        self.layout = layout = compress(terms, shape, n_params)
+        (self.n_rows, self.n_cols), self.n_params, self.regular = shape, n_params, regular
+        self.count, self.wide = len(layout.cols) - AHEAD, layout.cols.itemsize == 8
+        self.blocks = balanced_blocks(layout.starts, ROW_BLOCK_WORK)
+        self.n_blocks = len(self.blocks) - 1
+        self.table = (
+            address(self.blocks),
+            self.n_blocks,
+            address(layout.starts),
+            address(layout.cols),
+            *shape,
         )
-        self.table = (address(blocks), self.n_blocks, address(layout.starts), address(cols), *shape)
-        self.chunks = blocks[np.arange(SPREAD_CHUNKS + 1) * self.n_blocks // SPREAD_CHUNKS]
+        #: Where a kernel can read θ itself: the address of each entry's parameter.
+        self.params = (
+            address(layout.params)
+            if layout.params is not None and n_params <= NEAR_PARAMS and not regular
+            else 0
+        )
+
+    @cached_property
+    def map(self) -> ValueMap:
+        slots, params = self.layout.slots, self.layout.params
+        if slots is None and params is not None:
+            entry = np.arange(self.count)
+            slots = Slots(Listed(entry, entry, params[: self.count], ones(self.count)), self.count)
+        return Values(cast(Slots, slots), self.n_params, self.regular)
 
     def run(
         self,
@@ -63,18 +82,24 @@ class _Side:
         outer: tuple[Tensor, Tensor] | None,
     ) -> None:
         """`product` is (θ, out, constants), and `outer` is (the data on this side's rows, dθ)."""
+        matrices, batch, features = sizes
         values = out = other = dvalues = None
+        # In a single pass over the entries, reading θ through an index costs less than laying it out.
+        indirect = product is not None and self.params != 0 and batch == 1 and 1 < features <= 128
         if product is not None:
-            values, out = self.map.values(product[0], sizes.matrices, product[2]), product[1]
+            values, out = (
+                product[0] if indirect else self.map.values(product[0], matrices, product[2]),
+                product[1],
+            )
         if outer is not None:
             other = outer[0]
-            dvalues = outer[1] if self.map.is_identity else empty((sizes.matrices, self.map.count), source)
-        if sizes.batch == 1 or sizes.features >= FEW_FEATURES:
-            self._launch(sizes, values, source, out, other, dvalues, False)
+            dvalues = outer[1] if self.map.is_identity else empty((matrices, self.count), source)
+        if batch == 1 or features >= FEW_FEATURES:
+            self._launch(sizes, values, source, out, other, dvalues, False, indirect)
         else:
             self._launch_tiled(sizes, values, source, out, other, dvalues)
         if outer is not None and dvalues is not None:
-            self.map.gradient(dvalues, outer[1], sizes.matrices)
+            self.map.gradient(dvalues, outer[1], matrices)
 
     def _launch_tiled(
         self,
@@ -123,13 +148,19 @@ class _Side:
         """
         count = sizes.batch * sizes.features
         tiling = Tiling(sizes, 1 if count == 1 else max(4, 1 << (count - 1).bit_length()))
-        copies = empty((sizes.matrices, SPREAD_CHUNKS, self.n_cols, tiling.width), x)
+        n_chunks = MANY_TASKS if self.count >= 32 * MANY_TASKS * self.n_cols else SPREAD_CHUNKS
+        chunks, g, x = (
+            self.blocks[np.arange(n_chunks + 1) * self.n_blocks // n_chunks],
+            g.contiguous(),
+            x.contiguous(),
+        )
+        copies = empty((sizes.matrices, n_chunks, self.n_cols, tiling.width), x)
         data = theta, tiling.pack(x, self.n_cols), copies, tiling.pack(g, self.n_rows), dtheta
         rows_spreading(x.dtype, tiling.width, wide=self.wide)(
-            sizes.matrices * SPREAD_CHUNKS,
+            sizes.matrices * n_chunks,
             4 * theta.numel(),
-            address(self.chunks),
-            SPREAD_CHUNKS,
+            address(chunks),
+            n_chunks,
             *self.table[2:],
             *(t.data_ptr() for t in data),
         )
@@ -144,56 +175,78 @@ class _Side:
         other: Tensor | None,
         dvalues: Tensor | None,
         adds: bool,
+        indirect: bool = False,
     ) -> None:
         matrices, batch, features = sizes
-        data = [0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)]
         multiplies, dots, dtype = out is not None, other is not None, source.dtype
+        data = [0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)]
         n_tasks, work = (
             matrices * self.n_blocks,
-            (self.map.count + self.n_rows) * matrices * batch * (4 + features // 2),
+            (self.count + self.n_rows) * matrices * batch * (4 + features // 2),
         )
         if features == 1:
             rows_by_scalar(dtype, wide=self.wide, multiplies=multiplies, dots=dots)(
                 n_tasks, work, *self.table, *data
             )
             return
-        launch = rows_by_vector(
-            dtype, *lanes_for(features, dtype), self.wide, multiplies=multiplies, dots=dots
-        )
-        launch(
+        _vector_variant(dtype, features, self.wide, multiplies, dots, indirect)(
             n_tasks,
             work,
             *self.table,
             *data,
+            self.params,
+            self.n_params,
             batch,
             features,
+            *((self.n_cols * features, features) if source.is_contiguous() else source.stride()[:2]),
+            *(
+                (self.n_rows * features, features)
+                if other is None or other.is_contiguous()
+                else other.stride()[:2]
+            ),
             self.n_cols * features * dtype.itemsize > NEAR_BYTES,
             adds,
         )
 
 
+@functools.lru_cache(1024)
+def _vector_variant(
+    dtype: torch.dtype, features: int, wide: bool, multiplies: bool, dots: bool, indirect: bool
+) -> Launcher:
+    return rows_by_vector(
+        dtype, *lanes_for(features, dtype), wide, multiplies=multiplies, dots=dots, indirect=indirect
+    )
+
+
 class RowPlan(Plan):
+    takes_heads = True
+
     def __init__(self, store: Store, shape: tuple[int, int], n_params: int) -> None:
         self.store, self.shape, self.n_params = store, shape, n_params
 
     @cached_property
     def by_row(self) -> _Side:
-        return _Side(self.store.listed(), self.shape, self.n_params)
+        return _Side(self.store.listed(), self.shape, self.n_params, isinstance(self.store, Runs))
 
     @cached_property
     def by_col(self) -> _Side:
-        return _Side(self.store.listed().transposed(), self.shape[::-1], self.n_params)
+        return _Side(
+            self.store.listed().transposed(), self.shape[::-1], self.n_params, isinstance(self.store, Runs)
+        )
+
+    def prepared(self) -> Plan:
+        return _PreparedRows(self)
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
         side = self.by_col if transpose else self.by_row
-        for part, (theta_, x_, out_) in groups(side.map.count, sizes, theta, x, out):
+        for part, (theta_, x_, out_) in groups(side.count, sizes, theta, x, out):
             side.run(part, x_, (theta_, out_, constants), None)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
         side = self.by_row
-        for part, (g_, x_, out_) in groups(side.map.count, sizes, g, x, out):
+        for part, (g_, x_, out_) in groups(side.count, sizes, g, x, out):
             side.run(part, x_, None, (g_, out_))
 
     def backward(
@@ -212,5 +265,25 @@ class RowPlan(Plan):
             self.by_row.spread(sizes, theta, g, x, dtheta, dx)
             return
         side = self.by_row if transpose else self.by_col
-        for part, (theta_, g_, x_, dtheta_, dx_) in groups(side.map.count, sizes, theta, g, x, dtheta, dx):
+        for part, (theta_, g_, x_, dtheta_, dx_) in groups(side.count, sizes, theta, g, x, dtheta, dx):
             side.run(part, g_, (theta_, dx_, constants), (x_, dtheta_))
+
+
+class _PreparedRows(RowPlan):
+    def __init__(self, plan: RowPlan) -> None:
+        super().__init__(plan.store, plan.shape, plan.n_params)
+        self.plan = plan
+
+    @cached_property
+    def by_row(self) -> _Side:
+        return _remembering(self.plan.by_row)
+
+    @cached_property
+    def by_col(self) -> _Side:
+        return _remembering(self.plan.by_col)
+
+
+def _remembering(side: _Side) -> _Side:
+    value_map, side = side.map, copy.copy(side)
+    side.map, side.params = Remembered(value_map), 0
+    return side

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._util.arrays import offsets_of, sort_order
 from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Runs
-from ...simd.launch import address
+from ...simd.launch import MANY_TASKS, address
 from ...simd.widths import lanes_for, tile_width
 from ..plan import Plan, Sizes
 from .segments import Segments
@@ -21,7 +21,6 @@ BLOCK_NODES = 8192
 BLOCK_NODES_WITH_FEATURES = 512
 BLOCK_TERMS = 1 << 16
 _PARAM_CELL = 2048
-_MIN_TASKS = 16
 _NO_PRODUCT, _NO_OUTER = (0,) * 10, (0,) * 12
 
 
@@ -59,7 +58,30 @@ class _Blocks:
 class SweepPlan(Plan):
     def __init__(self, runs: Runs, shape: tuple[int, int], n_params: int) -> None:
         self.shape, self.n_params, self.n_terms = shape, n_params, runs.n_terms
-        self.blocks = [_Blocks(runs, shape, n_params, n) for n in (BLOCK_NODES, BLOCK_NODES_WITH_FEATURES)]
+        self.runs, self.blocks = runs, dict[int, _Blocks]()
+
+    def split(self, sizes: Sizes) -> tuple[_Blocks, int, int]:
+        """The blocks of nodes, the chunks of the batch, and the work. Together they make enough tasks.
+
+        Each chunk has its own copy of dθ, so blocks get smaller before chunks get many.
+        """
+        matrices, batch, features = sizes
+        work = (self.n_terms + self.shape[0]) * matrices * batch * features // 4
+        wanted, nodes = (
+            min(MANY_TASKS, work >> 15),
+            BLOCK_NODES if features == 1 else BLOCK_NODES_WITH_FEATURES,
+        )
+        least, free_chunks = nodes // 8, max(1, batch // 64)
+        while nodes > least and matrices * free_chunks * -(-max(self.shape) // nodes) < wanted:
+            nodes //= 2
+        blocks = self.blocks.get(nodes) or self.blocks.setdefault(
+            nodes, _Blocks(self.runs, self.shape, self.n_params, nodes)
+        )
+        return (
+            blocks,
+            max(1, min(max(batch // 4, min(batch, 2)), -(-wanted // (matrices * blocks.count)))),
+            work,
+        )
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
@@ -92,9 +114,7 @@ class SweepPlan(Plan):
     ) -> None:
         """Two threads may each make a table, of which one is kept. So tables are held in locals here."""
         matrices, batch, features = sizes
-        blocks = self.blocks[features > 1]
-        work = (self.n_terms + self.shape[0]) * matrices * batch * features // 4
-        chunks = max(1, min(batch, _MIN_TASKS // (matrices * blocks.count), work >> 15))
+        blocks, chunks, work = self.split(sizes)
         product_args: tuple[int, ...] = _NO_PRODUCT
         outer_args: tuple[int, ...] = _NO_OUTER
         if product is not None:

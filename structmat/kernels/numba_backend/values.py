@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -11,18 +13,22 @@ from torch import Tensor
 
 from ..._util.arrays import offsets_of
 from ..._util.memory import empty
-from ...pattern.storage import CONSTANT, PARAM, ROW, Runs
+from ...pattern.storage import CONSTANT, PARAM, ROW, Runs, are_ones
 from ..layouts import Slots
 from ..plan import Sizes
 from .gathers import gatherer
+from .moves import Expanded, Tiled
 from .sweeps import SweepPlan
+
+_CACHED = 1 << 15  # so few values stay in cache in any order
 
 
 class Values:
     """The CPU's `ValueMap`: nothing if θ is in order already, copies of runs, or a gather."""
 
-    def __init__(self, slots: Slots, n_params: int) -> None:
+    def __init__(self, slots: Slots, n_params: int, regular: bool = False) -> None:
         self.count, self.n_params = slots.size, n_params
+        self.regular = regular or isinstance(slots.terms, Runs)
         fixed = slots.terms.params == CONSTANT
         self.constants = slots.terms.take(fixed).listed()
         self.terms = terms = slots.terms.take(~fixed) if fixed.any() else slots.terms
@@ -52,10 +58,33 @@ class Values:
             return lambda source, out, matrices: copier.product(
                 source, source, out, Sizes(1, matrices, 1), back, True
             )
+        if self._mover is not None:
+            return functools.partial(self._mover, back)
         terms = self.terms.listed()
         if back:
             return gatherer(terms.params, terms.rows, terms.coefs, self.n_params, self.count)
         return gatherer(terms.rows, terms.params, terms.coefs, self.count, self.n_params)
+
+    @cached_property
+    def _mover(self) -> Expanded | Tiled | None:
+        terms = self.terms.listed()
+        if terms.n_terms < _CACHED or not are_ones(terms.coefs):
+            return None
+        if (
+            terms.n_terms == self.n_params
+            and (np.diff(terms.rows) > 0).all()
+            and (np.diff(terms.params) == 1).all()
+        ):
+            return Expanded(terms.rows, self.count)
+        if self.regular and np.bincount(terms.rows).max() == 1 and np.bincount(terms.params).max() <= 2:
+            return Tiled(
+                terms.rows,
+                terms.params,
+                self.count,
+                self.n_params,
+                32 * max(128, math.isqrt(self.count) // 2),
+            )
+        return None
 
     @cached_property
     def _forth(self) -> Callable[[Tensor, Tensor, int], None]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..panels import PanelPlan
+from ..library.panels import PanelPlan
 from ..plan import Sizes, accumulator
 
 

@@ -59,6 +59,10 @@ class OnCard(Plan):
 
     def __init__(self, inner: Plan, tables: Tables, takes_half: bool) -> None:
         self.inner, self.tables, self.takes_half = inner, tables, takes_half and inner.takes_half
+        self.keeps_values = inner.keeps_values
+
+    def prepared(self) -> Plan:
+        return OnCard(self.inner.prepared(), self.tables, self.takes_half)
 
     def product(self, *args: Any, **kwargs: Any) -> None:
         with self.tables.in_use():

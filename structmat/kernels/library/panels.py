@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .layouts import Panels
-from .plan import Plan, Sizes
+from ..layouts import Panels
+from ..plan import Plan, Sizes
 
 
 class PanelPlan(Plan):
     """A plan whose θ is the panels' values. Wrap it in `Gathered` to take a pattern's θ."""
 
-    takes_half = True
+    takes_half = keeps_values = True
 
     def __init__(self, panels: Panels, shape: tuple[int, int]) -> None:
         self.shape = shape

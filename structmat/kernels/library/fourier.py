@@ -1,0 +1,154 @@
+"""Toeplitz and circulant matrices and wide shared stencils, which are correlations, through `torch.fft`."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._util.arrays import Array, number_groups, sort_order
+from ...pattern.storage import COL, PARAM, ROW, Listed, Runs
+from ..layouts import Slots
+from ..plan import Plan, Sizes
+
+Image = tuple[tuple[int, ...], tuple[bool, ...]]  # an unmasked grid's shape, and its periodic axes
+
+
+class Stencil(NamedTuple):
+    """`y[p] = Σ filter[d] · x[p + d]`, on images padded to `lengths`. `rest` has the terms that are not such."""
+
+    images: tuple[tuple[int, ...], tuple[int, ...]]  # the shapes of y and of x
+    lengths: tuple[int, ...]
+    slots: Slots
+    rest: Runs
+
+
+def find_stencil(runs: Runs, shape: tuple[int, int], image: Image | None) -> Stencil | None:
+    """The stencil that covers most terms: on the grid if there is one, and else along whole diagonals."""
+    shared = (runs.step[:PARAM] == 1).all(0) & (runs.step[PARAM] == 0)
+    if 2 * runs.length[shared].sum(dtype=np.float64) <= runs.n_terms:
+        return None
+    flat = ((shape[0],), (shape[1],))
+    ways = (
+        [((image[0], image[0]), image[1])]
+        if image
+        else [(flat, (True,))] * (shape[0] == shape[1]) + [(flat, (False,))]
+    )
+    found = [_stencil(runs, np.flatnonzero(shared), *way) for way in ways]
+    return min(filter(None, found), key=lambda stencil: stencil.rest.n_terms, default=None)
+
+
+def _stencil(
+    runs: Runs, which: Array, images: tuple[tuple[int, ...], tuple[int, ...]], periodic: tuple[bool, ...]
+) -> Stencil | None:
+    part, wraps = runs.take(which), np.array(periodic)[:, None]
+    outputs, inputs = (np.array(sizes)[:, None] for sizes in images)
+    ends = [
+        [np.array(np.unravel_index(end[axis], images[axis])) for axis in (ROW, COL)]
+        for end in (part.start, part.last)
+    ]
+    offset, at_end = (np.where(wraps, (q - p) % inputs, q - p) for p, q in ends)
+    # A run keeps its offset if its ends agree, and it moves by 0 along the axes that it passes through whole.
+    moves = np.cumsum(ends[0][0] != ends[1][0], 0)
+    inner = np.concatenate([np.zeros_like(moves[:1]), moves[:-1]]) > 0
+    steady = (offset == at_end).all(0) & ~(inner & (offset != 0)).any(0)
+    # A tap is an offset, a parameter and a coefficient. Its runs must cover each of its pixels once.
+    tap, first = number_groups(*offset, part.params, part.coefs)
+    order = sort_order(tap, part.start[ROW])
+    clash = (np.diff(tap[order]) == 0) & (np.diff(part.start[ROW, order]) < part.length[order[:-1]])
+    steady[order[1:][clash]] = False
+    offset = offset[:, first]
+    pixels = np.where(
+        wraps, outputs, np.minimum(outputs + np.minimum(offset, 0), inputs - np.maximum(offset, 0))
+    ).prod(0)
+    whole = (np.bincount(tap, part.length) == pixels) & (np.bincount(tap, ~steady) == 0)
+    if 2 * pixels[whole].sum(dtype=np.float64) <= runs.n_terms:
+        return None
+    offset, taps = offset[:, whole], part.take(first[whole])
+    needed = np.maximum(
+        inputs[:, 0] - np.minimum(offset.min(1), 0), outputs[:, 0] + np.maximum(offset.max(1), 0)
+    )
+    lengths = tuple(
+        size if wrap else _fast_length(int(n))
+        for size, wrap, n in zip(images[1], periodic, needed, strict=True)
+    )
+    places = np.ravel_multi_index(tuple(offset), lengths, mode="wrap")
+    rest = np.ones(len(runs.length), bool)
+    rest[which[whole[tap]]] = False
+    return Stencil(
+        images,
+        lengths,
+        Slots(Listed(places, places, taps.params, taps.coefs), math.prod(lengths)),
+        runs.take(rest),
+    )
+
+
+def _fast_length(least: int) -> int:
+    """The first length from `least` on that is a power of two times a small odd number."""
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15))
+
+
+class FourierPlan(Plan):
+    """A plan whose θ is the padded filter."""
+
+    def __init__(self, stencil: Stencil) -> None:
+        self.images, self.lengths = stencil.images, stencil.lengths
+        self.axes = tuple(range(-len(self.lengths), 0))
+
+    def _images(self, data: Tensor, sizes: Sizes, side: int) -> Tensor:
+        """A view as `(matrices, batch, features, *image)`."""
+        if sizes.features == 1:
+            return data.view(*sizes, *self.images[side])
+        return data.view(*sizes[:2], *self.images[side], sizes.features).movedim(-1, 2)
+
+    def _spectrum(self, images: Tensor) -> Tensor:
+        return torch.fft.rfftn(images.float() if images.itemsize < 4 else images, self.lengths, self.axes)
+
+    def _filter(self, theta: Tensor) -> Tensor:
+        return self._spectrum(theta.view(-1, 1, 1, *self.lengths))
+
+    def _restore(self, spectrum: Tensor, images: Tensor) -> None:
+        values = torch.fft.irfftn(spectrum, self.lengths, self.axes)
+        images.copy_(values if values.shape == images.shape else values[tuple(map(slice, images.shape))])
+
+    def _apply(self, theta: Tensor, spectrum: Tensor, out: Tensor, sizes: Sizes, transpose: bool) -> None:
+        """It overwrites `spectrum`."""
+        weights = self._filter(theta)
+        self._restore(
+            spectrum.mul_(weights if transpose else weights.conj_physical_()),
+            self._images(out, sizes, transpose),
+        )
+
+    def _correlate(self, on_rows: Tensor, on_cols: Tensor, out: Tensor) -> None:
+        self._restore((on_rows.conj() * on_cols).sum((1, 2)), out.view(-1, *self.lengths))
+
+    def product(
+        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
+    ) -> None:
+        self._apply(theta, self._spectrum(self._images(x, sizes, not transpose)), out, sizes, transpose)
+
+    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        self._correlate(
+            self._spectrum(self._images(g, sizes, ROW)), self._spectrum(self._images(x, sizes, COL)), out
+        )
+
+    def backward(
+        self,
+        theta: Tensor,
+        g: Tensor,
+        x: Tensor,
+        dtheta: Tensor,
+        dx: Tensor,
+        sizes: Sizes,
+        transpose: bool,
+        constants: bool,
+    ) -> None:
+        of_g, of_x = (
+            self._spectrum(self._images(g, sizes, transpose)),
+            self._spectrum(self._images(x, sizes, not transpose)),
+        )
+        self._correlate(*((of_x, of_g) if transpose else (of_g, of_x)), dtheta)
+        self._apply(theta, of_g, dx, sizes, not transpose)

@@ -1,0 +1,122 @@
+"""One θ for many products: its values are laid out once, and its gradient is gathered once.
+
+A product's backward pass gives only dx, and leaves its g and x behind. A node between θ and all the products
+runs after the last of them, and takes one contraction over all that they left.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .._util.modes import are_plain
+from .._util.torch_private import backward_pass_id, only_reverse_mode, will_run
+from ..pattern.structure import Structure
+from . import calls, dispatch
+from .calls import Call
+from .derivatives import product_grads, save_factors
+from .plan import Plan
+
+# What waits is contracted once it is this many times as large as θ, or has this many elements if that is more.
+_WAITING_PER_PARAM, _WAITING = 8, 1 << 22
+
+
+class _Owed:
+    """The gradient that one backward pass has yet to give to θ."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[tuple[Any, ...], list[tuple[Tensor, Tensor]]] = {}
+        self.elements = 0
+        self.total: Tensor | None = None
+
+    def add(self, call: Call, batch_ndim: int, on_rows: Tensor, on_cols: Tensor, limit: int) -> None:
+        key = (call.structure, call.backend, call.dim, batch_ndim, on_cols.shape)
+        self.waiting.setdefault(key, []).append((on_rows, on_cols))
+        self.elements += on_rows.numel() + on_cols.numel()
+        if self.elements > limit:
+            self.settle()
+
+    def settle(self) -> Tensor | None:
+        while self.waiting:
+            (structure, backend, dim, batch_ndim, _), pairs = self.waiting.popitem()
+            g, x = (torch.stack(side, batch_ndim) for side in zip(*pairs, strict=True))
+            part = calls.run_outer(g, x, Call(structure, backend, dim, False, True), batch_ndim).view(-1)
+            self.total = part if self.total is None else self.total.add_(part)
+        self.elements = 0
+        return self.total
+
+
+class _Collect(Function):
+    @staticmethod
+    def forward(ctx: Any, theta: Tensor) -> Tensor:
+        ctx.owed, ctx.shape = {}, theta.shape  # by backward pass
+        ctx.set_materialize_grads(False)
+        return theta.detach()
+
+    @staticmethod
+    def backward(ctx: Any, given: Tensor | None) -> Tensor | None:
+        total = ctx.owed.pop(backward_pass_id(), _Owed()).settle()
+        if total is None:
+            return given
+        return total.view(ctx.shape) if given is None else given + total.view(ctx.shape)
+
+
+class _Product(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan], collector: Any
+    ) -> Tensor:
+        save_factors(ctx, theta, x, call, theta.ndim - 1)
+        ctx.plans, ctx.collector = plans, collector
+        return calls.run_product(theta, x, call, plans)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        if torch.is_grad_enabled() or not (only_reverse_mode() and are_plain(g)):
+            return *product_grads(ctx, g), None, None, None
+        (theta, x), call = ctx.saved_tensors, ctx.call
+        x = x if x is not None and will_run(ctx.collector) else None
+        size = 0 if x is None else call.structure.n_params * math.prod(x.shape[: ctx.batch_ndim])
+        dtheta = dx = None
+        if theta is not None and x is not None and g.numel() + x.numel() > size:  # θ is the lesser part
+            return *calls.run_backward(theta, g, x, call, ctx.plans), None, None, None
+        if theta is not None:
+            dx = calls.run_product(theta, g, call.but(not call.transpose, True), ctx.plans)
+        if x is not None:
+            owed = ctx.collector.owed.setdefault(backward_pass_id(), _Owed())
+            pair = (x.detach(), g) if call.transpose else (g, x.detach())
+            owed.add(call, ctx.batch_ndim, *pair, max(_WAITING, _WAITING_PER_PARAM * size))
+        return dtheta, dx, None, None, None
+
+
+class Prepared:
+    """Whoever holds this sees to it that θ does not change."""
+
+    def __init__(self, theta: Tensor) -> None:
+        self.theta = theta
+        self.forms: dict[tuple[Any, ...], tuple[Tensor, dict[Plan, Plan]]] = {}
+
+    def product(
+        self, structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
+    ) -> Tensor:
+        """As `kernels.product`. `theta` is this θ, perhaps with other axes of size 1 or after autocast."""
+        if x.is_complex() or torch.jit.is_tracing() or not (only_reverse_mode() and are_plain(theta, x)):
+            return dispatch.product(structure, backend, theta, x, dim, transpose)
+        key = (theta.shape, theta.dtype, self.theta.requires_grad, torch.is_inference_mode_enabled())
+        if key not in self.forms:
+            with torch.enable_grad():
+                self.forms[key] = (
+                    _Collect.apply(self.theta.to(theta.dtype).reshape(theta.shape).contiguous()),
+                    {},
+                )
+        theta, plans = self.forms[key]
+        if structure.mirror is not None:
+            structure, transpose = structure.mirror, not transpose
+        call = Call(structure, backend, dim, transpose, True)
+        if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
+            return _Product.apply(theta, x, call, plans, theta.grad_fn)
+        return calls.run_product(theta, x, call, plans)
