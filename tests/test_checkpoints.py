@@ -216,8 +216,13 @@ def test_load_refuses_to_untie_a_layer():
     model[1].weight = model[0].weight
     with pytest.raises(ValueError, match="'0'.*tied weight"):
         sm.nn.load(model, state)
+
+
+def test_load_needs_tensors_on_both_sides():
     with pytest.raises(TypeError, match="load_file"):
-        sm.nn.load(model, "model.safetensors")
+        sm.nn.load(network(), "model.safetensors")
+    with pytest.raises(ValueError, match="to_empty"):
+        sm.nn.load(network("meta"), sparse_network().state_dict())
 
 
 def test_a_file_needs_a_tied_weight_only_once(tmp_path):

@@ -177,6 +177,13 @@ def test_transformer_encoder(training, activation, device):
     assert sm.nn.densify(model).layers[0].activation_relu_or_gelu == block.activation_relu_or_gelu
 
 
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_inputs(layout):
+    dense = Linear(4, 4)
+    x = torch.nested.nested_tensor([torch.randn(n, 2, 4) for n in (3, 1)], layout=layout)
+    close((x + sm.nn.sparsify(copy.deepcopy(dense))(x)).unbind(), tuple(p + dense(p) for p in x.unbind()))
+
+
 def test_a_sparsified_model_exports():
     model, x = sm.nn.sparsify(Sequential(Linear(6, 4)), 0.5), torch.randn(2, 6)
     close(torch.export.export(model, (x,)).module()(x), model(x))

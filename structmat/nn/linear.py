@@ -190,7 +190,7 @@ class Linear(torch.nn.Module):
         return Operator(self.pattern, self.weight, backend=self.backend)
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(x, Tensor) and x.is_nested and x.layout == torch.strided and self.dim == -1:
+        if isinstance(x, Tensor) and x.is_nested and self.dim == -1:
             return self._forward_nested(x)
         check_tensor(x)
         if not -x.dim() <= self.dim < x.dim():
@@ -202,8 +202,12 @@ class Linear(torch.nn.Module):
             return y
         return y + (bias if dim == -1 else bias.reshape(-1, *[1] * (-dim - 1))).to(y.dtype)
 
-    def _forward_nested(self, x: Tensor) -> Tensor:
+    def _forward_nested(self, x: Any) -> Tensor:
         """In evaluation, `TransformerEncoder` turns a padded batch into a nested tensor."""
+        if x.layout == torch.jagged:
+            ragged = next(axis for axis, size in enumerate(x.shape) if not isinstance(size, int))
+            values = Linear.forward(self, x.values())
+            return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), ragged)
         parts = x.unbind()
         rows = [part.reshape(-1, part.shape[-1]) for part in parts]
         results = Linear.forward(self, torch.cat(rows)).split([len(part) for part in rows])

@@ -102,6 +102,11 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
             f"state_dict must be a dictionary of tensors, but is a {type(state_dict).__name__}. Read the file "
             "with safetensors.torch.load_file or torch.load."
         )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError(
+            "The model has parameters on the meta device, which can hold no values. Call "
+            "model.to_empty(device=...) first."
+        )
     obstacles = Obstacles(model, torch.nn.Linear, ("weight",))
     with contextlib.ExitStack() as undo:
         for layer, names in layers.items():
