@@ -1,19 +1,23 @@
+import importlib.util
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=40,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# Without it, `make gpu-check` still runs the files that have no property tests.
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        max_examples=40,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 os.environ.setdefault("MPLBACKEND", "Agg")
 # Test processes share the cores, and spinning OpenMP threads would starve one another.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -28,12 +32,14 @@ def _device_type(config):
     return torch.device(config.getoption("device")).type
 
 
-def _backends(config):
-    fast = {"cpu": ["numba"], "cuda": ["triton"]}.get(_device_type(config), [])
+def _backends(config, device_type=None):
+    fast = {"cpu": ["numba"], "cuda": ["triton"]}.get(device_type or _device_type(config), [])
     return config.getoption("backend") or [*fast, "scatter"]
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "device: uses the `device` fixture; set for you, for `-m device`")
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without `--device cuda`")
     try:
         torch.empty(1, device=config.getoption("device"))
     except (AssertionError, RuntimeError) as error:
@@ -44,14 +50,22 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """Without a GPU, `test_triton.py` runs the kernels' tests in a process of their own."""
-    if collection_path.name == "test_triton_kernels.py" and "triton" not in _backends(config):
-        return True
-    return (collection_path.name == "test_triton_cuda.py" and _device_type(config) != "cuda") or None
+    return (collection_path.name == "test_triton_kernels.py" and "triton" not in _backends(config)) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("device")
+        if item.get_closest_marker("cuda") and _device_type(config) != "cuda":
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: run it with --device cuda"))
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", _backends(metafunc.config))
+        on_cpu = "device" not in metafunc.fixturenames  # such a test makes CPU tensors
+        metafunc.parametrize("backend", _backends(metafunc.config, "cpu" if on_cpu else None))
 
 
 @pytest.fixture

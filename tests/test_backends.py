@@ -34,7 +34,7 @@ def assert_falls_back_once(reason):
 
 
 def test_auto_takes_the_fastest(monkeypatch):
-    monkeypatch.setattr(triton_backend, "compile_probe", lambda: None)
+    monkeypatch.setattr(triton_backend, "run_probe", lambda device_type: None)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         chosen = [resolve("auto", kind) for kind in ("cpu", "cuda", "mps", "meta")]
@@ -49,13 +49,26 @@ def test_without_triton(monkeypatch):
 
 
 def test_when_triton_cannot_compile(monkeypatch):
-    def fail():
+    def fail(device_type):
         raise FileNotFoundError("no gcc")
 
-    monkeypatch.setattr(triton_backend, "compile_probe", fail)
+    monkeypatch.setattr(triton_backend, "run_probe", fail)
     assert_falls_back_once("no gcc")
     with pytest.raises(RuntimeError, match=r"no gcc.*C compiler"):
         resolve("triton", "cuda")
+
+
+def test_a_kernel_that_compiles_but_does_not_load(monkeypatch):
+    """As with a driver that is too old for Triton's ptxas."""
+
+    def run(kernel, *args, warmup, **kwargs):
+        if not warmup:
+            raise RuntimeError("device kernel image is invalid")
+
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *args, device=None, **kwargs: empty(*args, **kwargs))
+    monkeypatch.setattr(type(triton_backend.launch._probe), "run", run)
+    assert_falls_back_once("kernel image is invalid")
 
 
 def test_without_torch_scatter(monkeypatch):

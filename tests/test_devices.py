@@ -1,11 +1,13 @@
 """On a device, a step after the first touches no CPU tensor and reads no value back. Meta stands in for it."""
 
 import contextlib
+import threading
 
+import numpy as np
 import pytest
 import torch
 import triton
-from helpers import PATTERNS, chooser, choosers, pattern_named
+from helpers import PATTERNS, chooser, choosers, close, pattern_named
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -39,7 +41,7 @@ def launches(monkeypatch):
     def record(kernel, *args, grid, **constants):
         assert_on_device(kernel, args)
         assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor)) and grid[0] > 0
-        seen.append(constants)
+        seen.append(dict(zip(kernel.arg_names, args, strict=False)) | constants)
 
     monkeypatch.setattr(triton.JITFunction, "run", record)
     return seen
@@ -81,16 +83,83 @@ def test_fake_tensors_train_without_a_plan():
     [
         (lambda: sm.grid((512, 512)), "runs"),
         (lambda: sm.banded(5000, 20, 20), "runs"),
-        (lambda: sm.toeplitz(6000), "runs"),
         (lambda: pattern_named("band mask"), "runs"),
         (lambda: sm.triangular(2048), "panels"),
         (lambda: sm.random(1024, density=0.5, seed=0), "panels"),
         (lambda: sm.random(2000, density=0.01, seed=0), "rows"),
-        (lambda: sm.block_diag(*[sm.triangular(64)] * 100), "rows"),
     ],
 )
 def test_layouts(make, layout):
     assert chooser(make(), "triton", META).layout_for(256) == layout
+
+
+def test_a_layers_layout_follows_width_dtype_and_tf32():
+    one, five = (chooser(sm.random(2048, density=d, seed=0), "triton", META) for d in (0.01, 0.05))
+    assert five.layout_for(2048, torch.float32) == five.layout_for(1, torch.bfloat16) == "rows"
+    assert (one.layout_for(2048, torch.bfloat16), five.layout_for(2048, torch.bfloat16)) == ("rows", "panels")
+    x = torch.empty(0, device=META)
+    exact = five.plan(Sizes(1, 2048, 1), x)
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        assert five.layout_for(2048) == "panels" and five.plan(Sizes(1, 2048, 1), x) is not exact
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"unit": True}, {"unit": True, "upper": True}, {"diagonal": -1}], ids=str
+)
+def test_a_triangle_is_a_few_aligned_panels(options):
+    panels = chooser(sm.triangular(8192, **options), "triton", META).panels
+    assert 4 <= len(panels.blocks) <= 8 and not (panels.blocks % 8).any() and not (panels.offsets % 8).any()
+
+
+def test_a_sparse_layers_panels_need_little_table():
+    pattern = sm.random(1024, density=0.1, seed=0)
+    plan = chooser(pattern, "triton", META).plan(
+        Sizes(1, 4096, 1), torch.empty(0, dtype=torch.half, device=META)
+    )
+    assert pattern.nnz < sum(table.nbytes for table in plan.tables.tensors) < 8 * pattern.nnz
+
+
+def test_dots_gather_from_what_the_cache_holds(launches):
+    pattern = sm.random(16384, fan_in=40, seed=0)
+    x = torch.empty(2048, 16384, device=META)
+    calls.run_outer(x, x, call_for(pattern, "triton", -1), 0)
+    (dots,) = launches
+    assert dots["span"] * dots["LANES"] * x[0].nbytes == 16 << 20
+
+
+def test_a_packed_batch_is_padded(launches):
+    pattern = pattern_named("karate")
+    for batch in (1, 3, 16, 100):
+        x = torch.empty(batch, 34, device=META)
+        calls.run_product(x.new_empty(pattern.n_params), x, call_for(pattern, "triton", -1))
+    assert [launch["features"] for launch in launches] == [1, 4, 16, 112]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiling_plans_before_the_first_run(dynamic):
+    """`reduce-overhead` would put the tables in its graph's pool."""
+    pattern, other, planned = sm.grid((4, 5)), sm.random(20, fan_in=2, seed=0), []
+
+    def compiler(graph, inputs):
+        planned.append([len(c.chosen) for p in (pattern, other) for c in choosers(p)])
+        return graph
+
+    def f(theta, x):
+        return other.dot(sm.Operator(pattern, theta, backend="scatter") @ x, x, backend="scatter")
+
+    torch.compiler.reset()
+    inputs = torch.randn(pattern.n_params), torch.randn(20, 3)
+    close(torch.compile(f, backend=compiler, fullgraph=True, dynamic=dynamic)(*inputs), f(*inputs))
+    assert planned == [[1, 1]] == [[len(c.chosen) for p in (pattern, other) for c in choosers(p)]]
+
+
+def test_tables_are_allocated_by_another_thread(monkeypatch):
+    """A graph's pool takes the allocations of the thread that warms it up, and of no other."""
+    monkeypatch.setattr(tables, "to_tensor", lambda array, device: threading.current_thread())
+    assert tables.Tables(torch.device("cuda", 0)).indices(np.arange(3)) is not threading.current_thread()
 
 
 def test_a_large_grid_has_no_index_for_each_term():

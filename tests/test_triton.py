@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
 from helpers import ROOT, run_python
 
 
-def test_kernels_in_the_interpreter():
+def test_kernels_in_the_interpreter(pytestconfig):
+    if pytestconfig.getoption("device").startswith("cuda"):
+        pytest.skip("the same tests run on the GPU itself")
     arguments = [
         "-q",
         "--tb=short",

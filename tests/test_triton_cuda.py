@@ -1,10 +1,13 @@
-"""What only a GPU can show. These tests are collected with `--device cuda`."""
+"""What only a GPU can show. These tests are skipped without `--device cuda`."""
 
 import pytest
 import torch
 from helpers import LAYOUTS, close
+from triton_helpers import in_layout
 
 import structmat as sm
+
+pytestmark = pytest.mark.cuda
 
 
 def star(leaves):
@@ -17,6 +20,7 @@ LARGE = {
     "shared grid": lambda: sm.grid((1000, 1000), share=True),
     "star": lambda: star(1_000_000),
     "sparse": lambda: sm.random((9000, 7000), density=0.004, seed=0),
+    "layer": lambda: sm.random((1500, 1100), density=0.1, seed=0),
     "triangle": lambda: sm.triangular(1500, unit=True),
 }
 
@@ -53,9 +57,9 @@ def test_same_bits_on_every_run(name, device):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_synchronisation_after_the_first_call(layout, device):
-    pattern = LAYOUTS[layout]()
+    pattern = in_layout(LAYOUTS[layout](), layout, device)
     tensors = inputs(pattern, device)
-    sm.Operator(pattern, tensors[0], backend="triton") @ tensors[1][0]
+    sm.Operator(pattern, tensors[0], backend="triton").matvec(tensors[1])
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = step(pattern, *tensors)
@@ -66,7 +70,7 @@ def test_no_synchronisation_after_the_first_call(layout, device):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_step_in_a_cuda_graph(layout, device):
-    pattern = LAYOUTS[layout]()
+    pattern = in_layout(LAYOUTS[layout](), layout, device)
     tensors = inputs(pattern, device)
     with torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -81,10 +85,49 @@ def test_a_step_in_a_cuda_graph(layout, device):
     check(results, pattern, *tensors)
 
 
+def test_reduce_overhead_with_no_eager_step_first(device):
+    """The later patterns and widths reach a graph that is compiled already."""
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda p, t, x: sm.Operator(p, t).matvec(x), mode="reduce-overhead", dynamic=True
+    )
+    patterns = [sm.random((300 + k, 200), density=0.02, seed=k) for k in range(2)]
+    for pattern, batch in [(patterns[0], 24), (patterns[1], 24), (patterns[1], 300)]:
+        for _ in range(3):  # warm up, record, replay
+            torch.compiler.cudagraph_mark_step_begin()
+            theta, x, g = inputs(pattern, device, batch)
+            y = compiled(pattern, theta.requires_grad_(), x.requires_grad_())
+            results = [t.detach().clone() for t in (y, *torch.autograd.grad(y, (theta, x), g))]
+            check(results, pattern, theta, x, g)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["sparse", "triangle", "layer"])
+def test_half_precision_at_full_size(name, dtype, device):
+    pattern = LARGE[name]()
+    tensors = [t.to(dtype) for t in inputs(pattern, device, 512)]
+    want = step(pattern, *(t.double() for t in tensors), backend="scatter")
+    close(step(pattern, *tensors), tuple(t.to(dtype) for t in want), 2 * torch.finfo(dtype).eps)
+
+
+def test_extremes_of_a_graph_with_hubs(device):
+    edges = torch.stack([torch.randint(5000, (200_000,)), (5000 * torch.rand(200_000) ** 4).long()]).unique(
+        dim=1
+    )
+    pattern = sm.graph(edges, n_nodes=5000)
+    theta, x = torch.randn(pattern.n_params, device=device), torch.randn(5000, 40, device=device)
+    inputs, results = (theta.requires_grad_(), x.requires_grad_()), []
+    for backend in ("triton", "triton", "scatter"):
+        y = sm.Operator(pattern, theta, backend=backend).reduce(x, "max")
+        results.append((y, *torch.autograd.grad(y, inputs, y.detach())))
+    assert all(map(torch.equal, *results[:2]))
+    close(results[0], results[2], 2e-4)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_current_stream(layout, device):
     """The inputs are filled late on a side stream, so a kernel on any other would read zeros."""
-    pattern, stream = LAYOUTS[layout](), torch.cuda.Stream(device)
+    pattern, stream = in_layout(LAYOUTS[layout](), layout, device), torch.cuda.Stream(device)
     tensors = inputs(pattern, device)
     late = [torch.zeros_like(t) for t in tensors]
     step(pattern, *tensors)
@@ -97,10 +140,11 @@ def test_the_current_stream(layout, device):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_card_whichever_is_current(layout):
+def test_every_card_whichever_is_current(layout, device):
     pattern = LAYOUTS[layout]()
     for index in range(torch.cuda.device_count()):
-        tensors = inputs(pattern, torch.device("cuda", index))
+        card = torch.device(device.type, index)
+        tensors = inputs(in_layout(pattern, layout, card), card)
         check(step(pattern, *tensors), pattern, *tensors)
 
 

@@ -8,9 +8,10 @@ import torch
 
 from ...pattern.storage import PARAM, Runs, Store
 from ..layouts import Panels, PanelStyle, Slots
-from ..plan import Kernels, Plan, Rates
+from ..plan import Extremes, Kernels, Plan, Rates, RowTable
+from .extremes import GpuExtremes
 from .half_panels import HalfPanelPlan
-from .launch import INTERPRETED, compile_probe
+from .launch import INTERPRETED, run_probe
 from .rows import RowPlan
 from .sweeps import SweepPlan
 from .tables import OnCard, Tables
@@ -31,11 +32,12 @@ def check(device_type: str) -> None:
             "set TRITON_INTERPRET=1 before Python starts to run its kernels slowly on CPU tensors."
         )
     try:
-        compile_probe()
+        run_probe(device_type)
     except Exception as error:  # from Triton, the C compiler, the loader or ptxas, with no common type
         raise RuntimeError(
-            f"The triton backend must compile kernels, but cannot here ({type(error).__name__}: {error}). "
-            "It needs a CUDA driver, a C compiler and Python's headers. Install them, or use backend='scatter'."
+            f"The triton backend must compile and load kernels, but cannot here ({type(error).__name__}: {error}). "
+            "It needs a CUDA driver that is recent enough for Triton, a C compiler and Python's headers. "
+            "Install them, or use backend='scatter'."
         ) from error
 
 
@@ -49,19 +51,21 @@ class GpuKernels(Kernels):
         self.tables = Tables(device)
 
     def rates(self, dtype: torch.dtype) -> Rates:
-        """Estimated from an H100's data sheet, not measured: gathers at L2's speed, and BLAS near its peak."""
+        """Estimated from an H100's data sheet, not measured: gathers at L2's speed, and BLAS near its peak.
+
+        For a wide batch, panels then win from about 9% density in float32, and 1.5% with TF32 or in half types.
+        """
         tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        blas = 1e-5 if dtype.itemsize == 2 else 2e-5 if tf32 else 1.2e-4
         return Rates(
             dtype.itemsize / 4,
-            reorder=0.01,
-            row=0.015,
+            reorder=0.004,
+            row=0.02,
             row_term=1.3e-3,
             row_node=0.01,
             run_term=6e-4,
             run=0.02,
-            panel_value=0.005,
-            blas=blas,
+            panel_value=0.001 * dtype.itemsize,
+            blas=8e-6 if dtype.itemsize == 2 else 1.6e-5 if tf32 else 1.15e-4,
             call=2000,
         )
 
@@ -82,8 +86,17 @@ class GpuKernels(Kernels):
             return False
         return runs.take(runs.step[PARAM] == 1).n_terms <= MAX_RUNS_PER_PARAM * n_values
 
+    def extremes(self, table: RowTable) -> Extremes:
+        self._refuse_capture()
+        return GpuExtremes(self.tables, table)
+
     def build(self, make: Callable[[], Plan]) -> Plan:
-        takes_half = True
+        self._refuse_capture()
+        # Older cards lack bfloat16.
+        takes_half = self.device.type != "cuda" or torch.cuda.get_device_capability(self.device)[0] >= 8
+        return OnCard(make(), self.tables, takes_half)
+
+    def _refuse_capture(self) -> None:
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):
                 if torch.cuda.is_current_stream_capturing():
@@ -91,8 +104,6 @@ class GpuKernels(Kernels):
                         f"A pattern's first product of this width on {self.device} copies its tables there, "
                         "which a CUDA graph cannot capture. Run the step once before capturing it."
                     )
-            takes_half = torch.cuda.get_device_capability(self.device)[0] >= 8  # older cards lack bfloat16
-        return OnCard(make(), self.tables, takes_half)
 
 
 KERNELS = GpuKernels

@@ -11,14 +11,17 @@ from torch import Tensor
 
 from ..library.panels import PanelPlan
 from ..plan import Sizes, accumulator
+from .launch import room_for_sums
 
 
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+def _wide_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """The `out=` forms are used because autocast leaves them alone."""
     b = b.expand(len(a), -1, -1)  # one matrix's panel has no batch axis
-    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
-        if a.is_cpu or torch.version.hip:  # only cuBLAS is known to give float32 from half factors
-            return torch.bmm(a.float(), b.float())
-        return torch.bmm(a, b, out_dtype=torch.float32)
+    if out is None:
+        out = room_for_sums(a, *a.shape[:2], b.shape[2])
+    if a.is_cpu or torch.version.hip:  # only cuBLAS is known to give float32 from half factors
+        return torch.bmm(a.float(), b.float(), out=out)
+    return torch.bmm(a, b, out_dtype=torch.float32, out=out)
 
 
 def _by_lane(data: Tensor, sizes: Sizes) -> Tensor:
@@ -32,12 +35,21 @@ class HalfPanelPlan(PanelPlan):
         if x.dtype == accumulator(x.dtype):
             super().product(theta, x, out, sizes, transpose, constants)
             return
-        x = _by_lane(x, sizes)
-        y = x.new_zeros((*x.shape[:2], self.shape[transpose]), dtype=torch.float32)
-        for panel, rows, cols in self._panels(theta, sizes):
-            read, written, weights = (rows, cols, panel) if transpose else (cols, rows, panel.mT)
-            y[..., written].add_(_wide_product(x[..., read], weights))
-        sizes.view(out).copy_(y.unflatten(1, (sizes.batch, sizes.features)).mT)
+        x, y, panels = _by_lane(x, sizes), sizes.view(out).mT, self._panels(theta, sizes)
+        if not transpose:  # each output lies in one panel
+            if not self.covers_rows:
+                y.zero_()
+            for panel, rows, cols in panels:
+                y[..., rows].copy_(_wide_product(x[..., cols], panel.mT).unflatten(1, sizes[1:]))
+            return
+        if self.covers_cols:
+            widest, rows, _ = next(panels)
+            sums = _wide_product(x[..., rows], widest)
+        else:
+            sums = room_for_sums(x, *x.shape[:2], self.shape[1]).zero_()
+        for panel, rows, cols in panels:
+            sums[..., cols].add_(_wide_product(x[..., rows], panel))
+        y.copy_(sums.unflatten(1, sizes[1:]))
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
         if x.dtype == accumulator(x.dtype):
@@ -45,4 +57,8 @@ class HalfPanelPlan(PanelPlan):
             return
         g, x = _by_lane(g, sizes), _by_lane(x, sizes)
         for panel, rows, cols in self._panels(out, sizes):
-            panel.copy_(_wide_product(g[..., rows].mT, x[..., cols]).view_as(panel))
+            panel = panel.expand(sizes.matrices, -1, -1)
+            if out.dtype == torch.float32:
+                _wide_product(g[..., rows].mT, x[..., cols], panel)
+            else:
+                panel.copy_(_wide_product(g[..., rows].mT, x[..., cols]))

@@ -6,6 +6,7 @@ Every kernel has a one-dimensional grid, since CUDA's other axes end at 65,535. 
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..plan import Sizes, accumulator
+from ..._util.torch_private import plain_tensors
+from ..plan import accumulator
 
 #: The most elements in one program's tile: eight for each thread of four warps.
 TILE = 1024
@@ -26,6 +28,7 @@ WIDE_FROM = 2**30
 MAX_PROGRAMS = 2**31 - 1
 #: With fewer features than this, neighbouring lanes do not fill a memory transaction.
 FEW_FEATURES = 8
+WARP, WARPS, VECTOR_BYTES = 32, 4, 16
 
 
 @triton.jit
@@ -36,9 +39,10 @@ def _probe(out: tl.tensor) -> None:
 INTERPRETED = not isinstance(_probe, triton.JITFunction)
 
 
-def compile_probe() -> None:
-    """Start Triton's driver and compile a kernel, with no allocation and no launch."""
-    _probe.warmup(torch.float32, grid=(1,), enable_fp_fusion=True)
+def run_probe(device_type: str) -> None:
+    """Compile a kernel and launch it. Only the launch loads it, which fails on a driver that is too old."""
+    with plain_tensors():
+        _probe[(1,)](torch.empty(32, dtype=torch.float32, device=device_type), enable_fp_fusion=True)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -50,27 +54,44 @@ def power_of_two(count: int, most: int) -> int:
     return min(1 << (max(count, 1) - 1).bit_length(), most)
 
 
-def gather_tile(lanes: int) -> int:
-    """The elements in a tile whose items each have an address of their own, which takes registers."""
-    return TILE * min(lanes, 4) // 4
+def vector_size(features: int, data: Tensor) -> int:
+    """How many of the features one thread can load at once."""
+    return math.gcd(features, VECTOR_BYTES // data.element_size())
 
 
-def share_lanes(sizes: Sizes, lanes: int, tiles: int) -> tuple[int, int]:
-    """Into how many chunks a sum over all lanes is cut, and how many blocks of `lanes` each has.
+def gather_items(lanes: int) -> int:
+    """The items in a tile of `lanes`, where each item has an address of its own.
 
-    This depends on the sizes alone, never on the card, so the order of a sum does not either.
+    With several lanes they are fewer than the threads. Triton then lets each thread load the indices that it
+    needs, and otherwise passes them through shared memory.
     """
-    blocks = ceil_div(sizes.batch * sizes.features, lanes)
-    span = max(8, ceil_div(blocks, ceil_div(BUSY_PROGRAMS, sizes.matrices * tiles)))
+    return TILE // 4 if lanes == 1 else min(TILE // lanes, TILE // 16)
+
+
+def share_blocks(blocks: int, programs: int, most: int | None = None) -> tuple[int, int]:
+    """Into how many chunks a sum over `blocks` of lanes is cut, and how many blocks, up to `most`, each has.
+
+    A chunk takes `programs` programs. This depends on the sizes alone, never on the card, so the order of a
+    sum does not either.
+    """
+    span = min(max(8, ceil_div(blocks, ceil_div(BUSY_PROGRAMS, programs))), most or blocks)
     return ceil_div(blocks, span), span
+
+
+def held(count: int, n_params: int) -> int:
+    """What a matrix's `count` values weigh when a batch of θ is split into groups, each of which costs launches.
+
+    Values that are in proportion to θ itself need no split, and a card has room for more than a CPU's cache.
+    """
+    return 0 if count <= 4 * n_params else count // 16
 
 
 def room_for_sums(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=accumulator(like.dtype))
 
 
-def launch(kernel: Any, programs: int, tile: int, out: Tensor, *args: Any, **constants: Any) -> None:
-    """Run `programs` programs, of `tile` elements each, on the current device and stream."""
+def launch(kernel: Any, programs: int, threads: int, out: Tensor, *args: Any, **constants: Any) -> None:
+    """Run `programs` programs, of up to `threads` threads each, on the current device and stream."""
     if programs > MAX_PROGRAMS:
         raise ValueError(
             f"A CUDA kernel runs at most {MAX_PROGRAMS:,} programs, but this product needs {programs:,}. "
@@ -83,6 +104,6 @@ def launch(kernel: Any, programs: int, tile: int, out: Tensor, *args: Any, **con
         **constants,
         INDEX=tl.int64 if wide else tl.int32,
         SUM=tl.float64 if out.dtype == torch.float64 else tl.float32,
-        num_warps=max(1, min(4, tile // 128)),
+        num_warps=max(1, min(WARPS, threads // WARP)),
         enable_fp_fusion=True,
     )

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,54 +17,98 @@ from .launch import (
     FEW_FEATURES,
     LANES,
     ceil_div,
-    gather_tile,
+    gather_items,
+    held,
     launch,
     power_of_two,
     room_for_sums,
-    share_lanes,
+    share_blocks,
+    vector_size,
 )
 from .row_kernels import term_dots
-from .sums import Sums
+from .sums import ALL, Dots, Sums, VectorSums, Won, dot_lanes
 from .tables import Tables
 
+#: One chunk of `term_dots` gathers from no more of x than this, so that it stays in the L2 cache.
+CACHED_BYTES = 16 << 20
+#: A packed batch is padded to a multiple of this many lanes, or to a power of two below it.
+PADDING = 16
 
-def _coalesced(sizes: Sizes) -> Sizes:
+
+def coalesced(sizes: Sizes) -> Sizes:
     """The sizes that the kernels see. The batch joins the features where these are too few to read well."""
-    if sizes.features >= FEW_FEATURES:
+    if sizes.features >= FEW_FEATURES or sizes.batch == 1:
         return sizes
-    return Sizes(sizes.matrices, 1, sizes.batch * sizes.features)
+    width = sizes.batch * sizes.features
+    unit = power_of_two(width, PADDING)
+    return Sizes(sizes.matrices, 1, ceil_div(width, unit) * unit)
 
 
-def _packed(data: Tensor, sizes: Sizes) -> Tensor:
-    return data if _coalesced(sizes) == sizes else sizes.view(data).transpose(1, 2).contiguous()
+def _unpacked(data: Tensor, sizes: Sizes) -> Tensor:
+    """A view of `(matrices, nodes, lanes)` as `(matrices, batch, nodes, features)`, without the padding."""
+    return data[..., : sizes.batch * sizes.features].unflatten(-1, sizes[1:]).transpose(1, 2)
+
+
+def packed(data: Tensor, sizes: Sizes) -> Tensor:
+    seen = coalesced(sizes)
+    if seen == sizes:
+        return data
+    data = sizes.view(data)
+    make = data.new_empty if seen.features == sizes.batch * sizes.features else data.new_zeros
+    result = make((sizes.matrices, data.shape[2], seen.features))
+    _unpacked(result, sizes).copy_(data)
+    return result
+
+
+@contextlib.contextmanager
+def filled(out: Tensor, sizes: Sizes) -> Iterator[Tensor]:
+    """Where a kernel writes `out`: the tensor itself, or a packed one that is copied to it afterwards."""
+    seen = coalesced(sizes)
+    if seen == sizes:
+        yield out
+        return
+    out = sizes.view(out)
+    result = out.new_empty((sizes.matrices, out.shape[2], seen.features))
+    yield result
+    out.copy_(_unpacked(result, sizes))
 
 
 class RowPlan(Plan):
+    """dθ comes from one *dot* for each term that has a parameter, numbered in row-major order."""
+
     takes_half = True
 
     def __init__(self, tables: Tables, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
         self.shape = shape
         terms = terms.take(sort_order(terms.rows, terms.cols))
+        free = terms.params != CONSTANT
+        dotted = terms.take(free)
+        self.n_dots, self.ends = dotted.n_terms, (tables.indices(dotted.rows), tables.indices(dotted.cols))
+        numbers, self.held = np.arange(self.n_dots), held(self.n_dots, n_params)
+        in_order, self.by_param = np.array_equal(dotted.params, numbers), None
+        if self.n_dots != n_params or not in_order or (dotted.coefs != 1).any():
+            self.by_param = VectorSums(tables, (n_params, self.n_dots), dotted.params, numbers, dotted.coefs)
         self.sides = [
-            Sums(tables, size, side.rows, sources=side.cols, params=side.params, coefs=side.coefs)
+            Sums(
+                tables,
+                size,
+                side.rows,
+                sources=side.cols,
+                params=side.params,
+                coefs=side.coefs,
+                numbers=None if in_order else np.where(free, np.cumsum(free) - 1, -1),
+            )
             for side, size in ((terms, shape), (terms.transposed(), shape[::-1]))
         ]
-        terms = terms.take(terms.params != CONSTANT)
-        self.n_dots, self.ends = terms.n_terms, (tables.indices(terms.rows), tables.indices(terms.cols))
-        numbers = np.arange(self.n_dots)
-        self.by_param = None
-        if self.n_dots != n_params or (terms.params != numbers).any() or (terms.coefs != 1).any():
-            self.by_param = Sums(
-                tables, (n_params, self.n_dots), terms.params, sources=numbers, coefs=terms.coefs
-            )
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
-        self._product(theta, _packed(x, sizes), out, sizes, transpose, constants)
+        with filled(out, sizes) as y:
+            self.sides[transpose](y, coalesced(sizes), packed(x, sizes), theta, constants)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self._outer(_packed(g, sizes), _packed(x, sizes), out, sizes)
+        self.dots(packed(g, sizes), packed(x, sizes), out, coalesced(sizes))
 
     def backward(
         self,
@@ -73,43 +120,60 @@ class RowPlan(Plan):
         sizes: Sizes,
         transpose: bool,
         constants: bool,
+        won: Won = ALL,
     ) -> None:
-        g, x = _packed(g, sizes), _packed(x, sizes)
-        self._product(theta, g, dx, sizes, not transpose, constants)
-        self._outer(*((x, g) if transpose else (g, x)), dtheta, sizes)
+        """The pass that gathers g for dx takes the dots too, unless those of each block of lanes would not fit."""
+        g, x, seen, side = packed(g, sizes), packed(x, sizes), coalesced(sizes), self.sides[not transpose]
+        blocks = ceil_div(seen.batch * seen.features, dot_lanes(seen))
+        with filled(dx, sizes) as y:
+            if not self.n_dots or blocks > self._most_chunks(seen):
+                side(y, seen, g, theta, constants, won=won)
+                self.dots(x if transpose else g, g if transpose else x, dtheta, seen, won)
+                return
+            for part, (theta_, g_, x_, dtheta_, y_) in groups(self.held, seen, theta, g, x, dtheta, y):
+                dots = self._room(dtheta_, part.matrices, blocks)
+                side(y_, part, g_, theta_, constants, Dots(dots, x_, self.n_dots), won)
+                self._collect(dots, dtheta_, part.matrices)
 
-    def _product(
-        self, theta: Tensor, packed: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
-    ) -> None:
-        seen, side = _coalesced(sizes), self.sides[transpose]
-        y = out if seen == sizes else out.new_empty((sizes.matrices, side.n_out, sizes.batch, sizes.features))
-        side(y, seen, packed, theta, constants)
-        if y is not out:
-            sizes.view(out).copy_(y.transpose(1, 2))
-
-    def _outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+    def dots(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes, won: Won = ALL) -> None:
+        """`outer`, for packed g and x. Only untied terms have winners, and their batch is never split."""
         if not self.n_dots:
             out.zero_()
             return
-        width = sizes.batch * sizes.features
-        lanes = power_of_two(width, LANES)
-        terms = gather_tile(lanes) // lanes
+        lanes = power_of_two(sizes.features, LANES)
+        terms, blocks = gather_items(lanes), sizes.batch * ceil_div(sizes.features, lanes)
         tiles = ceil_div(self.n_dots, terms)
-        for part, (g_, x_, out_) in groups(self.n_dots, _coalesced(sizes), g, x, out):
-            chunks, span = share_lanes(part, lanes, tiles)
-            direct = chunks == 1 and self.by_param is None
-            dots = out_ if direct else room_for_sums(out, part.matrices, chunks, self.n_dots)
+        cached = CACHED_BYTES // (self.shape[1] * lanes * x.element_size())  # if none, no cut would help
+        most = max(cached or blocks, ceil_div(blocks, self._most_chunks(sizes)))
+        for part, (g_, x_, out_) in groups(self.held, sizes, g, x, out):
+            chunks, span = share_blocks(blocks, part.matrices * tiles, most)
+            dots = self._room(out_, part.matrices, chunks)
             launch(
                 term_dots,
                 part.matrices * chunks * tiles,
                 terms * lanes,
-                *(dots, g_, x_, *self.ends, self.n_dots, *self.shape, chunks, span, width, part.features),
+                *(dots, g_, x_, *self.ends, *won, self.n_dots, *self.shape, chunks, span, *sizes[1:]),
+                ALIGN=vector_size(sizes.features, x),
                 TERMS=terms,
                 LANES=lanes,
             )
-            if chunks > 1:
-                dots = torch.sum(dots, 1)
-            if self.by_param is not None:
-                self.by_param(out_, Sizes(part.matrices, 1, 1), dots)
-            elif not direct:
-                out_.view(dots.shape).copy_(dots)
+            self._collect(dots, out_, part.matrices)
+
+    def _most_chunks(self, sizes: Sizes) -> int:
+        """How many partial sums each dot may have, so that they take no more memory than g and x."""
+        return max(1, sum(self.shape) * sizes.batch * sizes.features // self.n_dots)
+
+    def _room(self, dtheta: Tensor, matrices: int, chunks: int) -> Tensor:
+        if chunks == 1 and self.by_param is None:
+            return dtheta
+        return room_for_sums(dtheta, matrices, chunks, self.n_dots)
+
+    def _collect(self, dots: Tensor, dtheta: Tensor, matrices: int) -> None:
+        if dots is dtheta:
+            return
+        if self.by_param is not None:
+            self.by_param(dtheta, dots if dots.shape[1] == 1 else dots.sum(1), matrices)
+        elif dots.dtype == dtheta.dtype:
+            torch.sum(dots, 1, out=dtheta.view(matrices, -1))
+        else:
+            dtheta.view(matrices, -1).copy_(dots.sum(1))

@@ -4,6 +4,7 @@ The output is cut into *cells* of `SPLIT` tiles. A cell's record in `cells` is i
 tap and its end tap. A *tap* is the part of one run that lies in the cell. Its record in `taps` is its
 first output, its length, its first places in the two arrays that it multiplies, and its step in the
 first of them. A program adds up all taps of one tile in registers, and writes the tile once.
+`ALIGN` divides `features`, and lets Triton load that many at once.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ def sweep_product(
     constants: tl.tensor,
     width: tl.tensor,
     features: tl.tensor,
+    ALIGN: tl.constexpr,
     SPLIT: tl.constexpr,
     NODES: tl.constexpr,
     LANES: tl.constexpr,
@@ -34,6 +36,7 @@ def sweep_product(
     SUM: tl.constexpr,
 ) -> None:
     """`out = W·source`. Neighbouring programs differ in their lanes, so they find θ in the cache."""
+    width, features = width // ALIGN * ALIGN, features // ALIGN * ALIGN
     program = tl.program_id(0).to(INDEX)
     blocks = (width - 1) // LANES + 1
     tile = program // blocks
@@ -75,6 +78,7 @@ def sweep_outer(
     width: tl.tensor,
     features: tl.tensor,
     TOTAL: tl.constexpr,
+    ALIGN: tl.constexpr,
     SPLIT: tl.constexpr,
     NODES: tl.constexpr,
     LANES: tl.constexpr,
@@ -85,6 +89,7 @@ def sweep_outer(
 
     With `TOTAL`, a tile's places are added up too, into `out[matrix, chunk, cell, tile]`.
     """
+    width, features = width // ALIGN * ALIGN, features // ALIGN * ALIGN
     program = tl.program_id(0).to(INDEX)
     part, cell = program // SPLIT // n_cells, cells + program // SPLIT % n_cells * 3
     first_sample, first_block = part // chunks * (width // features), part % chunks * span

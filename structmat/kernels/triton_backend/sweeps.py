@@ -9,8 +9,18 @@ from ..._util.arrays import offsets_of, sort_order
 from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Runs
 from ..gathered import groups
 from ..plan import Plan, Sizes
-from .launch import FEW_FEATURES, LANES, TILE, ceil_div, launch, power_of_two, room_for_sums, share_lanes
-from .sums import Sums
+from .launch import (
+    FEW_FEATURES,
+    LANES,
+    TILE,
+    ceil_div,
+    launch,
+    power_of_two,
+    room_for_sums,
+    share_blocks,
+    vector_size,
+)
+from .sums import VectorSums
 from .sweep_kernels import sweep_outer, sweep_product
 from .tables import Tables
 
@@ -58,9 +68,10 @@ class Sweep:
         launch(
             sweep_product,
             sizes.matrices * self.n_cells * split * ceil_div(width, lanes),
-            nodes * lanes,
+            nodes * lanes // 4,
             *(out, theta, x, *self.table, self.n_out, n_source, theta.shape[-1]),
             *(int(constants), width, sizes.features),
+            ALIGN=vector_size(sizes.features, x),
             SPLIT=split,
             NODES=nodes,
             LANES=lanes,
@@ -69,7 +80,8 @@ class Sweep:
     def _dots(self, out: Tensor | None, g: Tensor, x: Tensor, shape: tuple[int, int], sizes: Sizes) -> Tensor:
         """Sums for each chunk of lanes: of each place, in `out` if one chunk will do, or else of each tile."""
         split, nodes, lanes = self._tile(sizes)
-        chunks, span = share_lanes(sizes, lanes, self.n_cells * split)
+        blocks = ceil_div(sizes.batch * sizes.features, lanes)
+        chunks, span = share_blocks(blocks, sizes.matrices * self.n_cells * split)
         if out is None:
             dots = room_for_sums(x, sizes.matrices, chunks, self.n_cells, split)
         else:
@@ -77,10 +89,11 @@ class Sweep:
         launch(
             sweep_outer,
             sizes.matrices * chunks * self.n_cells * split,
-            nodes * lanes,
+            nodes * lanes // 4,
             *(dots, g, x, *self.table, self.n_out, *shape, chunks, span),
             *(sizes.batch * sizes.features, sizes.features),
             TOTAL=out is None,
+            ALIGN=vector_size(sizes.features, x),
             SPLIT=split,
             NODES=nodes,
             LANES=lanes,
@@ -111,13 +124,11 @@ class _SharedRuns:
         numbers = np.arange(len(taps.length))
         apart = Runs.of((numbers * cell, *taps.start[:PARAM]), (1, 1, 1), taps.length)
         self.sweep = Sweep(tables, apart, len(numbers) * cell, cell)
-        self.sums = Sums(
-            tables, (n_params, len(numbers)), taps.params, sources=numbers, coefs=taps.coefs, add=add
-        )
+        self.sums = VectorSums(tables, (n_params, len(numbers)), taps.params, numbers, taps.coefs, add)
 
     def outer(self, out: Tensor, g: Tensor, x: Tensor, shape: tuple[int, int], sizes: Sizes) -> None:
         for part, (g_, x_, out_) in groups(self.sweep.n_cells, sizes, g, x, out):
-            self.sums(out_, Sizes(part.matrices, 1, 1), self.sweep.totals(g_, x_, shape, part))
+            self.sums(out_, self.sweep.totals(g_, x_, shape, part), part.matrices)
 
 
 class SweepPlan(Plan):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,20 @@ class Tables:
         self.tensors: list[Tensor] = []
         self.streams: set[int] = set()
 
-    def _keep(self, array: Array) -> Tensor:
-        self.tensors.append(to_tensor(array, self.device))
+    def keep(self, array: Array) -> Tensor:
+        if self.device.type == "cuda":
+            # While `reduce-overhead` warms up, all that this thread allocates goes to the graph's pool, where
+            # nothing may outlive the step. A graph that serves a new pattern or width plans at that moment.
+            with ThreadPoolExecutor(1) as other_thread:
+                tensor = other_thread.submit(to_tensor, array, self.device).result()
+        else:
+            tensor = to_tensor(array, self.device)
+        self.tensors.append(tensor)
         self.streams = set()
-        return self.tensors[-1]
+        return tensor
 
     def indices(self, array: Array) -> Tensor:
-        return self._keep(array.astype(index_type(int(array.max(initial=0)))))
+        return self.keep(array.astype(index_type(int(array.max(initial=0)))))
 
     def coefficients(self, coefs: Array) -> Tensor | None:
         """`None` if all are 1, and float32 where that loses nothing."""
@@ -36,7 +44,7 @@ class Tables:
             return None
         with np.errstate(over="ignore"):
             single = coefs.astype(np.float32)
-        return self._keep(single if (single == coefs).all() else coefs)
+        return self.keep(single if (single == coefs).all() else coefs)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

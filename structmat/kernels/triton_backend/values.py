@@ -10,8 +10,8 @@ from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store
 from ..gathered import Gathered
 from ..layouts import Slots
 from ..plan import Plan, Sizes
-from .launch import room_for_sums
-from .sums import Sums
+from .launch import held, room_for_sums
+from .sums import Sums, VectorSums
 from .sweeps import sweep_along
 from .tables import Tables
 
@@ -19,47 +19,52 @@ from .tables import Tables
 LONG_RUN = 128
 
 
-class _Listed:
-    """A `ValueMap` that gathers term by term."""
+class _Values:
+    """What both kinds of `ValueMap` have: `size` values, which weigh `count` in a group of matrices."""
 
     is_identity = False
 
-    def __init__(self, tables: Tables, terms: Listed, count: int, n_params: int) -> None:
-        self.count = count
-        self.forth = Sums(tables, (count, n_params), terms.rows, params=terms.params, coefs=terms.coefs)
+    def __init__(self, size: int, n_params: int) -> None:
+        self.size, self.n_params, self.count = size, n_params, held(size, n_params)
+
+
+class _Listed(_Values):
+    """Gathers term by term."""
+
+    def __init__(self, tables: Tables, terms: Listed, size: int, n_params: int) -> None:
+        super().__init__(size, n_params)
+        self.forth = VectorSums(tables, (size, n_params), terms.rows, terms.params, terms.coefs)
         terms = terms.take(terms.params != CONSTANT)
-        self.back = Sums(tables, (n_params, count), terms.params, sources=terms.rows, coefs=terms.coefs)
+        self.back = VectorSums(tables, (n_params, size), terms.params, terms.rows, terms.coefs)
 
     def values(self, theta: Tensor, matrices: int, constants: bool) -> Tensor:
-        values = theta.new_empty((matrices, self.count))
-        self.forth(values, Sizes(matrices, 1, 1), None, theta, constants)
+        values = theta.new_empty((matrices, self.size))
+        self.forth(values, theta, matrices, constants)
         return values
 
     def gradient(self, dvalues: Tensor, dtheta: Tensor, matrices: int) -> None:
-        self.back(dtheta, Sizes(matrices, 1, 1), dvalues)
+        self.back(dtheta, dvalues, matrices)
 
 
-class _Copied:
-    """A `ValueMap` that copies runs of θ. That is a product with a constant matrix of diagonal runs."""
+class _Copied(_Values):
+    """Copies runs of θ. That is a product with a constant matrix of diagonal runs."""
 
-    is_identity = False
-
-    def __init__(self, tables: Tables, runs: Runs, fixed: Listed, count: int, n_params: int) -> None:
-        self.count, self.n_params = count, n_params
+    def __init__(self, tables: Tables, runs: Runs, fixed: Listed, size: int, n_params: int) -> None:
+        super().__init__(size, n_params)
         copies = Runs.of((runs.start[ROW], runs.params, CONSTANT), (1, 1, 0), runs.length, runs.coefs)
-        self.forth = sweep_along(tables, copies, (ROW, PARAM, COL), count)
+        self.forth = sweep_along(tables, copies, (ROW, PARAM, COL), size)
         self.back = sweep_along(tables, copies, (COL, PARAM, ROW), n_params)
-        self.fixed = Sums(tables, (count, 0), fixed.rows, coefs=fixed.coefs, add=True)
+        self.fixed = Sums(tables, (size, 0), fixed.rows, coefs=fixed.coefs, add=True)
 
     def values(self, theta: Tensor, matrices: int, constants: bool) -> Tensor:
-        values = theta.new_empty((matrices, self.count))
+        values = theta.new_empty((matrices, self.size))
         self.forth.product(values, theta, theta, self.n_params, Sizes(1, matrices, 1), True)
         if constants:
             self.fixed(values, Sizes(matrices, 1, 1), None)
         return values
 
     def gradient(self, dvalues: Tensor, dtheta: Tensor, matrices: int) -> None:
-        self.back.product(dtheta, dvalues, dvalues, self.count, Sizes(1, matrices, 1), True)
+        self.back.product(dtheta, dvalues, dvalues, self.size, Sizes(1, matrices, 1), True)
 
 
 def _is_theta(terms: Store, count: int, n_params: int) -> bool:
@@ -76,9 +81,10 @@ class _WideGathered(Gathered):
     """The values' gradient stays in float32 until a parameter's share of it has been added up."""
 
     takes_half = True
+    map: _Listed | _Copied
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:
-        return room_for_sums(dtheta, sizes.matrices, self.map.count)
+        return room_for_sums(dtheta, sizes.matrices, self.map.size)
 
 
 def on_theta(tables: Tables, inner: Plan, slots: Slots, n_params: int) -> Plan:
