@@ -85,6 +85,8 @@ def test_fake_tensors_train_without_a_plan():
         (lambda: sm.banded(5000, 20, 20), "runs"),
         (lambda: pattern_named("band mask"), "runs"),
         (lambda: sm.triangular(2048), "panels"),
+        (lambda: sm.toeplitz(6000), "fourier"),
+        (lambda: sm.block_diag(*[sm.triangular(64)] * 100), "blocks"),
         (lambda: sm.random(1024, density=0.5, seed=0), "panels"),
         (lambda: sm.random(2000, density=0.01, seed=0), "rows"),
     ],

@@ -106,26 +106,20 @@ def launched(monkeypatch):
 
 
 #: Each family in the layout that it gets at full size, or that the interpreter can bear. The rest are in rows.
-IN_RUNS = {"diagonals", "band", "band mask", "circulant"} | {
-    f"grid{kind}" for kind in ("", " 8 directed", " periodic", " shared", " laplacian", " orbits", " frozen")
-}
-IN_PANELS = {
-    "wide band",
-    "triangular",
-    "unit upper",
-    "symmetric",
-    "skew",
-    "full",
-    "half full",
-    "blocks",
-    "toeplitz",
+USUAL = {
+    "runs": "diagonals, band, band mask, circulant, grid, grid 8 directed, grid periodic, grid shared, "
+    "grid laplacian, grid frozen",
+    "panels": "wide band, triangular, unit upper, symmetric, skew, full, half full, blocks",
+    "fourier": "toeplitz, toeplitz and more, full circulant, wide stencil",
+    "convolution": "even convolution, strided convolution",
+    "kronecker": "kron of identity, kron with fixed",
+    "blocks": "equal blocks",
 }
 
 
 def usual(name, device):
-    return in_layout(
-        PATTERNS[name](), "runs" if name in IN_RUNS else "panels" if name in IN_PANELS else "rows", device
-    )
+    layout = next((layout for layout, names in USUAL.items() if name in names.split(", ")), "rows")
+    return in_layout(PATTERNS[name](), layout, device)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -201,7 +195,9 @@ def test_cells_of_several_tiles(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", ["general", "circulant", "band", "unit upper", "full", "blocks"])
+@pytest.mark.parametrize(
+    "name", ["general", "circulant", "band", "unit upper", "full", "blocks", "equal blocks", "toeplitz"]
+)
 def test_half_precision(name, dtype, device, large_tiles):
     pattern = usual(name, device)
     ours, theirs = products(pattern, "triton", "matvec")
@@ -227,12 +223,21 @@ def test_a_sparse_layers_panels_are_filled_in_one_pass(shuffled, device, launche
     params, coefs = (torch.randperm(len(rows)) - 1, torch.randn(len(rows))) if shuffled else (None, None)
     pattern = in_layout(sm.Pattern((90, 101), rows, cols, params, coefs), "panels", device)
     check_form(pattern, "triton", device, *FORMS[6])
-    assert launched == ["place_items"] * 3
+    assert launched == ["place_items"] * 2
 
 
 def test_panels_with_summed_and_empty_places(device, large_tiles):
     pattern = sm.random(130, density=0.2, seed=0).laplacian()
     check_form(in_layout(pattern, "panels", device), "triton", device, *FORMS[6])
+
+
+def test_prepared_panels_are_filled_once(device, launched, large_tiles):
+    pattern = usual("half full", device)
+
+    theta, x = leaf(pattern.n_params, device=device), leaf(pattern.shape[1], 2, device=device)
+    W = sm.Operator(pattern, theta, backend="triton").prepared()
+    check_step(lambda *_: W @ x + W @ x.tanh(), lambda *_: dense(pattern, theta) @ (x + x.tanh()), theta, x)
+    assert launched == ["place_items"] * 2  # θ to the panels, and their gradient back
 
 
 def test_half_panels_round_once(device, large_tiles):
@@ -241,7 +246,7 @@ def test_half_panels_round_once(device, large_tiles):
     x[[0, 300, 599]] = x.new_tensor([1, 1, 256])
     plan = plan_of(pattern, "panels", device)
     y = torch.empty_like(x)
-    plan.inner.product(x.new_ones(plan.map.size), x, y, Sizes(1, 1, 1), True, False)
+    plan.inner.product(x.new_ones(plan.size), x, y, Sizes(1, 1, 1), True, False)
     assert len(plan.inner.blocks) >= 3 and y[0] == 258
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ...pattern.storage import PARAM, Runs, Store
 from ..layouts import Panels, PanelStyle, Slots
+from ..library.blocks import BlockPlan
 from ..plan import Extremes, Kernels, Plan, Rates, RowTable
 from .extremes import GpuExtremes
 from .half_panels import HalfPanelPlan
@@ -79,6 +80,7 @@ class GpuKernels(Kernels):
         return HalfPanelPlan(panels, shape)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
+        inner.takes_half |= isinstance(inner, BlockPlan)  # one `bmm`, which a card runs on tensor cores
         return on_theta(self.tables, inner, slots, n_params)
 
     def sweeps_well(self, runs: Runs, n_values: int) -> bool:

@@ -81,10 +81,13 @@ class _WideGathered(Gathered):
     """The values' gradient stays in float32 until a parameter's share of it has been added up."""
 
     takes_half = True
-    map: _Listed | _Copied
+
+    def __init__(self, inner: Plan, value_map: _Listed | _Copied) -> None:
+        super().__init__(inner, value_map)
+        self.size = value_map.size
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:
-        return room_for_sums(dtheta, sizes.matrices, self.map.size)
+        return room_for_sums(dtheta, sizes.matrices, self.size)
 
 
 def on_theta(tables: Tables, inner: Plan, slots: Slots, n_params: int) -> Plan:
