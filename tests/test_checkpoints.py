@@ -32,6 +32,12 @@ ROUNDED = {
     "circulant": lambda: sm.circulant(9).scale(torch.rand(9)).tie(torch.arange(9) % 2).laplacian(),
     "mixed": lambda: (sm.toeplitz(6).scale(0.1) + sm.triangular(6)).laplacian(),
     "crossing": lambda: sm.convolution(9, 1, 2, 3, stride=2, padding=1).scale(1 / 3).T.select(None, slice(9)),
+    "convolution": lambda: (
+        sm.convolution((3, 5, 4), 2, 3, (1, 3, 2), stride=(1, 2, 1), padding=1, dilation=2).T
+    ),
+    "kron": lambda: sm.kron(torch.randn(2, 3), sm.kron(sm.triangular(3, unit=True), torch.ones(2, 1))).T,
+    "scaled kron": lambda: sm.kron(sm.toeplitz(2).scale(0.1), torch.randn(2, 3, dtype=torch.float64)),
+    "constant kron": lambda: sm.kron(torch.ones(2, 3), sm.triangular(1, unit=True)),
     "extreme": lambda: sm.toeplitz(2).scale([5e-324, -1.7e308, 0.0]),
     "far": lambda: sm.Pattern(2**59, [2**58 + 1], [2**40]),
 }
@@ -100,6 +106,25 @@ def test_a_layer_on_runs_never_lists_its_terms(make, monkeypatch):
     layer = sm.nn.Linear(pattern, store_pattern=True)
     fresh = sm.nn.load(sm.nn.Linear(sm.Pattern(pattern.shape, [], [])), layer.state_dict())
     assert torch.equal(fresh.weight, layer.weight) and repr(fresh) == repr(layer)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sm.convolution((64, 64), 128, 128, 3, padding=1).T,
+        lambda: sm.kron(torch.ones(300, 300), sm.circulant(1000)),
+    ],
+)
+def test_a_layer_on_a_product_needs_only_its_factors(make):
+    layer = sm.nn.Linear(make())
+    sm.nn.Linear(make()).load_state_dict(layer.state_dict())
+    assert repr(layer) and "_store" not in vars(layer.pattern._structure.terms)
+
+
+def test_load_keeps_an_equal_pattern():
+    saved, layer = (sm.nn.Linear(sm.convolution(5, 1, 2, 3), store_pattern=True) for _ in range(2))
+    pattern = layer.pattern
+    assert sm.nn.load(layer, saved.state_dict()).pattern is pattern
 
 
 def network(device="cpu"):

@@ -69,6 +69,11 @@ TIED = {
         sm.toeplitz(90).scale(1e12), sm.circulant(70).scale(1e-9), sm.grid(80)
     ),
     "strided": lambda: sm.convolution((4, 40), 8, 9, 3, stride=(1, 2)).T + sm.toeplitz((1280, 342)),
+    "convolution": lambda: sm.convolution(
+        (3, 5, 4), 2, 3, (1, 3, 2), stride=(1, 2, 1), padding=3, dilation=2
+    ),
+    "deconvolution": lambda: sm.convolution((6, 7), 2, 3, 2, stride=3).T,
+    "product": lambda: sm.kron(torch.randn(3, 2).triu(), sm.triangular(4, unit=True).laplacian()).T,
     "zeros": lambda: sm.toeplitz((300, 100)).scale(torch.arange(399) > 150),
     "columns": lambda: sm.triangular(100).laplacian().T,
 }

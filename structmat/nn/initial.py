@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from .._util.arrays import Array
+from ..pattern.factors import factors
 from ..pattern.storage import CONSTANT, PARAM, ROW, Runs, Store
 from ..pattern.structure import Structure
 
@@ -20,6 +22,11 @@ def half_widths(structure: Structure) -> tuple[Array, Array]:
     A row's fan-in is the sum of its squared coefficients. A parameter in several rows takes the weighted
     mean of their 1 / fan-in as its squared bound.
     """
+    of_theta, of_bias = zip(*map(_half_widths, factors(structure)), strict=True)
+    return reduce(np.multiply.outer, of_theta).ravel(), reduce(np.multiply.outer, of_bias).ravel()
+
+
+def _half_widths(structure: Structure) -> tuple[Array, Array]:
     n_rows, store = structure.shape[0], structure.store
     store = store.take(store.params != CONSTANT) if structure.has_constants else store
     store, tied = _split(store, n_rows)

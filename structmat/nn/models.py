@@ -252,8 +252,9 @@ def _repattern(layer: Linear, pattern: Pattern, undo: contextlib.ExitStack) -> N
         before = weight.detach(), weight.grad
         rewiring.resize(weight, weight.new_zeros(pattern.n_params), None)
         undo.callback(rewiring.resize, weight, *before)
-    if not pattern._equals(old):  # the same one keeps its plans
-        layer.pattern = pattern
+    labels = [(p.row_labels, p.col_labels, p.param_labels) for p in (old, pattern)]
+    if labels[0] != labels[1] or not checkpoint.fingerprint(old).equal(checkpoint.fingerprint(pattern)):
+        layer.pattern = pattern  # an equal one stays, with its plans and all that its builder knew
 
 
 def _with_aliases(model: Module, state: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._util.arrays import Array, number_groups, ragged_range, sort_order
+from .factors import factors
 from .storage import COL, PARAM, ROW, Listed, Runs, Store
 from .structure import Structure
 
@@ -26,11 +27,25 @@ _CHUNK = 1 << 16
 
 def checksum(s: Structure) -> bytes:
     """32 bytes that are the same for equal patterns, however they are stored. Checkpoints hold them."""
-    totals = [0] * len(LANES)
-    for part in _merged(s):
-        for start in range(0, len(part.coefs), _CHUNK):
-            sums = _sums(part.take(slice(start, start + _CHUNK)))
-            totals = [(a + b) % lane[0] for a, b, lane in zip(totals, sums, LANES, strict=True)]
+    parts = factors(s)
+    if not s.distinct or sum(bool((np.abs(part.store.coefs) != 1).any()) for part in parts) > 1:
+        parts = [s]  # its coefficients may be rounded
+    totals, lanes = [gamma for *_, gamma in LANES], list(LANES)
+    for part in reversed(parts):
+        sums = [0] * len(lanes)
+        for store in _merged(part):
+            for start in range(0, len(store.coefs), _CHUNK):
+                chunk = store.take(slice(start, start + _CHUNK))
+                sums = [a + b for a, b in zip(sums, _sums(chunk, lanes), strict=True)]
+        for k, (prime, alpha, beta, gamma) in enumerate(lanes):
+            totals[k] = totals[k] * sums[k] * pow(gamma, -1, prime) % prime
+            height, width = part.shape
+            lanes[k] = (
+                prime,
+                pow(alpha, height, prime),
+                pow(beta, width, prime),
+                pow(gamma, part.n_params, prime),
+            )
     return hashlib.sha256(np.array([*s.shape, s.n_params, *totals], dtype="<i8").tobytes()).digest()
 
 
@@ -66,11 +81,12 @@ def _merged_diagonals(runs: Runs) -> Runs:
     return Runs.of(start, (1, 1, 0), rows[bottom] - rows[top], np.bincount(piece, runs.coefs[run]))
 
 
-def _sums(part: Store) -> Iterator[int]:
+def _sums(part: Store, lanes: list[tuple[int, int, int, int]]) -> Iterator[int]:
+    """For each lane, Σ coef · αʳᵒʷ βᶜᵒˡ γᵖᵃʳᵃᵐ⁺¹."""
     rows, cols, params = (part.rows, part.cols, part.params) if isinstance(part, Listed) else part.start
     if isinstance(part, Runs):
         kind, first = number_groups(*part.step, part.length)
-    for prime, *bases in LANES:
+    for prime, *bases in lanes:
         values = _monomials(bases, (rows, cols, params + 1), prime)
         if isinstance(part, Runs):
             ratios = _monomials(bases, tuple(part.step[:, first]), prime)
