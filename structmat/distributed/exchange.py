@@ -79,10 +79,13 @@ class Halo:
 
 
 class Copies:
-    """This rank's parameters that other ranks hold too."""
+    """This rank's parameters that other ranks hold too.
 
-    def __init__(self, params: Spans, ranks: Ranks) -> None:
-        self.ranks = ranks
+    `inner` and `outer` are the numbers of those of `params` that the interior and the boundary use.
+    """
+
+    def __init__(self, params: Spans, inner: Spans, outer: Spans, ranks: Ranks) -> None:
+        self.ranks, self.outer = ranks, Index(outer.listed())
         shared = [
             params.starts[:0] if rank == ranks.rank else params.shared_with(Spans(*theirs))
             for rank, theirs in enumerate(ranks.collect((params.starts, params.stops)))
@@ -92,15 +95,28 @@ class Copies:
         self._any = Index(np.unique(self._sent.places))
         #: Those that a lower rank holds, and speaks for where each parameter must count once.
         self.echoes = Index(np.unique(self._sent.places[: sum(self._counts[: ranks.rank])]))
+        # If only edges that cross are shared, their gradients can travel while the interior runs.
+        crossing = (inner.numbers(self._any.places) < 0).all()
+        self._early = Index(outer.numbers(self._sent.places)) if crossing else None
 
-    def total(self, dtheta: Tensor) -> Tensor:
-        """Add up the copies, in place. All ranks add in the same order, so they get the same bits."""
-        wait = self.ranks.swap(self._sent.take(dtheta, 1).T, self._counts, self._counts)
-        shared, own = self._any.on(dtheta.device), self._any.take(dtheta, 1)
-        dtheta.index_fill_(1, shared, 0)
-        parts = zip(self._sent.on(dtheta.device).split(self._counts), wait().split(self._counts), strict=True)
-        for rank, (places, values) in enumerate(parts):
-            places, values = (shared, own) if rank == self.ranks.rank else (places, values.T)
-            if len(places):
-                dtheta.scatter_add_(1, places.expand(values.shape), values)
-        return dtheta
+    def total(self, boundary: Tensor) -> Callable[[Tensor], Tensor]:
+        """Takes the boundary's dθ. The result adds it, and the other ranks', to the interior's, in place."""
+        early = None if self._early is None else self._send(self._early.take(boundary, 1))
+
+        def finish(dtheta: Tensor) -> Tensor:
+            self.outer.add(dtheta, 1, boundary)
+            wait = early or self._send(self._sent.take(dtheta, 1))
+            shared, own = self._any.on(dtheta.device), self._any.take(dtheta, 1)
+            dtheta.index_fill_(1, shared, 0)
+            sent = self._sent.on(dtheta.device).split(self._counts)
+            # All ranks add in the same order, so they get the same bits.
+            for rank, received in enumerate(wait().split(self._counts)):
+                places, values = (shared, own) if rank == self.ranks.rank else (sent[rank], received.T)
+                if len(places):
+                    dtheta.scatter_add_(1, places.expand(values.shape), values)
+            return dtheta
+
+        return finish
+
+    def _send(self, values: Tensor) -> Callable[[], Tensor]:
+        return self.ranks.swap(values.T, self._counts, self._counts)

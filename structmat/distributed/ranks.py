@@ -18,6 +18,8 @@ from .._util.torch_private import plain_tensors
 # Another rank's error keeps its type if it is one of these.
 _ERRORS = (ValueError, TypeError, MemoryError, NotImplementedError, LinAlgError, RuntimeError)
 _FLAGS = 2
+# A reduction this small is sent straight to every rank: one hop, where gloo's ring takes two for each rank.
+_DIRECT_BYTES = 1 << 14
 _SAME_CALLS = (
     "Make the same calls on every rank, backward passes included, with the same batch axes and dtypes."
 )
@@ -97,10 +99,15 @@ class Ranks:
         return [], self.collect((kind, str(error) if type(error) in _ERRORS else repr(error)))
 
     def reduce(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
-        """Over all ranks, in place. `tensor` is contiguous."""
-        if self.size > 1 and tensor.numel():
+        """The `"SUM"` or `"MAX"` over all ranks, in place, with the same bits on each. `tensor` is contiguous."""
+        if self.size == 1 or not tensor.numel():
+            return tensor
+        if tensor.nbytes * self.size > _DIRECT_BYTES:
             dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), self.group)
-        return tensor
+            return tensor
+        one_each = [1] * self.size
+        parts = self.swap(tensor.expand(self.size, *tensor.shape), one_each, one_each)()
+        return tensor.copy_(parts.sum(0) if operation == "SUM" else parts.amax(0))
 
     def collect(self, item: Any) -> list[Any]:
         """Each rank's item."""

@@ -7,6 +7,7 @@ Data is `(matrices, batch, nodes, features)` and θ is `(matrices, n_params)`.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -42,9 +43,10 @@ class Rows:
             #: The interior as a pattern: this rank's own block of the matrix.
             self.block = Pattern._of(self.interior)
             self.boundary = Structure((rows.count, halo.count), params.count, outside, whole.distinct)
-            self.boundary_rows, self.boundary_params = Index(rows.listed()), Index(params.listed())
+            inner = Spans.covering(inside, PARAM)
         ranks.agree(f"plans the exchanges of sharding {self.name}")
-        self.halo, self.copies = Halo(halo, partition, ranks), Copies(self.params, ranks)
+        self.halo, self.copies = Halo(halo, partition, ranks), Copies(self.params, inner, params, ranks)
+        self.boundary_rows, self.boundary_params = Index(rows.listed()), self.copies.outer
 
     def product(
         self, backend: str, theta: Tensor, x: Tensor, constants: bool = True
@@ -64,22 +66,29 @@ class Rows:
 
     def outer(self, backend: str, g: Tensor, x: Tensor, halo: Tensor | None = None) -> Tensor:
         """The whole dθ of this rank's parameters. `halo` is x there, if a product has fetched it."""
-        arrival = self.halo.fetch(x) if halo is None else lambda: halo
-        dtheta = outer(self.interior, backend, g, x, -2, 1)
-        rest = outer(self.boundary, backend, self.boundary_rows.take(g, 2), arrival(), -2, 1)
-        return self.copies.total(self.boundary_params.add(dtheta, 1, rest))
+
+        def start(halo: Tensor) -> Callable[[Tensor], Tensor]:
+            return self.copies.total(
+                outer(self.boundary, backend, self.boundary_rows.take(g, 2), halo, -2, 1)
+            )
+
+        if halo is not None:
+            return start(halo)(outer(self.interior, backend, g, x, -2, 1))
+        arrival, dtheta = self.halo.fetch(x), outer(self.interior, backend, g, x, -2, 1)
+        return start(arrival())(dtheta)
 
     def backward(
         self, backend: str, theta: Tensor, g: Tensor, x: Tensor, halo: Tensor, constants: bool
     ) -> tuple[Tensor, Tensor]:
         """Both gradients of a real product, in one pass where the backend has one."""
-        near = self.boundary_params.take(theta, 1), self.boundary_rows.take(g, 2)
-        rest, dhalo = calls.run_backward(
-            *near, halo, calls.Call(self.boundary, backend, -2, False, constants)
+        boundary, interior = (
+            calls.Call(s, backend, -2, False, constants) for s in (self.boundary, self.interior)
         )
-        finish = self.halo.send_back(dhalo)
-        dtheta, dx = calls.run_backward(theta, g, x, calls.Call(self.interior, backend, -2, False, constants))
-        return self.copies.total(self.boundary_params.add(dtheta, 1, rest)), finish(dx)
+        near = self.boundary_params.take(theta, 1), self.boundary_rows.take(g, 2)
+        rest, dhalo = calls.run_backward(*near, halo, boundary)
+        finish_x, finish_theta = self.halo.send_back(dhalo), self.copies.total(rest)
+        dtheta, dx = calls.run_backward(theta, g, x, interior)
+        return finish_theta(dtheta), finish_x(dx)
 
 
 def _compact(store: Store) -> Store:
