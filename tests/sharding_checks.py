@@ -18,8 +18,11 @@ from torch.linalg import LinAlgError
 
 import structmat as sm
 from structmat.distributed import shard
-from structmat.linalg import solve
 from structmat.pattern.storage import Runs
+
+
+def solve(W, b, **options):
+    return W._solve(b, **options)
 
 
 def rank():
@@ -138,8 +141,9 @@ def check_blocks_are_balanced_and_stay_in_runs():
             y = part.operator(theta) @ torch.ones(part.n_nodes, requires_grad=True)
             y.sum().backward()
     assert max(sizes) < grid.nnz / 100 and y.max() == 6 and (theta.grad == 2).all()
-    # Two planes each of x, of its gradient and of θ's gradient.
-    assert [call.args[1].numel() for call in swap.call_args_list] == [2 * 64**2] * 3 * (size() > 1)
+    # Beside the agreements, two planes each of x, of its gradient and of θ's gradient.
+    sent = [call.args[1].numel() for call in swap.call_args_list]
+    assert [count for count in sent if count > 5 * size()] == [2 * 64**2] * 3 * (size() > 1)
 
 
 def check_derived_operators():
@@ -182,6 +186,9 @@ def check_derived_operators():
     assert (1j * W).dtype == torch.complex64 and W.add_diagonal(
         torch.ones(part.n_nodes).double()
     ).dtype == torch.float64
+    with torch.no_grad():
+        frozen = part.operator(theta.clone().requires_grad_()).laplacian()
+    assert not frozen.degree().requires_grad
     before = W.degree()
     theta += rank() == size() - 1
     assert (W.degree() >= before).all()
@@ -263,7 +270,7 @@ def check_solves():
     masks = torch.stack([fixed, fixed.roll(1)])
     for owners, kind in zip(partitions(pattern), ("auto", "laplacian", "jacobi"), strict=True):
         part = shard(pattern, owners=owners)
-        nodes, options = part.nodes, {"rtol": 1e-12, **preconditioned(kind)}
+        nodes, options = part.nodes, {"rtol": 1e-12, "preconditioner": kind}
         for ours, theirs, batch, shape, dim, *scalars in [
             (
                 lambda W, b, a: solve((a.exp() * W.laplacian()).add_diagonal(a.square()), b, **options),  # noqa: B023
@@ -297,8 +304,53 @@ def check_solves():
     assert not solve(W, 0 * b).any() and solve(W, b.new_zeros(len(b), 0)).shape == (len(b), 0)
 
 
-def preconditioned(kind):
-    return {}
+def check_weak_edges_are_solved_right():
+    """A strong island across the cuts hangs on by 1e-10, so a wrong value there leaves no residual."""
+    pattern, island = sm.grid((12, 5)), torch.zeros(12, 5, dtype=torch.bool)
+    island[2:10, 1:4] = True
+    rows, cols = pattern.endpoints()
+    theta = (
+        weights(pattern).detach() * torch.where(island.flatten()[rows] ^ island.flatten()[cols], 1e-10, 1)
+    ).float()
+    fixed, b = torch.arange(60) % 59 == 0, (torch.arange(60) == 0).double()
+    want = dense_solve(laplacian(dense(pattern, theta.double())), b, fixed)
+    part = shard(pattern)
+    for dtype, kind in [(torch.float32, "auto"), (torch.float64, "auto"), (torch.float32, "jacobi")]:
+        L = part.operator(theta[part.params].to(dtype)).laplacian()
+        x, info = solve(
+            L, b[part.nodes].to(dtype), fixed=fixed[part.nodes], preconditioner=kind, return_info=True
+        )
+        close(part.gather_nodes(x).double(), want, 1e-4)
+        assert x.dtype == dtype and info.method == "cg" and info.iterations > 0 and info.residual <= 1e-6
+
+
+def check_null_space_and_own_preconditioner():
+    pattern = sm.block_diag(sm.grid(2), sm.grid((3, 3)), sm.grid(1), sm.grid(3))
+    means = torch.block_diag(*(torch.ones(n, n).double() / n for n in (2, 9, 1, 3)))
+    part, theta = shard(pattern), weights(pattern)
+    b = ((torch.eye(15) - means) @ leaf(15, 2)).detach().requires_grad_()
+    compare(
+        part,
+        pattern,
+        lambda W, b: solve(W.laplacian(), b, nullspace="constant"),
+        lambda A, b: (torch.linalg.inv(laplacian(A) + means) - means) @ b,
+        *(theta, b),
+        dim=-2,
+        tolerance=1e-8,
+    )
+    L, b = part.operator(theta.detach()[part.params]).laplacian(), b.detach()[part.nodes]
+    with pytest.raises(ValueError, match="sum to zero on each"):
+        solve(L, b + (part.nodes == 3)[:, None], nullspace="constant")
+    with pytest.raises(ValueError, match="needs a Laplacian"):
+        solve(L.add_diagonal(0.1), b, nullspace="constant")
+    seed = (part.nodes == 4).double()
+    close(part.gather_nodes(solve(L, seed, fixed=seed > 0, nullspace="constant")), 9 * means[4], 1e-8)
+
+    W, shapes = L.add_diagonal(4), set()
+    close(W.matvec(solve(W, b.T, dim=-1, preconditioner=lambda r: shapes.add(r.shape) or r / 5)), b.T, 1e-9)
+    assert shapes == {b.T.shape}
+    with pytest.raises(ValueError, match="must return"):
+        solve(W, b, preconditioner=lambda r: None if rank() == size() - 1 else r)
 
 
 def check_solves_that_fail():
@@ -349,8 +401,6 @@ def check_one_ranks_bad_input_raises_on_all():
 
 
 def check_ranks_that_differ_all_raise():
-    if size() == 1:
-        return
     pattern, last = sm.grid((4, 6)), rank() == size() - 1
     part, other = shard(pattern), shard(sm.grid((6, 4)))
     theta, x = torch.ones(part.n_params, requires_grad=True), torch.ones(part.n_nodes)
@@ -394,8 +444,6 @@ def train(part, state, x, steps):
 
 
 def check_checkpoint_moves_from_two_ranks_to_three_and_one():
-    if size() != 3:
-        return
     pattern = sm.grid((5, 6))
     theta, x = weights(pattern), leaf(30).detach()
     state = {"theta": theta.detach().clone(), "step": torch.tensor(0.0)}

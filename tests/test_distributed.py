@@ -1,6 +1,7 @@
-"""DDP and FSDP2, with two real gloo processes on loopback."""
+"""DDP, FSDP2 and the sharded example, with two real gloo processes on loopback."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -77,3 +78,5 @@ def test_torchrun_example(tmp_path):
         [sys.executable, *command], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=300
     )
     assert result.returncode == 0 and "2 processes" in result.stdout, result.stdout + result.stderr
+    assert float(re.search(r"weights: (\S+)", result.stdout)[1]) < 0.05
+    assert (tmp_path / "out/distributed.png").exists()

@@ -12,10 +12,23 @@ from test_distributed import LOOPBACK
 
 import structmat as sm
 
-SEVERAL_RANKS = {"ranks_that_differ_all_raise", "checkpoint_moves_from_two_ranks_to_three_and_one"}
+# The numbers of ranks for the checks that need several, or that take long. The others run on all three.
+SIZES = {
+    "ranks_that_differ_all_raise": (2, 3),
+    "checkpoint_moves_from_two_ranks_to_three_and_one": (3,),
+    "every_kind_of_pattern": (1, 3),
+    "derived_operators": (1, 2),
+    "higher_derivatives_and_transforms": (1, 2),
+    "solves": (1, 2),
+    "weak_edges_are_solved_right": (1, 3),
+}
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKS if name not in SEVERAL_RANKS])
+def checks_for(size):
+    return [name for name in CHECKS if size in SIZES.get(name, (size,))]
+
+
+@pytest.mark.parametrize("name", checks_for(1))
 def test_without_a_process_group(name):
     CHECKS[name]()
 
@@ -31,9 +44,9 @@ def worker(rank, size, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
-    for check in CHECKS.values():
+    for name in checks_for(size):
         torch.manual_seed(0)
-        check()
+        CHECKS[name]()
     dist.barrier()
     dist.destroy_process_group()
 

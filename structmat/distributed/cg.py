@@ -7,28 +7,33 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
 from . import preconditioners
-from .components import Components
 from .preconditioners import Preconditioner
-from .problem import Problem, flat
+from .problem import EPS, Problem
+from .singular import ANCHOR, NullSpace, indefinite, require_symmetric
 
-_ONE_PROCESS = "Other matrices can be solved only in one process."
-_ANCHOR = "Add to the diagonal with add_diagonal, or fix a node of each connected component with fixed=."
+# The estimated error, relative to x's largest value, may be this many times rtol.
+_SLACK = 10
+# After this many corrections in a row without progress, more iterations will not help.
+_PATIENCE = 3
 
 
 class Options(NamedTuple):
     """The caller's choices, checked."""
 
     rtol: float
+    #: Whether the caller chose rtol. The default gives way where rounding alone leaves a larger residual.
+    chosen: bool
     maxiter: int
     preconditioner: str | Preconditioner
-    #: Whether the constants on each connected component are the null space.
+    #: Whether components without an anchor are allowed, and get the solution with mean zero.
     floating: bool
+    #: The precision of the caller's dtype.
+    eps: float
 
 
 class Outcome(NamedTuple):
@@ -38,122 +43,71 @@ class Outcome(NamedTuple):
 
 
 class Solver:
-    """Corrections are found in θ's dtype, while x and its residual are kept in float64."""
-
     def __init__(self, problem: Problem, options: Options) -> None:
-        self.problem, self.options, self.components = problem, options, None
-        self._require_symmetric()
-        if problem.anywhere(problem.pivots < 0):
-            raise _indefinite("its diagonal has a negative entry")
-        grounded = np.zeros(0, dtype=np.int64)
-        loose = problem.sums.abs() <= 1000 * problem.eps * problem.pivots * problem.ones
-        if options.floating or problem.anywhere(problem.free(loose)):
-            components = Components(problem, *problem.blocks)
-            self._check_anchors(components)
-            if options.floating:
-                self.components, self.sizes = components, components.sums(problem.ones)
-                labels, first = np.unique(components.labels, return_index=True)
-                grounded = first[labels >= components.crossing]
-        if not options.floating and problem.anywhere(problem.pivots == 0):
-            raise _indefinite("its diagonal has a zero")
-        choice = options.preconditioner
-        self.precondition = (
-            preconditioners.build(problem, choice, grounded) if isinstance(choice, str) else choice
+        self.problem, self.options = problem, options
+        require_symmetric(problem)
+        self.null = NullSpace(problem, options.floating)
+        self.precondition, self.estimate = preconditioners.build(
+            problem, options.preconditioner, self.null.grounded
         )
 
-    def _require_symmetric(self) -> None:
-        """By a random vector, on the matrix scaled to a unit diagonal, so that weak rows count too."""
-        problem = self.problem
-        generator = torch.Generator().manual_seed(problem.ranks.rank)
-        noise = torch.randn(problem.ones.shape, generator=generator, device="cpu").to(problem.ones)
-        root = problem.pivots.double().abs().rsqrt().nan_to_num(posinf=1) * problem.ones
-        y, mirrored = (root * problem.apply(root * noise, transpose) for transpose in (False, True))
-        gap, size = problem.largest(y - mirrored), problem.largest(y.abs() + noise.abs())
-        if (gap > 256 * problem.eps * size).any():
-            raise LinAlgError(
-                "A sharded solve needs a symmetric positive definite matrix, but this one is not symmetric. Check "
-                f"that the ranks' copies of theta are equal, as in theta[part.params]. {_ONE_PROCESS}"
-            )
+    def solve(self, b: Tensor, guess: Tensor | None, first: bool) -> Outcome:
+        """x is 0 at the fixed nodes, where b is ignored, and NaN in the columns where b is not finite.
 
-    def _check_anchors(self, components: Components) -> None:
-        """A component whose rows all sum to zero, to rounding, has the constants in its null space."""
-        problem, (inner, outer) = self.problem, self.problem.blocks
-        magnitudes = abs(inner) @ np.ones(inner.shape[1]) + abs(outer) @ np.ones(outer.shape[1])
-        if problem.precise.diagonal is not None:  # a self-loop cancels against it, but its rounding stays
-            magnitudes = np.maximum(magnitudes, flat(problem.precise.diagonal.abs() * problem.ones))
-        rounding = problem.eps * np.sqrt(1 + np.diff(inner.indptr) + np.diff(outer.indptr)) * magnitudes
-        anchors = problem.sums.abs() > torch.from_numpy(rounding).to(problem.ones).view(problem.ones.shape)
-        if self.options.floating:
-            if problem.anywhere(anchors):
-                raise ValueError(
-                    "nullspace='constant' needs a Laplacian, whose rows sum to zero, but some of this matrix's do "
-                    "not. Leave nullspace out."
-                )
-            return
-        adrift = problem.free(components.sums(anchors.double()) == 0)
-        if problem.anywhere(adrift):
-            nodes = problem.rows.nodes.listed()[flat(adrift.any(0))]
-            node = min(problem.ranks.collect(int(nodes.min(initial=problem.rows.whole_nodes))))
-            raise LinAlgError(
-                f"The matrix is singular: the connected component of node {node} has no fixed node, and its rows "
-                f"sum to zero in {problem.dtype}, as a Laplacian's do. {_ANCHOR} Or pass nullspace='constant'."
-            )
-
-    def _project(self, x: Tensor) -> Tensor:
-        """Remove the fixed nodes and the null space, in place."""
-        if self.components is None:
-            return self.problem.free(x)
-        return x.sub_(self.components.sums(x) / self.sizes)
-
-    def require_balanced(self, b: Tensor) -> None:
-        if self.components is None:
-            return
-        excess, size = self.components.sums(b.double()), self.components.sums(b.double().abs())
-        if self.problem.anywhere(excess.abs() > 64 * self.problem.eps * size):
-            raise ValueError(
-                "With nullspace='constant', b must sum to zero on each connected component, but on one it sums to "
-                f"±{float(self.problem.largest(excess).max()):.3g}. Subtract each component's mean over all ranks."
-            )
-
-    def solve(self, b: Tensor, guess: Tensor | None = None) -> Outcome:
-        """x is 0 at the fixed nodes, where b is ignored, and NaN in the columns where b is not finite."""
-        problem, (rtol, maxiter, *_) = self.problem, self.options
+        A region that hangs on by weak edges can be all wrong and leave a tiny residual. So the estimated error
+        must be small too, or else as small as rounding lets it be. `first` is false for a derivative's solve.
+        """
+        problem, project, options = self.problem, self.null.project, self.options
+        if first:
+            self.null.require_balanced(b)
         # Each column is scaled to 1, so that tiny gradients do not underflow when they are squared.
-        target = self._project(b.to(torch.float64, memory_format=torch.contiguous_format, copy=True))
+        target = project(b.clone(memory_format=torch.contiguous_format))
         scale = problem.largest(target)
         live = scale.isfinite() & (scale > 0)
         target = torch.where(live, target / scale, 0)
-        x = torch.zeros_like(target) if guess is None else self._project(torch.where(live, guess / scale, 0))
-        size, used, stalls, best = problem.norm(target).clamp(min=1), 0, 0, torch.inf
+        x = torch.zeros_like(target) if guess is None else project(torch.where(live, guess / scale, 0))
+        size, best, settled = problem.norm(target).clamp(min=1), torch.full_like(scale, torch.inf), ~live
+        used = stalls = 0
         while True:
-            r = self._project(target - problem.apply(x))
-            length = problem.norm(r)
-            error = (length / size).nan_to_num(torch.inf, torch.inf)
-            worst, unfinished = float(error.max()), error > rtol
-            if worst <= rtol:
+            r = project(target - problem.apply(x))
+            length, peak = problem.norm(r), problem.largest(x)
+            residual = (length / size).nan_to_num(torch.inf, torch.inf)
+            error = problem.largest(project(self.estimate(r))) / peak
+            miss = torch.maximum(residual, error.nan_to_num(0).clamp(max=1) / _SLACK) / options.rtol
+            stuck = (miss > 1) & (miss > 0.9 * best)
+            if stuck.any():
+                lenient = not (first and options.chosen) and self.null.is_known
+                rounded = problem.largest(r / problem.pivots) <= 64 * EPS * peak
+                settled |= stuck & rounded & ((residual <= options.rtol) | lenient)
+            unfinished, worst = (miss > 1) & ~settled, float(residual.max())
+            if not unfinished.any():
                 self._require_bounded(x, target)
-                return Outcome(problem.free(x * scale).to(b.dtype), used, worst)
-            stalls, best = (0, worst) if worst < 0.999 * best else (stalls + 1, best)
-            if used >= maxiter or stalls == 3 or worst == torch.inf:
-                advice = (
-                    "Raise maxiter or rtol" if used >= maxiter else "It has stopped falling, so raise rtol"
-                )
-                raise LinAlgError(
-                    f"cg did not converge: after {used} iterations the relative residual is {worst:.2e}, and rtol "
-                    f"is {rtol:g}. {advice}, or check whether the matrix is singular."
-                )
-            r = torch.where(unfinished, r / length, 0).to(b.dtype)
-            goal = (rtol / 2 / error).clamp(4 * problem.eps, 0.5).to(b.dtype)
-            step, count = self._correction(r, goal, maxiter - used)
-            x, used = self._project(x.addcmul_(length, step.double())), used + count
+                return Outcome(problem.free(x * scale), used, worst)
+            stalls, best = 0 if (unfinished & ~stuck).any() else stalls + 1, torch.minimum(best, miss)
+            if used >= options.maxiter or stalls > _PATIENCE or worst == torch.inf:
+                raise self._failure(used, worst)
+            goal = (0.3 / 1000**stalls / miss).clamp(min=4 * EPS)
+            step, count = self._correction(
+                torch.where(unfinished, r / length, 0), goal, options.maxiter - used
+            )
+            x, used = project(x.addcmul_(length, step)), used + count
+
+    def _failure(self, used: int, residual: float) -> LinAlgError:
+        rtol, advice = self.options.rtol, "Raise maxiter or rtol"
+        doubt = ", but weakly attached nodes are still far off" if residual <= rtol else ""
+        return LinAlgError(
+            f"cg did not converge: after {used} iterations the relative residual is {residual:.2e}, and rtol is "
+            f"{rtol:g}{doubt}. {advice if used >= self.options.maxiter else 'It has stopped falling, so raise rtol'}"
+            ", or check whether the matrix is singular."
+        )
 
     def _correction(self, r: Tensor, goal: Tensor, budget: int) -> tuple[Tensor, int]:
         """Flexible CG, which also takes a preconditioner that is not quite a fixed linear map.
 
         An iteration has one halo exchange and two reductions.
         """
-        problem = self.problem
-        x, p = torch.zeros_like(r), self._project(self.precondition(r))
+        problem, project = self.problem, self.null.project
+        x, p = torch.zeros_like(r), project(self.precondition(r))
         rz, rr = problem.dots((r, p), (r, r))
         active = rr > goal.square()
         for iteration in range(1, budget + 1):
@@ -161,12 +115,12 @@ class Solver:
             (curvature,) = problem.dots((p, q))
             bent, step = active & (curvature <= 0), _ratio(rz, curvature, active)
             x.addcmul_(step, p)
-            z = self._project(self.precondition(self._project(r.addcmul_(step, q, value=-1))))
+            z = project(self.precondition(project(r.addcmul_(step, q, value=-1))))
             rz, rr, zq = problem.dots((r, z), (r, r), (z, q))
             active = active & (rr > goal.square())
-            going, indefinite = torch.stack([active.any(), bent.any()]).tolist()
-            if indefinite:
-                raise _indefinite(f"iteration {iteration} met a direction p with pᵀWp ≤ 0")
+            going, failed = torch.stack([active.any(), bent.any()]).tolist()
+            if failed:
+                raise indefinite(f"iteration {iteration} met a direction p with pᵀWp ≤ 0")
             if not going:
                 return x, iteration
             p = z.addcmul_(_ratio(zq, curvature, active), p, value=-1)
@@ -175,22 +129,14 @@ class Solver:
     def _require_bounded(self, x: Tensor, b: Tensor) -> None:
         """An x this large solves only the rounding errors of a singular matrix."""
         problem = self.problem
-        pivots = problem.pivots.masked_fill(problem.pivots == 0, 1)
-        out, into = problem.dots((x * pivots, x), (b / pivots, b))
+        out, into = problem.dots((x * problem.pivots, x), (b / problem.pivots, b))
         growth = float((out / into).nan_to_num(0).max().sqrt())
-        if growth >= min(1e14, 1 / problem.eps):
+        if growth >= (1e14 if self.null.is_known else min(1e14, 1 / problem.eps)):
             raise LinAlgError(
-                f"The matrix is singular to the precision of {problem.dtype}: x is {growth:.1e} times as large as "
-                f"b. {_ANCHOR}"
+                f"The matrix is singular to the precision of its values: x is {growth:.1e} times as large as b. "
+                f"{ANCHOR}"
             )
 
 
 def _ratio(a: Tensor, b: Tensor, active: Tensor) -> Tensor:
     return (a / b * active).nan_to_num(0, 0, 0)
-
-
-def _indefinite(sign: str) -> LinAlgError:
-    return LinAlgError(
-        f"A sharded solve needs a positive definite matrix, but this one is indefinite or singular: {sign}. "
-        f"{_ONE_PROCESS}"
-    )

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from .._util.arrays import Array, number_groups, to_tensor
+from .._util.arrays import Array, number_groups
 from .problem import Problem
 
 
@@ -35,15 +34,16 @@ class Components:
         label[touching[mine] // ranks.size] = joined[mine]
         self.labels: Array = label[piece]
         self.count = self.crossing + count
-        self._index = to_tensor(self.labels, problem.ones.device).view(problem.ones.shape)
+        self._index = problem.on_nodes(self.labels)
 
     def totals(self, x: Tensor) -> Tensor:
-        """Each component's sum of x over all ranks, `(components, batch, features)`, in float64."""
-        totals = x.new_zeros((self.count, x.shape[1], x.shape[3]), dtype=torch.float64)
-        totals.index_add_(0, self._index.flatten(), x.double().transpose(1, 2).flatten(0, 1))
+        """Each component's sum of x over all ranks, `(components, batch, features)`."""
+        values = x.transpose(1, 2).flatten(0, 1)
+        totals = x.new_zeros((self.count, *values.shape[1:]))
+        totals.scatter_add_(0, self._index.view(-1, 1, 1).expand(values.shape), values)
         self.ranks.reduce(totals[: self.crossing])
         return totals
 
     def sums(self, x: Tensor) -> Tensor:
         """At each node, the sum of x over its component."""
-        return self.totals(x)[self._index[:, 0, :, 0]].transpose(1, 2).to(x.dtype)
+        return self.totals(x)[self._index[:, 0, :, 0]].transpose(1, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Info(NamedTuple):
 def solve(
     call: Call,
     matrix: Matrix,
+    precise: Callable[[], Matrix],
     b: Tensor,
     *,
     fixed: Any = None,
@@ -58,8 +60,6 @@ def solve(
             raise ValueError(f"dim must be None or -1, but is {dim!r}. Move the node axis with movedim.")
         if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 < float(rtol) < 1):
             raise ValueError(f"rtol must lie between 0 and 1, but is {rtol!r}. Pass a number such as 1e-8.")
-        if nullspace and fixed is not None:
-            raise ValueError("nullspace is for a Laplacian with no fixed node, but fixed is given. Pass one.")
         _require_tensor(b, "b")
         fixed = None if fixed is None else _as_fixed(fixed, rows.nodes.count, b.device)
         layout = layout_for(rows, matrix, b, "b", dim, fixed)
@@ -71,25 +71,26 @@ def solve(
                     f"{tuple(x0.shape)} in {x0.dtype} on {x0.device}. Pass this rank's part of the guess."
                 )
         if callable(preconditioner):
-            preconditioner = _on_layout(preconditioner, layout, ranks)
+            preconditioner = _on_layout(preconditioner, layout, dtype, ranks)
         else:
             as_choice(preconditioner, "Unless a function, preconditioner", ("auto", "jacobi", "laplacian"))
         limit = max(1000, min(10 * rows.whole_nodes, 100_000))
         limit = limit if maxiter is None else as_int(maxiter, "maxiter", minimum=0)
-        options = Options(float(rtol or DEFAULT_RTOL[dtype]), limit, preconditioner, nullspace is not None)
+        tolerance, eps = float(rtol or DEFAULT_RTOL[dtype]), torch.finfo(dtype).eps
+        options = Options(tolerance, rtol is not None, limit, preconditioner, nullspace is not None, eps)
     ranks.agree(
-        f"solves with rtol={options.rtol}, maxiter={limit}, nullspace={nullspace}, "
+        f"solves in {dtype} with rtol={rtol and tolerance}, maxiter={limit}, nullspace={nullspace}, "
         f"preconditioner={'a function' if callable(preconditioner) else preconditioner} and "
         f"{'no' if fixed is None else 'a'} mask of fixed nodes"
     )
-    matrix, data, known = layout.matrix(matrix), layout.data(b), None
+    matrix, data, known = layout.matrix(precise()), layout.data(b.double()), None
     if fixed is not None:
         fixed = layout.per_node(fixed)
         known = torch.where(fixed, data, 0)
         data = data - multiply(call, matrix, known)
     system = _System(call, options, first=True)
     x = _solve(system, data, None if x0 is None else layout.data(x0.detach()), fixed, matrix)
-    x = layout.restore(x if known is None else x + known)
+    x = layout.restore(x if known is None else x + known).to(dtype)
     return (x, system.kept["info"]) if return_info else x
 
 
@@ -110,11 +111,12 @@ def _as_fixed(fixed: Any, n: int, device: torch.device) -> Tensor:
     return mask.to(device, torch.bool, copy=True)
 
 
-def _on_layout(function: Any, layout: Layout, ranks: Ranks) -> Preconditioner:
+def _on_layout(function: Any, layout: Layout, dtype: torch.dtype, ranks: Ranks) -> Preconditioner:
     """The caller's preconditioner, which takes and returns the solution's shape."""
 
     def once(r: Tensor) -> Tensor:
-        z = function(layout.restore(r).clone())
+        r = r.to(dtype, copy=True)
+        z = function(layout.restore(r))
         if not isinstance(z, Tensor) or (z.shape, z.dtype, z.device) != (layout.shape, r.dtype, r.device):
             got = (
                 f"{tuple(z.shape)} in {z.dtype} on {z.device}" if isinstance(z, Tensor) else type(z).__name__
@@ -123,7 +125,7 @@ def _on_layout(function: Any, layout: Layout, ranks: Ranks) -> Preconditioner:
                 f"The preconditioner must return a tensor like the residual, {layout.shape} in {r.dtype} on "
                 f"{r.device}, but returned {got}. Convert its result."
             )
-        return layout.data(z)
+        return layout.data(z).double()
 
     def precondition(r: Tensor) -> Tensor:
         with ranks.checking():  # under vmap, several residuals lie side by side
@@ -180,11 +182,9 @@ class _Solve(Function):
             kept["info"] = Info("cg", 0, 0.0)
             return b.clone()
         if "solver" not in kept:
-            matrix = Matrix._make(None if part is None else part.detach() for part in matrix)
-            kept["solver"] = Solver(Problem(system.call, matrix, fixed), system.options)
-        if system.first:
-            kept["solver"].require_balanced(b)
-        x, *outcome = kept["solver"].solve(b, guess)
+            problem = Problem(system.call, matrix.detach(), fixed, system.options.eps)
+            kept["solver"] = Solver(problem, system.options)
+        x, *outcome = kept["solver"].solve(b, guess, system.first)
         kept["info"] = Info("cg", *outcome)
         return x
 

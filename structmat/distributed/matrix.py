@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.plan import accumulator
 from ..operator.arithmetic import broadcast_batches
 from .derivatives import Call, contract
 from .rows import Rows
@@ -34,6 +35,9 @@ class Matrix(NamedTuple):
     def to(self, dtype: torch.dtype) -> Matrix:
         return Matrix._make(None if part is None else part.to(dtype) for part in self)
 
+    def detach(self) -> Matrix:
+        return Matrix._make(None if part is None else part.detach() for part in self)
+
     def rescaled(self, left: Tensor, right: Tensor | None = None) -> Matrix:
         """diag(left) · this · diag(right)."""
         diagonal = None if self.diagonal is None else times(right, left * self.diagonal)
@@ -56,6 +60,35 @@ def multiply(call: Call, matrix: Matrix, x: Tensor, transpose: bool = False) -> 
     else:
         y = times(left, contract(call, theta, None, times(right, x)))
     return y if diagonal is None else torch.addcmul(y, diagonal, x)
+
+
+def row_sums(call: Call, matrix: Matrix) -> Tensor:
+    theta = matrix.theta
+    ones = torch.ones(call.rows.nodes.count, dtype=theta.dtype, device=theta.device)
+    layout = Layout(matrix.batch, ones.shape, 1)
+    return layout.restore(multiply(call, layout.matrix(matrix), layout.data(ones)))
+
+
+def laplacian(call: Call, normalization: str | None, matrix: Matrix) -> Matrix:
+    dtype, ranks = matrix.theta.dtype, call.rows.ranks
+    if normalization is None:
+        d = row_sums(call, matrix)
+        return matrix.rescaled(-d.new_ones(1)).shifted(d)
+    d = row_sums(call, matrix.to(accumulator(dtype)))
+    present = (d != 0).to(d.dtype)
+    safe = d + (1 - present)  # keeps the factors of empty rows, and their gradients, finite
+    if normalization == "rw":
+        return matrix.rescaled(-present / safe).shifted(present).to(dtype)
+    with ranks.checking():
+        values = torch.func.debug_unwrap(d)
+        if not d.is_complex() and bool((values < 0).any()):
+            raise ValueError(
+                f"'sym' needs degrees of at least 0, but a node has the negative degree {values.min().item():g}. "
+                "Make the weights positive."
+            )
+    ranks.agree("normalises a Laplacian")
+    factors = present * safe.rsqrt()
+    return matrix.rescaled(-factors, factors).shifted(present).to(dtype)
 
 
 class Layout:

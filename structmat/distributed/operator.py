@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,11 @@ from ..operator import Operator, check_tensor
 from ..operator.arithmetic import broadcast_batches
 from ..operator.freshness import Sources
 from .derivatives import Call, replicated
-from .matrix import Layout, Matrix, layout_for, multiply
+from .matrix import Matrix, laplacian, layout_for, multiply, row_sums
 from .rows import Rows
 
 Scalar = int | float | complex | Tensor
+Step = Callable[[Matrix], Matrix]
 
 
 class ShardedOperator:
@@ -32,8 +35,11 @@ class ShardedOperator:
 
     __array_ufunc__ = None
 
-    def __init__(self, rows: Rows, matrix: Matrix, backend: str, sources: Sources | None = None) -> None:
-        self._rows, self._matrix, self._backend, self._sources = rows, matrix, backend, sources
+    def __init__(self, rows: Rows, theta: Tensor, backend: str) -> None:
+        self._rows, self._matrix, self._backend = rows, Matrix(theta), backend
+        #: How the matrix came from θ, so that a solve can derive it again in float64.
+        self._steps: tuple[Step, ...] = ()
+        self._sources: Sources | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -61,9 +67,13 @@ class ShardedOperator:
         check_theta(self._rows, self._matrix.theta)  # a parameter's data can be replaced
         return self._matrix
 
-    def _derive(self, matrix: Matrix, *inputs: Any) -> ShardedOperator:
+    def _derive(self, matrix: Matrix, step: Step, *inputs: Any) -> ShardedOperator:
+        step = step if torch.is_grad_enabled() else partial(_without_history, step)
+        result = ShardedOperator(self._rows, matrix.theta, self._backend)
+        result._matrix, result._steps = step(matrix), (*self._steps, step)
         tensors = [item for item in (self._matrix.theta, *inputs) if isinstance(item, Tensor)]
-        return ShardedOperator(self._rows, matrix, self._backend, Sources(tensors, [self._sources]))
+        result._sources = Sources(tensors, [self._sources])
+        return result
 
     @outside_graphs
     def __matmul__(self, x: Tensor) -> Tensor:
@@ -92,14 +102,7 @@ class ShardedOperator:
         """The row sums of this rank's nodes, `(..., nodes)`."""
         with self._rows.ranks.checking():
             matrix = self._fresh()
-        return self._row_sums(matrix)
-
-    def _row_sums(self, matrix: Matrix) -> Tensor:
-        ones = torch.ones(self._rows.nodes.count, dtype=matrix.theta.dtype, device=self.device)
-        layout = Layout(matrix.batch, ones.shape, 1)
-        return layout.restore(
-            multiply(Call(self._rows, self.backend), layout.matrix(matrix), layout.data(ones))
-        )
+        return row_sums(Call(self._rows, self.backend), matrix)
 
     @outside_graphs
     def laplacian(self, normalization: str | None = None) -> ShardedOperator:
@@ -109,28 +112,7 @@ class ShardedOperator:
             as_choice(normalization, "normalization", (None, "sym", "rw"))
             matrix = self._fresh()
         ranks.agree(f"takes the Laplacian with normalization={normalization!r}")
-        if normalization is None:
-            d = self._row_sums(matrix)
-            return self._derive(matrix.rescaled(-d.new_ones(1)).shifted(d))
-        d = self._row_sums(matrix.to(accumulator(self.dtype)))
-        present = (d != 0).to(d.dtype)
-        safe = d + (1 - present)  # keeps the factors of empty rows, and their gradients, finite
-        if normalization == "rw":
-            matrix = matrix.rescaled(-present / safe)
-        else:
-            with ranks.checking():
-                self._require_no_negative(torch.func.debug_unwrap(d))
-            ranks.agree("normalises a Laplacian")
-            factors = present * safe.rsqrt()
-            matrix = matrix.rescaled(-factors, factors)
-        return self._derive(matrix.shifted(present).to(self.dtype))
-
-    def _require_no_negative(self, d: Tensor) -> None:
-        if not d.is_complex() and bool((d < 0).any()):
-            raise ValueError(
-                f"'sym' needs degrees of at least 0, but a node has the negative degree {d.min().item():g}. "
-                "Make the weights positive."
-            )
+        return self._derive(matrix, partial(laplacian, Call(self._rows, self.backend), normalization))
 
     @outside_graphs
     def add_diagonal(self, d: Scalar) -> ShardedOperator:
@@ -154,9 +136,8 @@ class ShardedOperator:
                 "d must have one value a node on every rank, or be a scalar on every rank, but the ranks "
                 "differ. Pass d[..., part.nodes] on each."
             )
-        return self._derive(
-            matrix.shifted(values if per_node else replicated(ranks, torch.atleast_1d(values))), d
-        )
+        values = values if per_node else replicated(ranks, torch.atleast_1d(values))
+        return self._derive(matrix, lambda m: m.shifted(values.to(m.theta.dtype)), d)
 
     def _with(self, value: Any, name: str) -> tuple[Matrix, Tensor]:
         """The matrix and the value, in the dtype of their product."""
@@ -187,7 +168,8 @@ class ShardedOperator:
                 )
             broadcast_batches(matrix.batch, factor.shape[:-2])
         factor = replicated(self._rows.ranks, factor.reshape(*factor.shape[:-2], 1))
-        return self._derive(matrix.rescaled(1 / factor if divide else factor), a)
+        power = -1 if divide else 1
+        return self._derive(matrix, lambda m: m.rescaled(factor.to(m.theta.dtype) ** power), a)
 
     def __mul__(self, a: Scalar) -> ShardedOperator:
         return self._scaled(a, False)
@@ -208,7 +190,16 @@ class ShardedOperator:
 
         with self._rows.ranks.checking():
             matrix = self._fresh()
-        return solve(Call(self._rows, self.backend), matrix, b, **options)
+        return solve(Call(self._rows, self.backend), matrix, self._precise, b, **options)
+
+    def _precise(self) -> Matrix:
+        """The matrix in float64. A degree that was rounded to float32 would outweigh a weak edge."""
+        if self.dtype == torch.float64:
+            return self._matrix
+        matrix = Matrix(self._matrix.theta.double())
+        for step in self._steps:
+            matrix = step(matrix)
+        return matrix
 
     def __reduce__(self) -> Any:
         raise TypeError(NOT_SAVED)
@@ -219,6 +210,11 @@ class ShardedOperator:
             f"ShardedOperator(shape={tuple(self.shape)}, rank={ranks.rank} of {ranks.size}, "
             f"rows={self._rows.nodes.count}, dtype={self.dtype}, device={self.device}, backend={self.backend!r})"
         )
+
+
+def _without_history(step: Step, matrix: Matrix) -> Matrix:
+    """What is derived under `no_grad` passes no gradient on later, although it shares θ's memory."""
+    return step(matrix.detach()).detach()
 
 
 NOT_SAVED = (

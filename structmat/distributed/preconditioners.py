@@ -3,67 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array, diags_array
 from torch import Tensor
 
+from .._util.arrays import Array
 from ..io import as_operator
 from ..linalg import factorize
+from .clusters import Clusters
 from .problem import Problem, flat
 
 Preconditioner = Callable[[Tensor], Tensor]
 
 # Up to this many nodes a rank, messages cost more than any block's factors.
 SMALL = 4000
-# Where each row's sum is this share of its diagonal, the diagonal alone converges before a block repays its setup.
-DOMINANT = 1 / 200
+# If each row's sum is this share of its diagonal, the diagonal alone is done before a block repays its set-up.
+DOMINANT = 1 / 500
 
 
-def build(problem: Problem, kind: str, grounded: Any) -> Preconditioner:
+class Inverses(NamedTuple):
+    precondition: Preconditioner
+    #: Turns a residual into the order of its error.
+    estimate: Preconditioner
+
+
+def build(problem: Problem, choice: str | Preconditioner, grounded: Array) -> Inverses:
     """`grounded` has a node of each component that lies on this rank alone and is singular."""
-    small = problem.rows.whole_nodes <= SMALL * problem.ranks.size
-    if kind == "auto" and not (
-        problem.ones.is_cpu
-        and (small or problem.anywhere(problem.sums < DOMINANT * problem.pivots * problem.ones))
-    ):
-        kind = "jacobi"
-    if kind == "jacobi":
-        return _jacobi(problem)
-    block = problem.blocks[0]
+    jacobi, small = (1 / problem.pivots).mul, problem.rows.whole_nodes <= SMALL * problem.ranks.size
+    dominant = not problem.anywhere(problem.sums < DOMINANT * problem.diagonal)
+    if choice == "laplacian" and not problem.is_laplacian:
+        raise ValueError(
+            "preconditioner='laplacian' needs a matrix with no positive entry off the diagonal and no row that "
+            "sums to less than zero, but this one has some. Use preconditioner='auto'."
+        )
+    on_blocks = choice == "laplacian" or (
+        choice == "auto" and problem.ones.is_cpu and (small or not dominant)
+    )
+    best = _block(problem, grounded) if on_blocks else jacobi
+    if not dominant and problem.is_laplacian:
+        best = Clusters(problem, on_blocks).added_to(best)
+    return Inverses(jacobi if choice == "jacobi" else best if isinstance(choice, str) else choice, best)
+
+
+def _block(problem: Problem, grounded: Array) -> Preconditioner:
+    """Approximate Cholesky where that applies; else exact factors of a small block, and the diagonal of a large."""
+    links, is_laplacian = problem.links[0], problem.is_laplacian
     with problem.ranks.checking():
-        pivots = flat(_divisors(problem).double())
+        pivots = flat(problem.pivots).copy()
         pivots[grounded] *= 2
-        links = csr_array(block - diags_array(block.diagonal(), shape=block.shape))
         links = (links + links.T) / 2  # it may be symmetric only to rounding
-        degrees = -(links @ np.ones(len(pivots)))
-        fits = (links.data <= 0).all() and (degrees <= pivots * (1 + 1000 * problem.eps)).all()
-        if kind == "laplacian" and not fits:
-            raise ValueError(
-                "preconditioner='laplacian' needs a diagonally dominant matrix with no positive entry off the "
-                "diagonal, but this one is not. Use preconditioner='auto'."
-            )
-        if fits and links.nnz:
-            result = _approximate(problem, links, np.maximum(pivots, degrees))
+        if links.nnz and is_laplacian:
+            result = _approximate(problem, links, np.maximum(pivots, -(links @ np.ones(len(pivots)))))
         elif links.nnz and problem.rows.nodes.count <= SMALL:
             factors = factorize(as_operator(csr_array(links + diags_array(pivots))))
             result = _by_columns(lambda columns: factors.solve(columns.T).T)
         else:
-            result = _jacobi(problem)
+            result = (1 / problem.pivots).mul
     problem.ranks.agree("has its preconditioner")
     return result
-
-
-def _divisors(problem: Problem) -> Tensor:
-    """A zero on the diagonal is an isolated node of a Laplacian."""
-    return problem.pivots.masked_fill(problem.pivots == 0, 1)
-
-
-def _jacobi(problem: Problem) -> Preconditioner:
-    inverse = 1 / _divisors(problem)
-    return lambda r: inverse * r
 
 
 def _approximate(problem: Problem, links: Any, pivots: Any) -> Preconditioner:

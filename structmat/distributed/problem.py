@@ -20,32 +20,33 @@ from ..pattern.structure import Structure
 from .derivatives import Call
 from .matrix import Matrix, times
 
+EPS = torch.finfo(torch.float64).eps
+
 
 class Problem:
-    """Real matrices without autograd history, on their free nodes. Data is zero at the fixed ones.
+    """Matrices in float64 without autograd history, on their free nodes. Data is zero at the fixed ones.
 
-    Data is `(matrices, batch, nodes, features)`, and each column of nodes is a system of its own.
+    Data is `(matrices, batch, nodes, features)`, and each column of nodes is a system of its own. `eps` is the
+    precision in which the caller gave the values.
     """
 
-    def __init__(self, call: Call, matrix: Matrix, fixed: Tensor | None) -> None:
+    def __init__(self, call: Call, matrix: Matrix, fixed: Tensor | None, eps: float) -> None:
         self.rows, self.ranks, self.backend = call.rows, call.rows.ranks, call.backend
-        theta, left, right, diagonal = matrix
-        self.fixed, self.dtype, self.eps = fixed, theta.dtype, torch.finfo(theta.dtype).eps
-        self.matrices = {theta.dtype: matrix, torch.float64: matrix.to(torch.float64)}
-        self.precise = self.matrices[torch.float64]
+        theta, left, right, diagonal = self.matrix = matrix
+        self.fixed, self.eps = fixed, eps
         #: 1 at the free nodes, `(matrices, 1, nodes, 1)`.
-        self.ones = self.free(self.precise.theta.new_ones((len(theta), 1, self.rows.nodes.count, 1)))
+        self.ones = self.free(theta.new_ones((len(theta), 1, self.rows.nodes.count, 1)))
         own = row_sums(cached(self.rows.interior, algebra.diagonal), theta, self.backend)[:, None, :, None]
-        pivots = times(left, times(right, own)) + (0 if diagonal is None else diagonal)
-        #: The diagonal, with 1 at the fixed nodes.
-        self.pivots = pivots if fixed is None else pivots.masked_fill(fixed, 1)
+        self.diagonal = self.free(times(left, times(right, own)) + (0 if diagonal is None else diagonal))
+        #: The diagonal, with 1 at fixed and at isolated nodes.
+        self.pivots = self.diagonal.masked_fill(self.diagonal == 0, 1)
 
     def free(self, x: Tensor) -> Tensor:
         """Zero the fixed nodes, in place."""
         return x if self.fixed is None else x.masked_fill_(self.fixed, 0)
 
     def apply(self, x: Tensor, transpose: bool = False) -> Tensor:
-        theta, left, right, diagonal = self.matrices[x.dtype]
+        theta, left, right, diagonal = self.matrix
         if transpose:
             y, after = self.rows.transposed(self.backend, theta, times(left, x)), right
         else:
@@ -73,22 +74,30 @@ class Problem:
         """The row sums over the free nodes."""
         return self.apply(self.ones)
 
+    def on_nodes(self, values: Array) -> Tensor:
+        """The inverse of `flat`, for one value a node of each matrix."""
+        return torch.from_numpy(values).to(self.ones.device).view(self.ones.shape)
+
     def at_halo(self, values: Array) -> Array:
         """One value a node of each matrix, from this rank's nodes to its halo."""
-        data = torch.from_numpy(values).to(self.ones.device).view(self.ones.shape)
-        return flat(self.rows.halo.fetch(data)())
+        return flat(self.rows.halo.fetch(self.on_nodes(values))())
 
     @cached_property
-    def blocks(self) -> tuple[Any, Any]:
-        """This rank's free rows on its own columns and on its halo, with the matrices down one diagonal."""
-        rows, (theta, left, right, diagonal) = self.rows, self.precise
+    def is_laplacian(self) -> bool:
+        """Whether no entry off the diagonal is positive, and no row sums to less than zero."""
+        signs = all((part.data < 0).all() for part in self.links)
+        return not self.anywhere((self.sums < -1000 * self.eps * self.pivots).any() | (not signs))
+
+    @cached_property
+    def links(self) -> tuple[Any, Any]:
+        """The non-zeros off the diagonal, on own columns and on the halo, with one matrix after another."""
+        rows, (theta, left, right, _) = self.rows, self.matrix
         before, after = flat(times(left, self.ones)), flat(times(right, self.ones))
         beyond = self.at_halo(after)
         with self.ranks.checking():
             require_terms(len(theta) * rows.interior.n_terms, "This rank's block", 150)
-            inner = _scaled(_entries(rows.interior, theta), before, after)
-            if diagonal is not None:
-                inner = csr_array(inner + diags_array(flat(diagonal * self.ones), shape=inner.shape))
+            own = _entries(rows.interior, theta)
+            inner = _scaled(csr_array(own - diags_array(own.diagonal(), shape=own.shape)), before, after)
             edge = _entries(rows.boundary, rows.boundary_params.take(theta, 1)).tocoo()
             places = np.add.outer(np.arange(len(theta)) * rows.nodes.count, rows.boundary_rows.places).ravel()
             outer = csr_array((edge.data, (places[edge.row], edge.col)), (len(before), len(beyond)))

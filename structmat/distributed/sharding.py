@@ -15,7 +15,6 @@ from .._util.modes import outside_graphs
 from ..operator import check_tensor
 from ..pattern import Pattern
 from .derivatives import linear, total
-from .matrix import Matrix
 from .operator import NOT_SAVED, ShardedOperator, check_theta
 from .ranks import Ranks
 from .rows import Rows
@@ -85,7 +84,7 @@ class Shard:
         rows.ranks.agree(
             f"makes an operator of sharding {rows.name} with batch axes {tuple(theta.shape[:-1])} in {theta.dtype}"
         )
-        return ShardedOperator(rows, Matrix(theta), backend)
+        return ShardedOperator(rows, theta, backend)
 
     @outside_graphs
     def gather_nodes(self, x: Tensor, *, dim: int | None = None) -> Tensor:
