@@ -80,8 +80,8 @@ def solve(
         options = Options(tolerance, rtol is not None, limit, preconditioner, nullspace is not None, eps)
     ranks.agree(
         f"solves in {dtype} with rtol={rtol and tolerance}, maxiter={limit}, nullspace={nullspace}, "
-        f"preconditioner={'a function' if callable(preconditioner) else preconditioner} and "
-        f"{'no' if fixed is None else 'a'} mask of fixed nodes"
+        f"preconditioner={'a function' if callable(preconditioner) else preconditioner}, "
+        f"{'no' if x0 is None else 'an'} x0 and {'no' if fixed is None else 'a'} mask of fixed nodes"
     )
     matrix, data, known = layout.matrix(precise()), layout.data(b.double()), None
     if fixed is not None:

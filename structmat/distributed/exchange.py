@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.arrays import Array, sort_order, to_tensor
+from .._util.arrays import Array, group_starts, sort_order, to_tensor
 from .._util.cache import Owner, cached
 from .._util.torch_private import plain_tensors
 from .partition import Partition
@@ -92,9 +92,9 @@ class Copies:
         ]
         self._counts = [len(places) for places in shared]
         self._sent = Index(np.concatenate(shared))
-        self._any = Index(np.unique(self._sent.places))
+        self._any = Index(_distinct(self._sent.places))
         #: Those that a lower rank holds, and speaks for where each parameter must count once.
-        self.echoes = Index(np.unique(self._sent.places[: sum(self._counts[: ranks.rank])]))
+        self.echoes = Index(_distinct(self._sent.places[: sum(self._counts[: ranks.rank])]))
         # If only edges that cross are shared, their gradients can travel while the interior runs.
         crossing = (inner.numbers(self._any.places) < 0).all()
         self._early = Index(outer.numbers(self._sent.places)) if crossing else None
@@ -120,3 +120,9 @@ class Copies:
 
     def _send(self, values: Tensor) -> Callable[[], Tensor]:
         return self.ranks.swap(values.T, self._counts, self._counts)
+
+
+def _distinct(values: Array) -> Array:
+    """`np.unique` hashes integers, which is many times slower than sorting them."""
+    values = np.sort(values)
+    return values[group_starts(values)]

@@ -224,6 +224,8 @@ NOT_SAVED = (
 
 
 def check_theta(rows: Rows, theta: Any, backend: str = "auto") -> None:
+    if torch.jit.is_tracing():
+        raise NotImplementedError("A sharded operator cannot be traced. Gather θ, and trace an sm.Operator.")
     count = rows.params.count
     if isinstance(theta, Tensor) and theta.shape[-1:] != (count,):
         raise ValueError(

@@ -72,8 +72,8 @@ class NullSpace:
         problem, shift = self.problem, self.problem.matrix.diagonal
         held = -problem.apply(1 - problem.ones)  # the edges to fixed nodes
         leaks = problem.sums - held
-        sizes = sum(abs(part) @ np.ones(part.shape[1]) for part in problem.links)
-        counts = sum(np.diff(part.indptr) for part in problem.links)
+        sizes = np.add(*(abs(part) @ np.ones(part.shape[1]) for part in problem.links))
+        counts = np.add(*(np.diff(part.indptr) for part in problem.links))
         # A self-loop cancels against the shift, but leaves its rounding.
         noise = (
             problem.on_nodes(sizes) + held.abs() + problem.diagonal + (0 if shift is None else shift.abs())
