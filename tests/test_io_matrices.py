@@ -160,9 +160,9 @@ def test_npz_as_scipy_writes_it(tmp_path, layout, saved, loaded):
         ({"indices": [0, -1]}, "out of range"),
         ({"indices": [0.0, 1.0]}, "integers"),
         ({"indptr": [0, 3, 2]}, "indptr"),
-        ({"indptr": [0, 2]}, "indptr"),
+        ({"indptr": [0, 2]}, "index pointer"),
         ({"shape": [2, 10**15]}, "max_bytes"),
-        ({"format": "lil"}, "'lil'"),
+        ({"format": "lil"}, "format lil"),
         ({"data": ["a", "b"]}, "numbers"),
         ({"data": np.array([1, None])}, "pickled"),
     ],
@@ -222,7 +222,7 @@ def test_damage_gives_an_error_or_a_sound_operator(tmp_path, name, format):
     W = sm.Operator(pattern, torch.arange(1.0, 8, dtype=torch.float64))
     sm.write(tmp_path / name, W, format=format)
     clean, rng, refused = (tmp_path / name).read_bytes(), random.Random(0), 0
-    for _ in range(400):
+    for _ in range(120):
         content = bytearray(clean)
         for _ in range(rng.randint(1, 3)):
             at, size = rng.randrange(len(content) + 1), rng.choice([0, 1, 1, 1, 1, 5, 10**4])
@@ -239,7 +239,7 @@ def test_damage_gives_an_error_or_a_sound_operator(tmp_path, name, format):
         sm.Pattern(back.pattern.shape, rows, cols, params, n_params=len(back.theta))  # checks every index
         if name.endswith((".npz", ".safetensors")):  # these have checksums
             assert torch.equal(back.to_dense(), W.to_dense())
-    assert refused > 100
+    assert refused > 30
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

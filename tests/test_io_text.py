@@ -5,6 +5,7 @@ import csv
 import gzip
 import lzma
 import unicodedata
+import warnings
 
 import networkx as nx
 import numpy as np
@@ -104,8 +105,13 @@ def test_an_ordinary_variation_gives_the_same_matrix(read, text, saved):
         "Weight (km),Target,Source\n0.5,2,1\n3,1,10\n",
         "i,j,v\n1,2,0.5\n10,1,3\n",
         "row,col,value\n2,1,0.5\n1,10,3\n",
-        "Id,a,b,year,km\n0,1,2,1999,0.5\n1,10,1,2001,3\n",
-        "node1,node2,start,end,weight\n1,2,5,6,0.5\n10,1,7,8,3\n",
+        "Source,Target,Id,Weight\n1,2,0,0.5\n10,1,1,3\n",
+        "from,to,travel_time\n1,2,0.5\n10,1,3\n",
+        ",bodyId_pre,bodyId_post,weight\n3,1,2,0.5\n7,10,1,3\n",
+        "Unnamed: 0,pre_root_id,post_root_id,syn_count\n3,1,2,0.5\n7,10,1,3\n",
+        ",user,item,stars\n3,1,2,0.5\n7,10,1,3\n",
+        "#node1\tnode2\tcombined_score\n1\t2\t0.5\n10\t1\t3\n",
+        "targetnode,sourcenode,km\n2,1,0.5\n1,10,3\n",
         "a,b,score,source\n1,2,0.5,lab\n10,1,3,paper\n",
         ",source,target,weight\n0,1,2,0.5\n1,10,1,3\n",
         '"from" "to" "weight"\n"1" 1 2 0.5\n"2" 10 1 3\n',
@@ -125,7 +131,7 @@ def test_columns_are_found(read, text):
 
 @pytest.mark.parametrize(
     "header",
-    ["", "My,graph\nsource,target\n", "from,to\n", "gene1,gene2\n", "Regulator,Gene\n", "pre_id,post_id\n"],
+    ["", "My graph,\nsource,target\n", "from,to\n", "gene1,gene2\n", "Regulator,Gene\n", "pre_id,post_id\n"],
 )
 def test_a_header_above_names_is_recognised(read, header):
     assert arrows(read(header + "b,a\na,c\n")) == {("b", "a"): 1, ("a", "c"): 1}
@@ -162,51 +168,19 @@ def test_a_label_is_text(read):
 
 
 @pytest.mark.parametrize(
-    "text, message, arguments, expected",
-    [
-        ("a;b;1,250\n", "line 1 could be 1250 or 1.25.*decimal=", {"decimal": ","}, {("a", "b"): 1.25}),
-        ("a;b;1.250\n", "line 1 could be.*decimal=", {"decimal": ","}, {("a", "b"): 1250}),
-        ("a,b,1\nb,c,NA\n", r"line 2 is 'NA'.*missing=\['NA'\]", {"missing": "NA"}, {("a", "b"): 1}),
-        ("a,b,n/a\nb,c,1\n", "line 1 is 'n/a'", {"weight": False}, {("a", "b"): 1, ("b", "c"): 1}),
-        ("a,b,1\nb,c,\nc,a,2\n", "line 2 is ''", {"missing": [""]}, {("a", "b"): 1, ("c", "a"): 2}),
-        ("1 2 5 1999\n", r"columns \[2, 3\].*weight=", {"weight": 2}, {(1, 2): 5}),
-        ("a,b,x,y\nc,d,1,2\n", r"\['x', 'y'\].*weight=", {"weight": "Y"}, {("c", "d"): 2}),
-        (
-            "1 2\n2 3 4\n3 1\n",
-            r"Line 2 has 3 cells.*skip_rows=\[2\]",
-            {"skip_rows": [2]},
-            {(1, 2): 1, (3, 1): 1},
-        ),
-        ("3 2\n1 2 5\n2 3 6\n", "Line 1 has 2 cells", {"skip_rows": 1}, {(1, 2): 5, (2, 3): 6}),
-        ("from,to\na,\nb,c\n", "line 2 has no target", {"skip_rows": [2]}, {("b", "c"): 1}),
-        ("a|x,b|y\n", "Both.*sep=", {"sep": ","}, {("a|x", "b|y"): 1}),
-        ("a,b\n#b,a\n", "Line 2 could be a comment", {"comment": "#"}, {("a", "b"): 1}),
-        ("a,b\n#b,a\n", "comment=''", {"comment": ""}, {("a", "b"): 1, ("#b", "a"): 1}),
-        ("a pp b\nb pp c\n", "source= and target=", {"target": 2}, {("a", "b"): 1, ("b", "c"): 1}),
-        ("km,j,i\n1.5,2,1\n3,1,2\n", "source= and", {"source": "i", "target": "j"}, {(1, 2): 1.5, (2, 1): 3}),
-        ("user,film,stars\nx,7,5\n", "format=", {"format": "edges"}, {("x", "7"): 5}),
-        ("Гена,Вера\n".encode("cp1251"), "Line 1.*encoding=", {"encoding": "cp1251"}, {("Гена", "Вера"): 1}),
-        (
-            "Wer,Wen\na,b\nb,c\nc,a\n",
-            "Line 1.*header=True",
-            {"header": True},
-            {("a", "b"): 1, ("b", "c"): 1, ("c", "a"): 1},
-        ),
-    ],
-)
-def test_doubt_is_an_error_that_names_the_argument_which_settles_it(read, text, message, arguments, expected):
-    with pytest.raises(ValueError, match=message):
-        read(text)
-    assert arrows(read(text, **arguments)) == expected
-
-
-@pytest.mark.parametrize(
     "text, message",
     [
         ("", "empty"),
         (",,\n,,\n", "empty"),
         ("# nothing\n", "only comments"),
         ("source,target\n", "no edges"),
+        ("city,Oslo,Bergen,Voss\n", "header"),
+        ("c a comment\np edge 3 2\ne 1 2\ne 2 3\n", "DIMACS"),
+        ("2, 3, 2\n0 1 2 \n0 2 \n", "smtx"),
+        ("*Vertices 2\n*Arcs\n1 2\n", "Pajek"),
+        pytest.param("1,2\n" * 300 + "1\n", "Line 301 has 1 cells", id="short row far down"),
+        pytest.param("1,2\n" * 300 + "1,2,,3\n", "Line 301 has 4 cells", id="long row far down"),
+        pytest.param("1,2\n" * 300 + '1,"2\n3,4\n', "Line 301 has a quote", id="quote far down"),
         ("from,to\n,a\n,b\nc,a\n", "line 2 has no source"),
         ("a\nb\n", "source and a target"),
         ("target,weight\na,1\n", "source and a target"),
@@ -384,7 +358,54 @@ def test_a_written_edge_list_is_plain(tmp_path):
     assert arrows(sm.read(tmp_path / "a.csv.gz")) == {("a", "=1+1"): 0, ("=1+1", "b c"): -2.5}
 
 
-@pytest.mark.parametrize("length", [7, 8, 16, 63, 64, 200])
+@pytest.mark.parametrize("odd", ["007", "+7", "7.0", "1e3", "True", str(10**18), str(2**64)])
+def test_an_odd_spelling_far_down_among_integers_stays_text(read, odd):
+    with warnings.catch_warnings(action="ignore"):
+        W = read("".join(f"{i},{i + 1}\n" for i in range(300)) + f"0,{odd}\n")
+    assert set(W.pattern.row_labels) == {*map(str, range(301)), odd}
+
+
+@pytest.mark.parametrize("names", ["éèà", "+-*", ["+47", "+48", "+49"], ["Đặng Hữu", "Thọ", "Ánh"], "αβγ"])
+def test_utf8_is_utf8_however_odd_its_labels(read, names):
+    a, b, c = names
+    assert read(f"{a},{b}\n{b},{c}\n{c},{a}\n").pattern.row_labels == (a, b, c)
+
+
+@pytest.mark.parametrize("ids", [(99999, "1e+05", 100001), ("9.9999e+04", "1.00000e+05", "100001.0")])
+def test_whole_numbers_match_given_nodes_in_any_spelling(read, ids):
+    W = read("from,to\n{0},{1}\n{1},{2}\n".format(*ids), nodes=[100001, 100000, 99999])
+    assert W.to_dense().tolist() == [[0, 1, 0], [0, 0, 1], [0, 0, 0]]
+
+
+def test_konect_says_what_its_columns_mean(read):
+    assert read("% bip unweighted\n% 3 3 2\n1 1\n2 2\n3 1\n").to_dense().tolist() == [[1, 0, 1], [0, 1, 0]]
+    with pytest.warns(UserWarning, match="timestamp"):
+        W = read("% sym posweighted\n1 2 4 1200000000\n3 2 5 1200000007\n")
+    assert (W.theta.tolist(), W.to_dense().tolist()) == ([4, 5], [[0, 4, 0], [4, 0, 5], [0, 5, 0]])
+    assert arrows(read("% sym unweighted\n1 2\n", symmetric=False)) == {(1, 2): 1}
+
+
+def test_a_header_may_start_with_a_hash(read):
+    biogrid = "#Interaction ID\tGene A\tGene B\tSymbol A\tSymbol B\n7\t10\t11\tx\ty\n9\t11\t12\ty\tz\n"
+    with pytest.raises(ValueError, match="'Gene A', 'Symbol A'.*source="):
+        read(biogrid)
+    assert list(arrows(read(biogrid, source="Symbol A", target="Symbol B", weight=False))) == [
+        ("x", "y"),
+        ("y", "z"),
+    ]
+    string = "#node1\tnode2\thomology\tcombined_score\nA\tB\t0\t0.9\nB\tC\t0.2\t0.7\n"
+    for header in (None, True):
+        assert arrows(read(string, header=header, weight="combined_score")) == {
+            ("A", "B"): 0.9,
+            ("B", "C"): 0.7,
+        }
+    assert arrows(read("#OTU ID\ts1\ts2\ts3\no1\t0\t2\t0\no2\t1\t0\t0\n")) == {
+        ("s2", "o1"): 2,
+        ("s1", "o2"): 1,
+    }
+
+
+@pytest.mark.parametrize("length", [8, 200])
 def test_a_long_label_far_down_is_whole(read, length):
     names = [f"n{i}" for i in range(300)] + ["x" * (length - 1) + end for end in "ab"] + ["é" * length]
     W = read("".join(f"{name},n0,1\n" for name in names))

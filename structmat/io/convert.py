@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Hashable, Sequence
 from numbers import Complex, Real
 from os import PathLike
@@ -21,8 +23,13 @@ from ..operator.arithmetic import Matrix
 from ..operator.freshness import Sources
 from ..pattern import Pattern
 from ..pattern.matrices import aligned, entries_of, is_networkx, is_scipy, is_table
+from .frames import from_frame, lists_edges
+from .request import Request
 
 __all__ = ["as_operator"]
+
+# Advice that only a caller of `read` can follow.
+_FOR_FILES = re.compile(r"(?<=\. )[^.]*(\b(source|format|missing|decimal|index|skip_rows)=|pick one).*")
 
 
 def as_operator(
@@ -36,17 +43,19 @@ def as_operator(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> Operator:
-    """An operator with a copy of the values of a matrix or a networkx graph.
+    """An operator with a copy of the values of a matrix, a networkx graph or a DataFrame of edges.
 
     A matrix is taken as it is, with θ row-major over a dense one's non-zeros or a sparse one's stored
     entries. θ is differentiable in a tensor, and a batch of tensors has the entries of any of them.
     A graph's edge u → v is `W[v, u]`, with θ in edge order: an undirected edge is one tied pair, and
-    parallel edges have a parameter each and add.
+    parallel edges have a parameter each and add. A DataFrame lists edges if its columns have names such as
+    source and target, or hold text; it is then read as `sm.read` reads a file.
 
     Args:
-        source: a dense or sparse tensor, a NumPy array, a SciPy matrix, a list of lists, or a networkx graph.
-        weight: a graph's edge attribute that holds the weights. An edge without it has weight 1, and with
-            `None` all do.
+        source: a dense or sparse tensor, a NumPy array, a SciPy matrix, a list of lists, a DataFrame or a
+            networkx graph.
+        weight: the edge attribute or column that holds the weights. A graph's edge without it has weight 1,
+            and with `None` all do.
         nodes: a graph's nodes in order; by default networkx's order.
         sources: the column names of a bipartite graph, in order.
         targets: the row names of a bipartite graph, in order.
@@ -66,9 +75,10 @@ def as_operator(
     names = {"nodes": nodes, "sources": sources, "targets": targets}
     given = [name for name, value in names.items() if value is not None]
     given += ["weight"] * (weight != "weight") + ["unknown"] * (unknown != "error")
-    if given and not is_networkx(source):
+    listed = is_table(source) and lists_edges(source, bool(given))
+    if given and not (listed or is_networkx(source)):
         raise TypeError(
-            f"{given[0]}= is for a networkx graph, but source is a {type(source).__name__}. Leave it out; "
+            f"{given[0]}= is for a networkx graph or edges, but source is a {type(source).__name__}. Leave it out; "
             "pattern.with_labels names a matrix's nodes."
         )
     if isinstance(source, Operator):
@@ -77,6 +87,11 @@ def as_operator(
     if is_networkx(source):
         pattern = graph(source, **names, unknown=unknown, duplicates="keep")  # type: ignore[arg-type]
         theta = _edge_weights(source, weight)[pattern.edge_params >= 0]
+    elif listed:
+        column: Any = (
+            None if weight == "weight" else False if weight is None or weight is False else str(weight)
+        )
+        pattern, theta = _from_edges(source, Request(weight=column, unknown=unknown, **names))  # type: ignore[arg-type]
     elif isinstance(source, Tensor):
         pattern, theta = _from_tensor(source)
     else:
@@ -99,6 +114,17 @@ def _check_cast(own: torch.dtype, dtype: torch.dtype | None) -> None:
         raise TypeError(
             f"source is complex, and dtype={dtype} would drop a part of it. Pass a complex dtype."
         )
+
+
+def _from_edges(frame: Any, request: Request) -> Matrix:
+    advice = "Keep only the rows and columns that you mean, and name those source, target and weight."
+    try:
+        W = from_frame(frame, request)
+    except ValueError as error:
+        raise ValueError(_FOR_FILES.sub(advice, str(error))) from None
+    for message in request.warnings:
+        warnings.warn(_FOR_FILES.sub(advice, message), stacklevel=3)
+    return W.pattern, W.theta
 
 
 def _edge_weights(source: Any, weight: Hashable | None) -> Tensor:

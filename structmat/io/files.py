@@ -2,49 +2,58 @@
 
 from __future__ import annotations
 
+import csv
 import os
 import re
 import warnings
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from .._util.checks import as_choice
 from ..operator import DTYPES, Operator
-from . import _disk, _edge_list, _matrix_market, _native, _npz, _table, _write_csv
-from ._layout import find_layout
-from ._request import Request
-from ._sheet import open_sheet
-from ._text import decode, evident_encoding
+from . import arrays, disk, frames, graphs, matrix_market, native, write_csv
+from .request import Request
 
-_FORMATS = (None, "edges", "table", "mtx", "npz", "safetensors")
 _SUFFIXES = {".mtx": "mtx", ".mm": "mtx", ".npz": "npz", ".safetensors": "safetensors"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t", ".edges": "\t", ".edgelist": "\t"}
-_TEXT_ARGUMENTS = (
-    "source",
-    "target",
-    "weight",
-    "header",
-    "sep",
-    "decimal",
-    "comment",
-    "skip_rows",
-    "missing",
-)
-# How files that we do not read begin, what they are, and the way in.
+_NODES = "symmetric bipartite nodes sources targets"
+_GRAPH = f"{_NODES} unknown weight missing"
+_COLUMNS = f"{_GRAPH} source target index"
+_TEXT = f"{_COLUMNS} header decimal comment skip_rows"
+# For each format: how its files start, its reader, and the arguments that apply.
+_FORMATS: dict[str, tuple[bytes | None, Callable[[bytes, Request], Operator], str]] = {
+    "mtx": (None, matrix_market.read, f"{_NODES} encoding"),
+    "safetensors": (rb'(?s).{4}\0{4}\{"', native.read, ""),
+    "npz": (rb"PK(\x03\x04|\x05\x06)", arrays.read_npz, _NODES),
+    "npy": (rb"\x93NUMPY", arrays.read_npy, _NODES),
+    "mat": (rb"MATLAB 5", arrays.read_mat, f"{_NODES} key"),
+    "parquet": (rb"PAR1\x15", frames.read_parquet, _COLUMNS),
+    "xlsx": (None, frames.read_xlsx, f"{_TEXT} key"),
+    "graphml": (rb"(?s)[^<]{0,9}(<[?!].*)?<graphml", graphs.read_graphml, _GRAPH),
+    "gml": (rb"(?i)\s*((creator|version|#).*\s+)*+graph\s*\[\s", graphs.read_gml, f"{_GRAPH} encoding"),
+    "adjlist": (None, graphs.read_adjlist, f"{_NODES} unknown sep encoding"),
+    "gmt": (None, graphs.read_gmt, "bipartite sources targets unknown encoding"),
+    "text": (None, frames.read_text, f"{_TEXT} sep encoding"),
+}
+# How files that we do not read begin, or their suffix; what they are; and the way in.
+_LOAD = "Load it with its own library, and pass the matrix or graph to sm.as_operator."
 _FOREIGN = (
-    (rb"\x93NUMPY", "a NumPy array", "Load it with numpy.load and pass it to sm.as_operator."),
     (rb"\x80[\x02-\x05]", "a pickle, which is never loaded", "Save the matrix with sm.write."),
-    (rb"\x89HDF|MATLAB \d", "an HDF5 or MATLAB file", "Load the matrix and pass it to sm.as_operator."),
-    (rb"\xd0\xcf\x11\xe0|PAR1\x15", "a workbook or a Parquet file", "Save it as CSV."),
+    (rb"\x89HDF|MATLAB 7", "HDF5 or MATLAB 7.3", _LOAD),
+    (rb"\xd0\xcf\x11\xe0|ARROW1", "an old Excel workbook (.xls) or a Feather file", "Save it as CSV."),
     (rb"(?s).{257}ustar", "a tar archive", "Unpack it."),
     (rb"(?i)\s*<(!doctype|html)", "a web page", "Download the raw file."),
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the file with git lfs pull."),
+    (rb"(c\b.*\n|\s)*+p +[a-z]+ +\d+ +\d+\s", "a DIMACS graph", _LOAD),
+    (rb"\d+, \d+, \d+ *\r?\n0( \d+)+\s*(\n|\Z)", "a pruned layer's .smtx", _LOAD),
+    (rb"(.*\n){2}[RCPrcp][SUHZRsuhzr][AEae] +\d+ +\d+ +\d+", "a Harwell-Boeing matrix", _LOAD),
+    (rb'(?i)\s*(<\?xml|<gexf|\{\s*"|\[\s*[\[{])', "XML, GEXF or JSON", _LOAD),
     (
-        rb'(?i)\s*(<\?xml|<graphml|<gexf|\{\s*"|\[\s*[\[{]|\*vertices|\*network|(creator.*\s+)?graph\s*\[|(di)?graph\b.*\{\s)',
-        "XML, JSON, GML, DOT or Pajek",
-        "Read it with networkx and pass the graph to sm.as_operator.",
+        rb"(?i)(%.*\n|\s)*+(\*vertices|\*network|(strict )?(di)?graph\b.*\{\s|dl\s+n\s*=)",
+        "Pajek, DOT or UCINET",
+        _LOAD,
     ),
 )
 
@@ -64,6 +73,8 @@ def read(
     target: str | int | None = None,
     weight: str | int | None = None,
     header: bool | None = None,
+    index: bool | None = None,
+    key: str | None = None,
     sep: str | None = None,
     decimal: str | None = None,
     comment: str | None = None,
@@ -72,16 +83,17 @@ def read(
     missing: str | Collection[str] | None = None,
     max_bytes: int = 2**31,
 ) -> Operator:
-    """The operator in a Matrix Market, SciPy `.npz`, edge list, adjacency table or `.safetensors` file.
+    """The operator in an edge list, an adjacency table, or a matrix or graph file.
 
     An edge u → v is `W[v, u]`, and a matrix is taken as it is. What is left as `None` is worked out from the
-    file; where that is in doubt, a `ValueError` names the line and the argument that settles it.
+    file; where that is in doubt, a `ValueError` or a warning names the argument that settles it.
 
     Args:
         path: the file, which may be compressed with gzip, bzip2 or xz.
-        format: `"edges"`, `"table"`, `"mtx"`, `"npz"` or `"safetensors"`.
+        format: `"edges"`, `"table"`, `"mtx"`, `"npz"`, `"npy"`, `"mat"`, `"parquet"`, `"xlsx"`, `"graphml"`,
+            `"gml"`, `"adjlist"`, `"gmt"` or `"safetensors"`.
         dtype: θ's dtype; by default the one that the file records, or else double precision.
-        symmetric: tie both directions; by default only where a Matrix Market file says so.
+        symmetric: tie both directions; by default only where the file says so.
         bipartite: whether sources (columns) and targets (rows) are separate sets of nodes.
         nodes: the node names in order; by default sorted if all are integers, else as they first appear.
         sources: the column names of a bipartite graph, in order.
@@ -91,6 +103,8 @@ def read(
         target: its column of targets.
         weight: its column of weights, or `False` to give every edge weight 1.
         header: whether the first row names the columns.
+        index: whether the first column labels or numbers the rows.
+        key: the sheet of a workbook, or the variable of a MATLAB file.
         sep: the character between cells; `" "` stands for any run of spaces and tabs.
         decimal: the decimal mark, `"."` or `","`.
         comment: what starts a comment line, or `""` for no comments; by default `#` and `%`.
@@ -110,53 +124,49 @@ def read(
     """
     arguments: dict[str, Any] = dict(locals())
     del arguments["path"], arguments["dtype"]
-    file, request = _disk.as_path(path), Request(**arguments)
-    as_choice(format, "format", _FORMATS)
+    file, request = disk.as_path(path), Request(**arguments)
+    as_choice(format, "format", (None, "edges", "table", *list(_FORMATS)[:-1]))
     if dtype is not None and dtype not in DTYPES:
         raise TypeError(f"dtype must be a floating-point or complex torch dtype, but is {dtype!r}. Pass one.")
     try:
-        data = _disk.load(file, request)
-        W = _cast(_parse(data, format or _format_of(data, _disk.suffix_of(file)), request), dtype)
-    except ValueError as error:
+        data = disk.load(file, request)
+        kind = _format_of(data, disk.suffix_of(file), request)
+        _, reader, applying = _FORMATS[kind]
+        request.refuse(
+            f"a {kind} file", *sorted(arguments.keys() - {"format", "max_bytes", *applying.split()})
+        )
+        request.format = None if format in ("parquet", "xlsx") else format  # still edges or a table
+        W = _cast(reader(data, request), dtype)
+    except (ValueError, csv.Error) as error:
         raise ValueError(f"{file}: {error}") from None
     for message in request.warnings:
         warnings.warn(f"{file}: {message}", stacklevel=2)
     return W
 
 
-def _format_of(data: bytes, suffix: str) -> str | None:
-    """By content first, since files get renamed. `None` is an edge list or a table."""
+def _format_of(data: bytes, suffix: str, request: Request) -> str:
+    """By content first, since files get renamed. An edge list or a table is text, Parquet or a workbook."""
     if not data:
         raise ValueError("The file is empty. Export or download it again.")
-    head = data[:1024]
-    if re.match(
-        _matrix_market.BANNER, head.decode(evident_encoding(head) or "utf-8", "ignore").lstrip("\ufeff"), re.I
-    ):
-        return "mtx"
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return "npz"
-    if head[4:10] == b'\0\0\0\0{"':
-        return "safetensors"
-    for start, kind, advice in _FOREIGN:
+    head = data[: 2**14]
+    kind = next((kind for kind, (start, *_) in _FORMATS.items() if start and re.match(start, head)), None)
+    if kind == "npz" and "xl/workbook.xml" in arrays.open_archive(data, request).namelist():
+        kind = "xlsx"
+    if request.format in ("edges", "table"):
+        return kind if kind in ("parquet", "xlsx") else "text"
+    if re.match(matrix_market.BANNER, head.replace(b"\0", b"").decode("ascii", "ignore"), re.IGNORECASE):
+        kind = "mtx"
+    if found := request.format or kind:
+        return found
+    for start, name, advice in _FOREIGN:
         if re.match(start, head):
-            raise ValueError(f"The file is {kind}, not one of the formats that sm.read takes. {advice}")
-    return _SUFFIXES.get(suffix)
-
-
-def _parse(data: bytes, format: str | None, request: Request) -> Operator:
-    if format == "safetensors":
-        graph_arguments = ("symmetric", "nodes", "sources", "targets", "bipartite", "unknown")
-        request.refuse("a .safetensors file", *graph_arguments, "encoding", *_TEXT_ARGUMENTS)
-        return _native.read(data, request)
-    if format == "npz":
-        request.refuse("a .npz file", "unknown", "encoding", *_TEXT_ARGUMENTS)
-        return _table.with_given_labels(_npz.read(data, request), request)
-    if format == "mtx":
-        request.refuse("a Matrix Market file", "unknown", *_TEXT_ARGUMENTS)
-        return _table.with_given_labels(_matrix_market.read(data, request), request)
-    sheet = open_sheet(decode(data, request), request)
-    layout = find_layout(sheet, request)
-    return (_table if layout.is_table else _edge_list).read(sheet, layout, request)
+            raise ValueError(f"The file is {name}, not one of the formats that sm.read takes. {advice}")
+    sizes = re.match(rb"(?:%.*\n)*+ *(\d{1,18}) +\d+.*\n", head) if suffix in (".graph", ".metis") else None
+    if sizes and -1 <= data.count(b"\n", sizes.end()) - int(sizes[1]) <= 1:
+        raise ValueError(f"The file looks like a METIS graph. {_LOAD} For an edge list, pass format='edges'.")
+    if suffix in (".adjlist", ".gmt", ".gml", ".graphml") or (suffix == ".mat" and b"\0" in head):
+        return suffix[1:]
+    return _SUFFIXES.get(suffix, "text")
 
 
 def _cast(W: Operator, dtype: torch.dtype | None) -> Operator:
@@ -197,9 +207,9 @@ def write(path: str | os.PathLike[str], W: Operator, *, format: str | None = Non
             f"W must be an Operator, but is a {type(W).__name__}. Call sm.write(path, W) with "
             "sm.Operator(pattern, theta), layer.operator() or sm.as_operator(matrix)."
         )
-    as_choice(format, "format", _FORMATS)
-    file = _disk.as_path(path)
-    suffix = _disk.suffix_of(file)
+    as_choice(format, "format", (None, "edges", "table", "mtx", "npz", "safetensors"))
+    file = disk.as_path(path)
+    suffix = disk.suffix_of(file)
     format = format or _SUFFIXES.get(suffix) or ("edges" if suffix in _SEPARATORS else None)
     if format is None:
         raise ValueError(
@@ -213,8 +223,10 @@ def write(path: str | os.PathLike[str], W: Operator, *, format: str | None = Non
             f"This format holds one matrix, but W is a batch of shape {tuple(W.shape)}. Write .safetensors, or "
             "one file for each sm.Operator(W.pattern, W.theta[i])."
         )
-    with _disk.replacing(file) as stream:
+    with disk.replacing(file) as stream:
         if format in ("edges", "table"):
-            _write_csv.write(stream, W, _SEPARATORS.get(suffix, ","), format == "table")
+            write_csv.write(stream, W, _SEPARATORS.get(suffix, ","), format == "table")
         else:
-            {"mtx": _matrix_market, "npz": _npz, "safetensors": _native}[format].write(stream, W)
+            {"mtx": matrix_market.write, "npz": arrays.write_npz, "safetensors": native.write}[format](
+                stream, W
+            )

@@ -1,18 +1,19 @@
-"""Node names in files: as JSON, and as the cells of a CSV file."""
+"""Node names as the cells of a file: their spelling, their order, and their places in a given list."""
 
 from __future__ import annotations
 
-import json
+import contextlib
 import re
-import unicodedata
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from decimal import Decimal
+from unicodedata import normalize
 
 import numpy as np
 
 from .._util.arrays import Array
 from .._util.checks import Labels
-from ._request import Request
+from ..pattern.packing import from_json, to_json
+from .request import Request
 
 _is_integer = re.compile("0|-?[1-9][0-9]{0,17}").fullmatch
 _is_digits = re.compile("[-+]?[0-9]{1,100}").fullmatch
@@ -20,28 +21,6 @@ _is_float = re.compile(r"-?[0-9]+\.0+|-?[0-9](?:\.[0-9]+)?[eE]\+[0-9]{2}").fullm
 # An apostrophe goes before a cell that could pass for a formula, a comment or a label in JSON.
 _needs_guard = re.compile("'*(?:'~|[-=+@#%`＝＋－＠])").match
 _JSON = "'~"
-
-
-def to_json(labels: Any) -> str:
-    """Tuples become arrays; a list is never a label, so nothing is lost."""
-    return json.dumps(labels, default=_plain, separators=(",", ":"))
-
-
-def _plain(label: Any) -> Any:
-    if isinstance(label, np.integer | np.floating | np.bool_):
-        return label.item()
-    raise TypeError(
-        f"A file can hold labels that are strings, numbers or tuples of them, but one is {label!r}. Rename the "
-        "nodes with pattern.with_labels."
-    )
-
-
-def from_json(text: str | bytes) -> Any:
-    return _with_tuples(json.loads(text))
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def to_cells(labels: Sequence[Hashable]) -> list[str]:
@@ -75,9 +54,7 @@ def _without_signs(string: re.Match[str]) -> str:
 
 def tidy(cell: str) -> str:
     """Without padding, and with each accented letter spelt one way."""
-    return (
-        cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell.replace("\ufeff", "").strip())
-    )
+    return cell.strip() if cell.isascii() else normalize("NFC", cell.replace("\ufeff", "").strip())
 
 
 def from_cells(cells: Sequence[str]) -> list[Hashable]:
@@ -87,28 +64,23 @@ def from_cells(cells: Sequence[str]) -> list[Hashable]:
     if _are_marked_digits(cells):
         return [cell[1:] for cell in cells]
     labels = [_unguarded(cell) if cell.startswith("'") else cell for cell in cells]
-    return labels if len(set(labels)) == len(labels) else list(cells)
+    return labels if labels == cells or len(set(labels)) == len(labels) else list(cells)
 
 
 def _unguarded(cell: str) -> Hashable:
     if cell.startswith(_JSON):
-        try:
-            label = from_json(cell.removeprefix(_JSON))
-            hash(label)
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            hash(label := from_json(cell.removeprefix(_JSON)))
             return label
-        except (ValueError, TypeError, RecursionError):
-            pass
     return cell[1:] if _needs_guard(cell[1:]) else cell
 
 
-def node_order(cells: Sequence[str]) -> list[int]:
+def node_order(cells: Sequence[str]) -> Array:
     """For distinct cells in order of first appearance: the order of the nodes."""
-    order = range(len(cells))
-    if all(map(_is_digits, cells)):
-        return sorted(order, key=list(map(int, cells)).__getitem__)
-    if all(map(_is_whole_float, cells)):
-        return sorted(order, key=lambda i: float(cells[i]))
-    return list(order)
+    for is_whole, value in ((_is_digits, int), (_is_whole_float, float)):
+        if cells and all(map(is_whole, cells)):
+            return np.argsort(list(map(value, cells)), kind="stable")
+    return np.arange(len(cells))
 
 
 def _is_whole_float(cell: str) -> bool:
@@ -116,36 +88,37 @@ def _is_whole_float(cell: str) -> bool:
     return _is_float(cell) is not None and float(cell).is_integer()
 
 
-def positions(found: Sequence[Hashable], wanted: Labels) -> Array:
-    """Where the caller lists each of a file's labels, or -1. The cell `7` matches both 7 and "7"."""
-    spelt = {tidy(str(label)): place for place, label in enumerate(wanted)}
-    exact = {label: place for place, label in enumerate(wanted)}
-    return np.array([exact.get(label, spelt.get(str(label), -1)) for label in found], dtype=np.int64)
-
-
-def unknown_node(label: Hashable, place: str, argument: str) -> ValueError:
-    return ValueError(
-        f"The node {label!r} at {place} is not in {argument}. Add it, or pass unknown='drop' to skip such nodes."
-    )
+def positions(
+    found: Sequence[Hashable], argument: str, wanted: Labels, place: Callable[[int], str], request: Request
+) -> Array:
+    """Where the caller lists each label, or -1 to drop it. The cells `7` and `7e+00` match both 7 and "7"."""
+    places: dict[Hashable, int] = {tidy(str(label)): i for i, label in enumerate(wanted)}
+    places |= {label: i for i, label in enumerate(wanted)}
+    numbers = np.array([places.get(label, -1) for label in found], dtype=np.int64)
+    for i in np.flatnonzero(numbers < 0).tolist():
+        text = str(found[i])
+        numbers[i] = places.get(str(int(Decimal(text))) if _is_whole_float(text) else text, -1)
+        if numbers[i] < 0 and request.unknown != "drop":
+            raise ValueError(
+                f"The node {found[i]!r} at {place(i)} is not in {argument}, which starts with {wanted[:3]}. Add "
+                "it, or pass unknown='drop' to skip such nodes."
+            )
+    return numbers
 
 
 def note_odd_labels(labels: Sequence[Hashable], request: Request) -> None:
     """Warn of labels that look like slips: a stray word among integers, or two spellings of one name."""
     texts = [label for label in labels if isinstance(label, str)]
-    words = [text for text in texts if not _is_digits(text)]
+    words = [text for text in texts if not text.lstrip("+-").isdigit()]
     if words and 4 * len(words) <= len(texts):
-        request.warnings.append(
+        request.warn(
             f"Most labels are integers, but {words[0]!r} is not, so all are read as text, in order of first "
-            "appearance. If it is no node, correct it or leave its line out with skip_rows=."
+            "appearance. Correct it, list the nodes in nodes=, or leave its line out with skip_rows=."
         )
         return
-    seen: dict[str, str] = {}
-    for text in texts:
-        key = (
-            f"{float(text):.0f}" if _is_whole_float(text) else unicodedata.normalize("NFKC", text).casefold()
-        )
-        if (other := seen.setdefault(key.removesuffix("."), text)) != text:
-            request.warnings.append(
-                f"{other!r} and {text!r} are read as two nodes. If they are one, spell them alike."
-            )
-            return
+    keys = [f"{float(t):.0f}" if t[:1] <= "9" and _is_whole_float(t) else t.removesuffix(".") for t in texts]
+    folded = normalize("NFKC", "\0".join(keys)).casefold().split("\0")
+    if len(set(folded)) < len(texts):
+        seen: dict[str, str] = {}
+        pair = next((seen[k], t) for k, t in zip(folded, texts, strict=False) if seen.setdefault(k, t) != t)
+        request.warn(f"{pair[0]!r} and {pair[1]!r} are read as two nodes. If they are one, spell them alike.")

@@ -1,4 +1,4 @@
-"""Bytes from and to disk: bounded decompression, and writes that are all or nothing."""
+"""Bytes and text from and to disk: bounded decompression, and writes that are all or nothing."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ import io
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ._request import Request
+from .request import Request, parsing
 
 # For each suffix, the module that handles it and how such a file starts.
 _COMPRESSION = {
@@ -21,7 +20,7 @@ _COMPRESSION = {
     ".bz2": ("bz2", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     ".xz": ("lzma", rb"\xfd7zXZ\x00"),
 }
-_PIECE = 1 << 18
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def as_path(path: Any) -> Path:
@@ -39,31 +38,49 @@ def suffix_of(path: Path) -> str:
 
 def load(path: Path, request: Request) -> bytes:
     """A file's content, unpacked if it is compressed."""
+    request.allow(size := path.stat().st_size, "The file")
     with path.open("rb") as file:
-        request.allow(os.fstat(file.fileno()).st_size, "The file")
-        data = b"".join(_pieces(file, request, "The file"))
+        data = file.read(size or request.max_bytes + 1)  # a pipe has no size
+    request.allow(len(data), "The file")
     for name, magic in _COMPRESSION.values():
         if re.match(magic, data):
-            module = importlib.import_module(name)
-            try:
-                with module.open(io.BytesIO(data)) as stream:
-                    # Measured first, so that a file that unpacks to too much is refused without filling memory.
-                    size = sum(map(len, _pieces(stream, request, "The unpacked file")))
-                    stream.seek(0)
-                    return stream.read(size)
-            except (OSError, EOFError, zlib.error, getattr(module, "LZMAError", OSError)) as error:
-                raise ValueError(
-                    f"The {name} data is damaged or cut short ({error}). Get the file again."
-                ) from None
+            with importlib.import_module(name).open(io.BytesIO(data)) as stream:
+                with parsing(f"{name} data"):  # measured first, which fills no memory
+                    size = stream.seek(request.max_bytes + 1)
+                request.allow(size, "The unpacked file")
+                stream.seek(0)
+                return stream.read(size)
     return data
 
 
-def _pieces(stream: IO[bytes], request: Request, what: str) -> Iterator[bytes]:
-    size = 0
-    while piece := stream.read(_PIECE):
-        size += len(piece)
-        request.allow(size, what)
-        yield piece
+def decode(data: bytes, request: Request) -> str:
+    """The text, with `\\n` as its only line end, and without a Markdown fence around it."""
+    from charset_normalizer import from_bytes
+
+    advice = "If this is a text file, pass its encoding=, such as 'utf-8', 'cp1252', 'cp1251' or 'gbk'."
+    if request.encoding is not None:
+        try:
+            text = data.decode(request.encoding)
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(
+                f"{request.encoding!r} is not the file's text encoding ({error}). {advice}"
+            ) from None
+    else:
+        # The library ranks by how odd the text looks, and labels may look odd. So it rejects little, and UTF-8 leads.
+        matches = from_bytes(data, threshold=3.5, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+        best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
+        if best is None or (best.encoding != "utf_8" and not best.bom and best.chaos > 0.5):
+            raise ValueError(f"The file is not UTF-8, UTF-16 or Windows-1252 text. {advice}")
+        text = str(best)
+        if best.encoding == "cp1252":
+            request.warn("The file was read as Windows-1252. If its labels look wrong, pass encoding=.")
+    text = text.removeprefix("\ufeff").removesuffix("\x1a")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"Line {line} has a NUL character, so the file is damaged or is no text. {advice}")
+    return re.sub(r"(?m)^```\w*[ \t]*$", "", text) if "`" in text else text
 
 
 @contextlib.contextmanager

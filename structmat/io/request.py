@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Collection
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._util.checks import Labels, as_choice, as_flag, as_int, as_labels, is_scalar
+from .._util.checks import as_choice, as_flag, as_int, as_labels, is_scalar
 from .._util.memory import format_bytes
 
 
@@ -15,38 +15,40 @@ from .._util.memory import format_bytes
 class Request:
     """`None` leaves a matter to be worked out from the file."""
 
-    max_bytes: int
-    format: str | None
-    symmetric: bool | None
-    bipartite: bool | None
-    nodes: Labels | None
-    sources: Labels | None
-    targets: Labels | None
-    unknown: str | None
-    source: str | int | None
-    target: str | int | None
-    weight: str | int | None
-    header: bool | None
-    sep: str | None
-    decimal: str | None
-    comment: str | None
-    encoding: str | None
-    skip_rows: int | Collection[int] | None
-    missing: Collection[str] | None
+    max_bytes: int = 2**31
+    format: str | None = None
+    symmetric: bool | None = None
+    bipartite: bool | None = None
+    nodes: Any = None
+    sources: Any = None
+    targets: Any = None
+    unknown: str = "error"
+    source: str | int | None = None
+    target: str | int | None = None
+    weight: str | int | None = None
+    header: bool | None = None
+    index: bool | None = None
+    key: str | None = None
+    sep: str | None = None
+    decimal: str | None = None
+    comment: str | None = None
+    encoding: str | None = None
+    skip_rows: Any = None
+    missing: Any = None
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.max_bytes = as_int(self.max_bytes, "max_bytes", minimum=0)
         as_choice(self.unknown, "unknown", ("error", "drop"))
-        self.unknown = None if self.unknown == "error" else self.unknown
-        for name in self.given("symmetric", "bipartite", "header"):
+        for name in self.given("symmetric", "bipartite", "header", "index"):
             setattr(self, name, as_flag(getattr(self, name), name))
         for name in self.given("nodes", "sources", "targets"):
             setattr(self, name, as_labels(getattr(self, name), name))
         for name in self.given("source", "target", "weight"):
             column = getattr(self, name)
             if not isinstance(column, str) and (name != "weight" or column is not False):
-                setattr(self, name, _as_column(column, name))
+                what = f"{name}, unlike the lists sources= and targets=, picks a column: if no name, it"
+                setattr(self, name, as_int(column, what, minimum=0))
         self._check_text_arguments()
         if self.given("sources", "targets"):
             if self.bipartite is False:
@@ -60,7 +62,7 @@ class Request:
 
     def _check_text_arguments(self) -> None:
         as_choice(self.decimal, "decimal", (None, ".", ","))
-        for name in self.given("sep", "comment", "encoding"):
+        for name in self.given("sep", "comment", "encoding", "key"):
             if not isinstance(getattr(self, name), str):
                 raise TypeError(f"{name} must be a string, but is {getattr(self, name)!r}. Pass a string.")
         if self.sep is not None and (len(self.sep) != 1 or self.sep in '"\r\n'):
@@ -68,27 +70,23 @@ class Request:
                 f"sep must be one character, and no quote or line end, but is {self.sep!r}. Pass ' ' for any "
                 "run of spaces and tabs."
             )
-        if self.encoding is not None:
-            try:
-                io.TextIOWrapper(io.BytesIO(), self.encoding)
-            except LookupError:
-                raise ValueError(
-                    f"encoding must name a text encoding, but is {self.encoding!r}. Pass 'cp1252', say."
-                ) from None
-        skip: Any = self.skip_rows
-        if skip is not None and is_scalar(skip):
-            self.skip_rows = as_int(skip, "skip_rows", minimum=0)
-        elif skip is not None:
-            self.skip_rows = {as_int(line, "A line number in skip_rows", minimum=1) for line in skip}
-        missing: Any = self.missing
-        if missing is not None:
-            self.missing = [missing] if isinstance(missing, str) or is_scalar(missing) else list(missing)
+        if self.given("skip_rows") and is_scalar(self.skip_rows):
+            self.skip_rows = range(1, as_int(self.skip_rows, "skip_rows", minimum=0) + 1)
+        elif self.given("skip_rows"):
+            self.skip_rows = {as_int(n, "A line number in skip_rows", minimum=1) for n in self.skip_rows}
+        if self.given("missing"):
+            one = isinstance(self.missing, str) or is_scalar(self.missing)
+            self.missing = [self.missing] if one else list(self.missing)
             if not all(isinstance(text, str) for text in self.missing):
-                raise TypeError(f"missing must list strings, but is {missing!r}. Pass ['NA'], say.")
+                raise TypeError(f"missing must list strings, but is {self.missing!r}. Pass ['NA'], say.")
 
     def given(self, *names: str) -> list[str]:
         """Those of these arguments that the caller passed."""
-        return [name for name in names if getattr(self, name) is not None]
+        return [
+            name
+            for name in names
+            if getattr(self, name) is not None and (name != "unknown" or self.unknown == "drop")
+        ]
 
     def refuse(self, kind: str, *names: str) -> None:
         """An argument that would be ignored is an error."""
@@ -96,6 +94,23 @@ class Request:
             raise ValueError(
                 f"{name}= does not apply to {kind}. Leave it out, or pass format= if the file is of another kind."
             )
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+    def doubt(self, message: str, refuse: bool) -> None:
+        """For a file that could mean two things. The message names the argument that settles it."""
+        if refuse:
+            raise ValueError(message)
+        self.warn(message)
+
+    def pick(self, parts: dict[str, Any], what: str) -> Any:
+        """The part of a file that `key` names, or its only one."""
+        if self.key not in parts and (self.key is not None or len(parts) != 1):
+            raise ValueError(
+                f"One {what} is read, but the file has {quoted(list(parts))}. Pass key= to name it."
+            )
+        return parts[self.key or next(iter(parts))]
 
     def allow(self, size: int, what: str) -> None:
         """Refuse a size that a file claims, before anything of that size is made."""
@@ -109,11 +124,18 @@ class Request:
         self.allow(8 * max(shape), f"One vector for a matrix of shape {shape}")
 
 
-def _as_column(column: Any, name: str) -> int:
+def quoted(text: object) -> str:
+    """A piece of a file, short enough for a message."""
+    shown = repr(text)
+    return shown if len(shown) <= 80 else shown[:77] + "..."
+
+
+@contextlib.contextmanager
+def parsing(kind: str) -> Iterator[None]:
+    """Around another library's reader, which may raise any error for a damaged file."""
     try:
-        return as_int(column, name, minimum=0)
-    except TypeError:
-        raise TypeError(
-            f"{name} must be a column's name or its number from 0, but is {column!r}. For a list of node "
-            "names, use sources= or targets=."
+        yield
+    except Exception as error:
+        raise ValueError(
+            f"The {kind} is damaged or cut short ({error!s:.200}). Get the file again."
         ) from None

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..operator import Operator
 from ..pattern import Pattern
 from ..pattern.packing import MALFORMED, pack, unpack
-from ._request import Request
+from .request import Request
 
 FORMAT_VERSION = 1
 

@@ -13,9 +13,10 @@ from .._util.checks import require_square
 from ..builders.masks import from_entries
 from ..operator import Operator
 from ..pattern import Pattern
+from ..pattern.state import Notes
 from ..pattern.storage import Listed, concatenate
 from ..pattern.structure import Structure
-from ._request import Request
+from .request import Request
 
 
 class Listing(NamedTuple):
@@ -44,20 +45,25 @@ class Listing(NamedTuple):
 
 def without_repeats(listing: Listing, request: Request) -> Listing:
     """Each entry at its first place, with the sum of its values."""
-    group, first = listing.groups()
-    if len(first) == len(group):
+    # Sorting bare keys is the fastest way to the few entries that may be repeats. The keys may wrap around.
+    keys = listing.rows * listing.shape[1] + listing.cols
+    ordered = np.sort(keys)
+    twice = ordered[1:][ordered[1:] == ordered[:-1]]
+    if not len(twice):
         return listing
-    leader = first[group]
-    again = leader != np.arange(len(group))
-    outcome = "merged" if listing.values is None else "summed"
-    request.warnings.append(
-        f"{int(again.sum())} repeated entries were {outcome}; the first is at {listing.place(int(again.argmax()))}."
-    )
+    suspects = np.flatnonzero(np.isin(keys & 0xFFFFF, twice & 0xFFFFF, kind="table"))
+    group, first = listing.take(suspects).groups()
+    leaders = suspects[first[group]]
+    again, leaders = suspects[leaders != suspects], leaders[leaders != suspects]
+    if len(again):
+        outcome = "merged" if listing.values is None else "summed"
+        request.warn(
+            f"{len(again)} repeated entries were {outcome}; the first is at {listing.place(again[0])}."
+        )
     if listing.values is not None:
-        values = listing.values.copy()
-        np.add.at(values, leader[again], listing.values[again])
-        listing = listing._replace(values=values)
-    return listing.take(np.flatnonzero(~again))
+        listing = listing._replace(values=listing.values.copy())
+        np.add.at(listing.weights(), leaders, listing.weights()[again])
+    return listing.take(np.delete(np.arange(len(keys)), again))
 
 
 def one_direction(listing: Listing) -> Listing:
@@ -76,15 +82,6 @@ def one_direction(listing: Listing) -> Listing:
     return listing.take(np.sort(first))
 
 
-def graph_operator(listing: Listing, request: Request) -> Operator:
-    """θ is in the order of the edges."""
-    listing = without_repeats(listing, request)
-    if request.symmetric:
-        listing = one_direction(listing)
-    pattern = from_entries(listing.shape, listing.rows, listing.cols, bool(request.symmetric))
-    return Operator(pattern, torch.tensor(listing.weights()))
-
-
 def matrix_operator(listing: Listing, symmetric: bool | None, *, skew: bool = False) -> Operator:
     """Of distinct entries, with θ row-major: over the upper triangle, where mirrored entries are tied."""
     if symmetric:
@@ -100,3 +97,16 @@ def matrix_operator(listing: Listing, symmetric: bool | None, *, skew: bool = Fa
         terms = concatenate([upper, upper.transposed().times(-1.0)])
         pattern = Pattern._of(Structure(listing.shape, len(rows), terms, True))
     return Operator(pattern, torch.tensor(values))
+
+
+def with_given_labels(W: Operator, request: Request) -> Operator:
+    """For a file without labels, `nodes`, `sources` and `targets` name the rows and columns in order."""
+    request.refuse("a matrix without labels", "unknown")
+    rows, cols = (request.targets, request.sources) if request.nodes is None else (request.nodes,) * 2
+    for labels, size, axis in zip((rows, cols), W.pattern.shape, ("rows", "columns"), strict=True):
+        if labels is not None and len(labels) != size:
+            raise ValueError(
+                f"The matrix has {size} {axis}, but {len(labels)} names were given for them. Pass one name each "
+                "in nodes=, or in targets= for the rows and sources= for the columns."
+            )
+    return Operator(Pattern._of(W.pattern._structure, Notes(rows, cols)), W.theta)
