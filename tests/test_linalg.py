@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import structmat as sm
-from structmat.linalg import choice, factorize, solve
+from structmat.linalg import costs, factorize, solve, system
 
 F64 = torch.float64
 GRID = sm.grid((3, 4))
@@ -169,10 +169,8 @@ def test_nothing_to_solve(method, device):
 
 
 def test_one_factorisation_serves_every_step(monkeypatch, device):
-    from structmat.linalg import direct
-
-    calls, splu = [], direct.splu
-    monkeypatch.setattr(direct, "splu", lambda *args, **options: calls.append(1) or splu(*args, **options))
+    calls, make = [], system.make_solver
+    monkeypatch.setattr(system, "make_solver", lambda *args: calls.append(1) or make(*args))
     pattern = FAMILIES["definite"]
 
     def ours(theta, u):
@@ -242,7 +240,7 @@ def test_a_copied_factorisation_stands_alone():
     factors = factorize(W)
     factors.solve(b)
     twin = pickle.loads(pickle.dumps(factors))
-    factors._equations.system._solver.factors.reciprocals[:] = 0
+    factors._equations.system.made.factors.reciprocals[:] = 0
     close(W @ twin.solve(b), b)
 
 
@@ -291,25 +289,12 @@ def test_public_matrices(name, method, dtype, tolerance, data, device):
     )
 
 
-def test_auto_rule(monkeypatch):
-    def chosen(pattern):
-        problem = choice.Problem(pattern, "scatter", 1 + weights(pattern, 1).detach(), None)
-        return type(choice.make_solver(problem, choice.Options("auto"))).__name__
-
-    heat = sm.grid((20, 20)).laplacian() + sm.diagonals(400, [0])
-    assert chosen(sm.triangular(9)) == "DenseTriangle"
-    assert chosen(sm.banded(90, 0, 1)) == "SparseTriangle"
-    assert chosen(heat) == "Direct"
-    monkeypatch.setattr(choice, "MAX_FACTOR_ENTRIES", 4000)
-    assert chosen(heat) == "Iterative"
-
-
 @pytest.mark.parametrize("shape", [(2000,), (80, 80), (12, 12, 12)])
 def test_estimate_of_the_factor(shape):
     grid = sm.grid(shape)
     W = shifted(grid.laplacian(), weights(grid))
     lu = scipy.sparse.linalg.splu(W.to_scipy().tocsc(), "MMD_AT_PLUS_A", options={"SymmetricMode": True})
-    assert 0 <= math.log2(choice.factor_entries(W.pattern) / lu.L.nnz) < 2
+    assert 0 <= math.log2(costs.factor_entries(W.pattern) / lu.L.nnz) < 2
 
 
 def test_solving_loads_no_compiler():

@@ -85,8 +85,9 @@ def test_growth_in_the_factors_is_caught():
     matrix[:, -1] = 1
     b = torch.randn(80, dtype=F64)
     with pytest.raises(LinAlgError, match="no stable factorisation.*residual"):
-        solve(full(matrix), b)
-    close(matrix @ solve(full(matrix), b, method="gmres"), b, 1e-8)
+        solve(full(matrix), b, method="direct")
+    for method in ("gmres", "auto"):
+        close(matrix @ solve(full(matrix), b, method=method), b, 1e-8)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +217,12 @@ def test_a_factorisation_keeps_its_own_mask():
         ({"rtol": float("nan")}, ValueError, "rtol"),
         ({"maxiter": -1}, ValueError, "maxiter"),
         ({"x0": torch.ones(4)}, ValueError, "x0 has shape"),
+        ({"preconditioner": "ilu"}, ValueError, "preconditioner must be one of"),
+        ({"W": full(torch.eye(3) + 0.1), "preconditioner": "laplacian"}, ValueError, "no positive entry"),
+        ({"preconditioner": lambda r: r[:2]}, ValueError, "like the residual"),
+        ({"nullspace": True}, ValueError, "nullspace must be one of"),
+        ({"nullspace": "constant"}, ValueError, "row 0 sums to 1"),
+        ({"return_info": "yes"}, TypeError, "return_info"),
     ],
 )
 def test_bad_arguments(changes, error, message):

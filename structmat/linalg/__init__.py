@@ -1,8 +1,9 @@
-"""Differentiable solves, log-determinants and matrix exponentials."""
+"""Differentiable solves, determinants, eigenpairs and matrix exponentials."""
 
-from .equations import Factorization, factorize, logdet, solve
+from .determinants import logdet, slogdet
 from .exponential import expm_multiply
+from .solving import Factorization, factorize, solve
 
 Factorization.__module__ = __name__  # the name that pickles hold
 
-__all__ = ["Factorization", "expm_multiply", "factorize", "logdet", "solve"]
+__all__ = ["Factorization", "expm_multiply", "factorize", "logdet", "slogdet", "solve"]

@@ -13,7 +13,7 @@ from .._util.checks import as_array, as_choice, as_int, require_square
 from ..operator import Operator
 from ..operator.arithmetic import broadcast_batches
 from .choice import METHODS, triangle
-from .problem import Options
+from .solver import Options
 from .tracing import refuse_recording
 
 
@@ -31,8 +31,17 @@ def check_operator(W: Any, what: str) -> None:
         )
 
 
-def as_options(W: Operator, method: Any, rtol: Any, maxiter: Any) -> Options:
+def as_options(
+    W: Operator, method: Any, rtol: Any, maxiter: Any, preconditioner: Any, nullspace: Any
+) -> Options:
     as_choice(method, "method", METHODS)
+    as_choice(nullspace, "nullspace", (None, "constant"))
+    if not callable(preconditioner):
+        as_choice(preconditioner, "Unless it is a function, preconditioner", ("auto", "jacobi", "laplacian"))
+    if nullspace and W.dtype.is_complex:
+        raise TypeError(
+            f"nullspace='constant' needs a real Laplacian, but theta is {W.dtype}. Use theta.real."
+        )
     if method == "triangular" and not triangle(W.pattern):
         raise ValueError(
             "method='triangular' needs a triangular pattern, but this one has entries on both sides of the "
@@ -41,7 +50,7 @@ def as_options(W: Operator, method: Any, rtol: Any, maxiter: Any) -> Options:
     if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 < float(rtol) < 1):
         raise ValueError(f"rtol must be a number between 0 and 1, but is {rtol!r}. Pass one such as 1e-8.")
     maxiter = None if maxiter is None else as_int(maxiter, "maxiter", minimum=0)
-    return Options(method, None if rtol is None else float(rtol), maxiter)
+    return Options(method, None if rtol is None else float(rtol), maxiter, preconditioner, nullspace)
 
 
 def as_fixed(fixed: Any, W: Operator) -> Tensor | None:
@@ -94,6 +103,8 @@ class Columns:
             )
         self.shape: tuple[int, ...] = data.shape
         self.is_plain = data.ndim == self.inner == 2 and fixed is None and len(W.shape) == 2
+        self.batch: tuple[int, ...] = ()
+        self.count, self.is_view = data.shape[-1], False  # k, and whether no value needs to move
         if not self.is_plain:
             self._arrange(data, name, dim, W, fixed)
 
@@ -109,16 +120,20 @@ class Columns:
         self.front = list(range(len(self.axes)))
         self.rest = [size for axis, size in enumerate(self.shape) if axis not in self.axes]
         self.is_plain = self.shape == data.shape and self.inner == 2 and outer == self.batch
+        self.count = math.prod(self.rest)
+        self.is_view = self.count == 1 and self.shape == data.shape
 
     def gather(self, data: Tensor) -> Tensor:
         if self.is_plain:
             return data
-        moved = data.expand(self.shape).movedim(self.axes, self.front)
-        return moved.reshape(*self.batch, self.n, math.prod(self.rest))
+        moved = data if self.is_view else data.expand(self.shape).movedim(self.axes, self.front)
+        return moved.reshape(*self.batch, self.n, self.count)
 
     def restore(self, columns: Tensor) -> Tensor:
         if self.is_plain:
             return columns
+        if self.is_view:
+            return columns.reshape(self.shape)
         moved = columns.reshape(*(self.shape[axis] for axis in self.axes), *self.rest)
         return moved.movedim(self.front, self.axes).contiguous()
 

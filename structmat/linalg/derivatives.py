@@ -1,4 +1,4 @@
-"""The solve primitive and the log-determinant, with derivative and batching rules that call them again.
+"""The solve primitive, with derivative and batching rules that call it again.
 
 θ is `(..., n_params)`, `fixed` is `(..., n)` and b is `(..., n, k)`, all with the same leading axes.
 The primitive is S·b, where S inverts W on the free nodes and is zero elsewhere. So dS = −S·dW·S.
@@ -7,7 +7,7 @@ The primitive is S·b, where S inverts W on the free nodes and is zero elsewhere
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,81 +16,82 @@ from torch.linalg import LinAlgError
 
 from .._util.modes import outside_graphs
 from .._util.torch_private import forward_mode_on, only_reverse_mode
-from ..kernels import outer, product
 from ..kernels.derivatives import batch_first
-from ..operator.arithmetic import split
-from ..pattern import Pattern
-from ..pattern.structure import Structure
-from .choice import make_solver
-from .problem import Options, Problem, all_finite, require_finite
-from .tracing import readable
-
-_COLUMNS = 64  # of the identity at a time, in a second derivative of the log-determinant
+from .arguments import Columns
+from .system import System
+from .tracing import all_finite, readable, require_finite
 
 
-class System:
-    """The solver of one θ and one mask.
-
-    It is made on first use inside a primitive, where `torch.func` has unwrapped them. Every later call,
-    and every derivative, brings the same values.
-    """
-
-    def __init__(self, pattern: Pattern, backend: str, options: Options) -> None:
-        self.pattern, self.backend, self.options = pattern, backend, options
-        self._solver: Any = None
-        self._made_for: tuple[Any, ...] = ()
-
-    def solver(self, theta: Tensor, fixed: Tensor | None) -> Any:
-        count = math.prod(theta.shape[:-1])
-        kind = (count, theta.shape[-1], theta.dtype, theta.device)
-        if self._solver is None:
-            theta = readable(theta).reshape(count, theta.shape[-1])
-            require_finite(theta, "theta")
-            fixed = None if fixed is None else readable(fixed).reshape(count, fixed.shape[-1])
-            self._solver = make_solver(Problem(self.pattern, self.backend, theta, fixed), self.options)
-            self._made_for = kind
-        if kind != self._made_for:  # kernels check no bounds
-            raise RuntimeError("theta's data was replaced after it was factored. Factor it again.")
-        return self._solver
-
-    def along(self, tangent: Tensor, x: Tensor, transpose: bool) -> Tensor:
-        """dW·x."""
-        return product(self.pattern._structure, self.backend, tangent, x, -2, transpose, False)
-
-    def outer(self, g: Tensor, x: Tensor, structure: Structure | None = None) -> Tensor:
-        """The gradient of gᵀ·W·x in θ."""
-        return outer(structure or self.pattern._structure, self.backend, g, x, -2, g.ndim - 2)
+def solve(system: System, theta: Tensor, fixed: Tensor | None, b: Tensor, transpose: bool = False) -> Tensor:
+    """For derivative rules. It passes NaN in b on, as loss scaling expects."""
+    return solve_steps(theta, b, None, Steps(system, fixed, transpose, False))
 
 
-def solve(
-    system: System,
+class Steps(NamedTuple):
+    """x = S·(x + offset), `count` times from x = b. With `columns`, b and x are in the caller's shape."""
+
+    system: System
+    fixed: Tensor | None
+    transpose: bool
+    strict: bool
+    count: int = 1  # type: ignore[assignment]
+    guess: Tensor | None = None
+    columns: Columns | None = None
+
+    def run(self, solve: Any, theta: Tensor, b: Tensor, offset: Tensor | None, keep: bool) -> list[Tensor]:
+        """The last x, after the earlier ones if it should `keep` them."""
+        system, fixed, transpose, strict, count, guess, columns = self
+        x, earlier = b if columns is None else columns.gather(b), []
+        for step in range(count):
+            if keep and step:
+                earlier.append(x)
+            x = solve(theta, fixed, x if offset is None else x + offset, guess, system, transpose, strict)
+        return [*earlier, x if columns is None else columns.restore(x)]
+
+
+def solve_steps(theta: Tensor, b: Tensor, offset: Tensor | None, steps: Steps) -> Tensor:
+    if not only_reverse_mode():
+        return steps.run(_Solve.apply, theta, b, offset, False)[0]
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (theta, b, offset)):
+        return _EagerSteps.apply(theta, b, offset, steps)[0]
+    return steps.run(_substitute, theta, b, offset, False)[0]
+
+
+def _substitute(
     theta: Tensor,
     fixed: Tensor | None,
     b: Tensor,
-    guess: Tensor | None = None,
-    transpose: bool = False,
-    strict: bool = False,
+    guess: Tensor | None,
+    system: System,
+    transpose: bool,
+    strict: bool,
 ) -> Tensor:
-    """Only a `strict` solve refuses NaN in b: gradients pass theirs on, as loss scaling expects."""
-    inputs = (theta, fixed, b, guess, system, transpose, strict)
-    if not only_reverse_mode():
-        return _Solve.apply(*inputs)
-    if torch.is_grad_enabled() and (theta.requires_grad or b.requires_grad):
-        return _EagerSolve.apply(*inputs)
-    return _Solve.forward(*inputs)
+    """Only a `strict` solve refuses NaN in b."""
+    b, given = readable(b), b.shape
+    shape = (math.prod(given[:-2]), given[-2], given[-1])
+    solver = system.solver(theta, fixed, shape[2]) if shape[0] and shape[1] else None
+    if solver is None or not shape[2]:
+        return b.new_zeros(given)
+    if guess is not None:
+        guess = readable(guess).reshape(shape)
+        require_finite(guess, "x0")
+    x = solver.solve(b.reshape(shape), transpose, guess, strict)
+    # NaN in b shows in x, except at a fixed node.
+    if strict and not (all_finite(x) if fixed is None else all_finite(x, b)):
+        require_finite(b, "b")
+        raise LinAlgError(
+            f"The solution overflows {b.dtype}, so the matrix is nearly singular or b is too large. Scale "
+            "them, or add to the diagonal with add_diagonal."
+        )
+    return x.reshape(given)
 
 
-def logdet(system: System, theta: Tensor, fixed: Tensor | None) -> Tensor:
-    """For a system with the direct solver."""
-    return _Logdet.apply(theta, fixed, system)
-
-
-def _all_first(info: Any, in_dims: tuple[Any, ...], *tensors: Tensor | None) -> list[Any]:
+def all_first(info: Any, in_dims: tuple[Any, ...], *tensors: Tensor | None) -> list[Any]:
     pairs = zip(tensors, in_dims, strict=False)
     return [None if t is None else batch_first(t, dim, info.batch_size) for t, dim in pairs]
 
 
-def _primals(ctx: Any) -> list[Any]:
+def primals(ctx: Any) -> list[Any]:
     """A `jvp` rule runs with forward mode on again, so that an outer level sees it, on these values."""
     return [
         forward_ad.unpack_dual(t).primal if t is not None and t.is_floating_point() else t
@@ -101,31 +102,8 @@ def _primals(ctx: Any) -> list[Any]:
 class _Solve(Function):
     @staticmethod
     @outside_graphs
-    def forward(
-        theta: Tensor,
-        fixed: Tensor | None,
-        b: Tensor,
-        guess: Tensor | None,
-        system: System,
-        transpose: bool,
-        strict: bool,
-    ) -> Tensor:
-        b, shape = readable(b), (math.prod(b.shape[:-2]), *b.shape[-2:])
-        solver = system.solver(theta, fixed) if shape[0] and shape[1] else None
-        if solver is None or not b.numel():
-            return b.new_zeros(b.shape)
-        if strict:
-            require_finite(b, "b")
-        if guess is not None:
-            guess = readable(guess).reshape(shape)
-            require_finite(guess, "x0")
-        x = solver.solve(b.reshape(shape), transpose, guess)
-        if strict and not all_finite(x):
-            raise LinAlgError(
-                f"The solution overflows {b.dtype}, so the matrix is nearly singular or b is too large. Scale "
-                "them, or add to the diagonal with add_diagonal."
-            )
-        return x.reshape(b.shape).detach()  # not a view, which could not be changed in place
+    def forward(*inputs: Any) -> Tensor:
+        return _substitute(*inputs).detach()  # not a view, which could not be changed in place
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -135,107 +113,73 @@ class _Solve(Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, g: Tensor | None) -> Any:
         if g is None:
             return (None,) * 7
         theta, fixed, x = ctx.saved_tensors
-        adjoint = solve(ctx.system, theta, fixed, g, None, not ctx.transpose)
+        adjoint = solve(ctx.system, theta, fixed, g, not ctx.transpose)
         dtheta = None if x is None else -ctx.system.outer(*((x, adjoint) if ctx.transpose else (adjoint, x)))
         return dtheta, None, adjoint, None, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, dtheta: Tensor | None, _: None, db: Tensor | None, *rest: None) -> Tensor:
         with forward_mode_on():
-            theta, fixed, x = _primals(ctx)
+            theta, fixed, x = primals(ctx)
             change = torch.zeros_like(x) if db is None else db
             if dtheta is not None:
                 change = change - ctx.system.along(dtheta, x, ctx.transpose)
-            return solve(ctx.system, theta, fixed, change, None, ctx.transpose)
+            return solve(ctx.system, theta, fixed, change, ctx.transpose)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
         theta, fixed, b, guess, *rest = inputs
         if in_dims[0] is not None or in_dims[1] is not None:
-            return _Solve.apply(*_all_first(info, in_dims, theta, fixed, b, guess), *rest), 0
+            return _Solve.apply(*all_first(info, in_dims, theta, fixed, b, guess), *rest), 0
         # One matrix for all: the mapped axis joins the right-hand sides.
-        b, guess = _all_first(info, in_dims[2:], b, guess)
+        b, guess = all_first(info, in_dims[2:], b, guess)
         columns = [None if t is None else t.movedim(0, -1).flatten(-2) for t in (b, guess)]
         x = _Solve.apply(theta, fixed, *columns, *rest)
         return x.unflatten(-1, (b.shape[-1], info.batch_size)), x.ndim
 
 
-class _EagerSolve(Function):
-    """Without `setup_context`, which `torch.func` needs and which costs as much as a small solve."""
+class _EagerSteps(Function):
+    """All steps as one node, with one contraction for θ's gradient.
 
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x = _Solve.forward(*inputs)
-        _Solve.setup_context(ctx, inputs, x)
-        return x
-
-    backward = staticmethod(_Solve.backward)
-
-
-class _OfMatrix(Function):
-    """A function of θ and the mask alone."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        theta, fixed, ctx.system = inputs
-        ctx.save_for_backward(theta, fixed)
-        ctx.save_for_forward(theta, fixed)
-
-
-class _Logdet(_OfMatrix):
-    @staticmethod
-    def forward(theta: Tensor, fixed: Tensor | None, system: System) -> Tensor:
-        return system.solver(theta, fixed).logdet().reshape(theta.shape[:-1]).detach()
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Any:
-        return g[..., None] * _LogdetGradient.apply(*ctx.saved_tensors, ctx.system), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, dtheta: Tensor, *_: None) -> Tensor:
-        with forward_mode_on():
-            return (dtheta * _LogdetGradient.apply(*_primals(ctx), ctx.system)).sum(-1)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _Logdet.apply(*_all_first(info, in_dims, *inputs[:2]), inputs[2]), 0
-
-
-class _LogdetGradient(_OfMatrix):
-    """Its Jacobian is a Hessian, so one rule serves both modes."""
+    It has no `setup_context`, which `torch.func` needs and which costs as much as a small solve. The earlier
+    steps are a second output, so that the backward pass can itself be differentiated.
+    """
 
     @staticmethod
     @outside_graphs
-    def forward(theta: Tensor, fixed: Tensor | None, system: System) -> Tensor:
-        inverse = system.solver(theta, fixed).inverse_entries()[..., None]
-        ones = inverse.new_ones((len(inverse), system.pattern.shape[0], 1))
-        return system.outer(inverse, ones, split(system.pattern)[1]).reshape(theta.shape).detach()
+    def forward(ctx: Any, theta: Tensor, b: Tensor, offset: Tensor | None, steps: Steps) -> Any:
+        trained = ctx.needs_input_grad[0]
+        *states, x = steps.run(_substitute, theta, b, offset, trained)
+        x, earlier = x.detach(), torch.stack(states, -3) if states else None
+        ctx.steps = steps
+        ctx.save_for_backward(theta, x if trained else None, earlier)
+        ctx.set_materialize_grads(False)
+        return x, earlier
 
     @staticmethod
-    def backward(ctx: Any, h: Tensor) -> Any:
-        theta, fixed = ctx.saved_tensors
-        return _hessian_times(ctx.system, theta, fixed, h), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, dtheta: Tensor, *_: None) -> Tensor:
-        with forward_mode_on():
-            theta, fixed = _primals(ctx)
-            return _hessian_times(ctx.system, theta, fixed, dtheta)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _LogdetGradient.apply(*_all_first(info, in_dims, *inputs[:2]), inputs[2]), 0
-
-
-def _hessian_times(system: System, theta: Tensor, fixed: Tensor | None, h: Tensor) -> Tensor:
-    """The entries of −(S·dW·S)ᵀ summed into θ, at the cost of two solves a node."""
-    nodes, result = torch.arange(system.pattern.shape[0], device=theta.device), torch.zeros_like(h)
-    for columns in nodes.split(_COLUMNS):
-        units = (nodes[:, None] == columns).to(theta.dtype).expand(*theta.shape[:-1], -1, -1)
-        inner = system.along(h, solve(system, theta, fixed, units, None, True), True)
-        result = result - system.outer(solve(system, theta, fixed, inner, None, True), units)
-    return result
+    @outside_graphs
+    def backward(ctx: Any, g: Tensor | None, g_earlier: Tensor | None) -> Any:
+        if g is None and g_earlier is None:
+            return None, None, None, None
+        (theta, x, earlier), (system, fixed, transpose, _, count, _, columns) = ctx.saved_tensors, ctx.steps
+        adjoint, adjoints = torch.zeros_like(x) if g is None else g, []
+        adjoint = adjoint if columns is None else columns.gather(adjoint)
+        for step in reversed(range(count)):
+            if g_earlier is not None and step < count - 1:
+                adjoint = adjoint + g_earlier.select(-3, step)
+            adjoint = solve(system, theta, fixed, adjoint, not transpose)
+            if x is not None or ctx.needs_input_grad[2]:
+                adjoints.append(adjoint)
+        dtheta = None
+        if x is not None:
+            left, right = adjoint, x if columns is None else columns.gather(x)
+            if count > 1:
+                left, right = torch.stack(adjoints[::-1], -3), torch.cat([earlier, right.unsqueeze(-3)], -3)
+            dtheta = system.outer(*((right, -left) if transpose else (-left, right)), inner=2 + (count > 1))
+        doffset = sum(adjoints[1:], adjoints[0]) if ctx.needs_input_grad[2] else None
+        return dtheta, adjoint if columns is None else columns.restore(adjoint), doffset, None

@@ -1,68 +1,87 @@
-"""The direct solver: SciPy's SuperLU factors the matrix, and our kernels substitute."""
+"""The direct solver for any pattern: SciPy's SuperLU factors the matrix, and our kernels substitute."""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import csc_array
+from scipy.sparse import csc_array, csr_array
+from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 from torch import Tensor
 from torch.linalg import LinAlgError
 
 from .._util.arrays import Array
+from .._util.cache import cached
+from ..operator.arithmetic import row_sums, split
 from .assembly import Assembly
 from .factors import Factors, Triangle
-from .problem import Problem, Solver
-from .singular import ADVICE, nonzeros, require_anchored, require_matching, require_regular
+from .problem import Problem, mirror_places
+from .singular import ADVICE, require_anchored, require_matching, require_regular
+from .solver import Factored
 
 
-class Direct(Solver):
+class Direct(Factored):
     """L D Lᵀ if the matrices are symmetric positive definite, and LU otherwise, always in float64."""
 
     def __init__(self, problem: Problem) -> None:
+        self.problem = problem
         self.assembly = assembly = Assembly(problem)
-        require_anchored(assembly)
+        require_anchored(problem, assembly=assembly)
         require_matching(assembly)
         self.factors = _definite_factors(assembly) or _general_factors(assembly)
-        require_regular(assembly, self._solve_free)
+        if self.factors.upper is not None:
+            self.obstacle = (
+                "symmetric but not positive definite" if problem.traits.symmetric else "not symmetric"
+            )
+        require_regular(problem, self.solve)
 
-    def solve(self, b: Tensor, transpose: bool, guess: Tensor | None) -> Tensor:
+    def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
         return self.factors.solve(b, transpose)
 
-    def _solve_free(self, b: Array, transpose: bool) -> Array:
-        nodes, problem = self.assembly.nodes, self.assembly.problem
-        full = np.zeros((len(problem.theta) * problem.n, 1))
-        full[nodes, 0] = b
-        return self.factors.solve(torch.from_numpy(full), transpose).numpy()[nodes, 0]
-
-    def logdet(self) -> Tensor:
-        """One value a matrix."""
-        assembly = self.assembly
-        if self.factors.upper is not None:
-            cause = "not symmetric" if assembly.symmetric is None else "symmetric but not positive definite"
-            which = "this one" if len(assembly.problem.theta) == 1 else "one of this batch"
-            raise LinAlgError(
-                f"logdet needs a triangular pattern or a symmetric positive definite matrix, but {which} is "
-                f"{cause}. Use a symmetric pattern, and make the diagonal large enough with add_diagonal."
-            )
-        logs = assembly.per_matrix(np.log(self.factors.pivots)[self._positions()])
-        return torch.from_numpy(logs).to(assembly.problem.theta)
+    def slogdet(self) -> tuple[Tensor, Tensor]:
+        assembly, (rows, cols) = self.assembly, self._positions
+        pivots = self.factors.pivots[rows]
+        flips = (pivots < 0) if self.factors.upper is None else (pivots < 0) + swaps(np.argsort(cols)[rows])
+        signs, logs = 1 - assembly.per_matrix(flips) % 2 * 2, assembly.per_matrix(np.log(np.abs(pivots)))
+        return self._on_device(signs), self._on_device(logs)
 
     def inverse_entries(self) -> Tensor:
-        """After `logdet`: its gradient in the result of `entries`, `(matrices, nnz)`."""
-        assembly, position = self.assembly, self._positions()
-        theta = assembly.problem.theta
-        result = np.zeros((len(theta), assembly.problem.pattern.nnz))
-        result.ravel()[assembly.places] = self.factors.inverse_at(
-            position[assembly.rows], position[assembly.cols]
-        )
-        return torch.from_numpy(result).to(theta)
+        assembly, (rows, cols) = self.assembly, self._positions
+        result = np.zeros(self.problem.values.shape)
+        result.ravel()[assembly.places] = self.factors.inverse_at(cols[assembly.cols], rows[assembly.rows])
+        return self._on_device(result)
 
-    def _positions(self) -> Array:
-        """Where each of the assembly's rows lies in the factors."""
-        return np.argsort(self.factors.rows)
+    def inverse_diagonal(self) -> Tensor:
+        mirrors = cached(split(self.problem.pattern)[0]._structure, mirror_places, self.problem.device)
+        own = self.inverse_entries() * (mirrors == torch.arange(len(mirrors), device=mirrors.device))
+        return row_sums(split(self.problem.pattern)[0]._structure, own, self.problem.backend)
+
+    def colour(self, noise: Tensor) -> Tensor:
+        """L⁻ᵀ D^(-1/2) noise."""
+        factors = self.factors
+        nothing = Triangle.identity(len(factors.pivots))
+        half = Factors(factors.lower, np.sqrt(factors.pivots), nothing, factors.rows, factors.cols)
+        return half.solve(noise, True)
+
+    @cached_property
+    def _positions(self) -> tuple[Array, Array]:
+        """Where each of the assembly's rows lies in the factors, and each of its columns."""
+        return np.argsort(self.factors.rows), np.argsort(self.factors.cols)
+
+    def _on_device(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self.problem.theta)
+
+
+def swaps(permutation: Array) -> Array:
+    """1 for each element but the first of its cycle: in all, the exchanges that make the permutation."""
+    n = len(permutation)
+    cycles = connected_components(csr_array((np.ones(n), permutation, np.arange(n + 1)), (n, n)))[1]
+    result = np.ones(n, np.int64)
+    result[np.unique(cycles, return_index=True)[1]] = 0
+    return result
 
 
 def _superlu(matrix: Any, pivots_on_diagonal: bool) -> Any:
@@ -95,9 +114,10 @@ def _superlu(matrix: Any, pivots_on_diagonal: bool) -> Any:
 def _definite_factors(assembly: Assembly) -> Factors | None:
     if not assembly.size:
         return Factors(Triangle.identity(0), np.ones(0), None, assembly.nodes, assembly.nodes)
-    if (assembly.diagonal <= 0).any() or assembly.symmetric is None:
+    problem = assembly.problem
+    if not (problem.traits.positive_diagonal and problem.traits.symmetric):
         return None
-    lu = _superlu(assembly.symmetric.T, True)
+    lu = _superlu(assembly.with_values(problem.symmetric_values).T, True)
     if lu is None or not np.array_equal(lu.perm_r, lu.perm_c):
         return None
     pivots, order = lu.U.diagonal(), assembly.nodes[np.argsort(lu.perm_c)]
@@ -106,12 +126,14 @@ def _definite_factors(assembly: Assembly) -> Factors | None:
 
 def _general_factors(assembly: Assembly) -> Factors:
     # Rows are scaled by powers of two, so that their units do not decide the pivots.
-    matrix = nonzeros(assembly)
+    matrix, problem = assembly.nonzeros(), assembly.problem
+    dominant = max(problem.traits.dominance, float(problem.dominance(True).min())) > -16 * problem.eps
     exponents = np.frexp(np.maximum.reduceat(np.abs(matrix.data), matrix.indptr[:-1]))[1]
     matrix.data = np.ldexp(matrix.data, -np.repeat(exponents, np.diff(matrix.indptr)))
-    lu = _superlu(matrix.tocsc(), assembly.dominance > -16 * assembly.eps)
+    lu = _superlu(matrix.tocsc(), dominant)
     if lu is None:
-        which = "The matrix" if len(assembly.problem.theta) == 1 else "A matrix of the batch"
+        require_anchored(problem, True, assembly)
+        which = problem.which(0) if problem.count == 1 else "A matrix of the batch"
         raise LinAlgError(f"{which} is singular: its factorisation met a pivot of exactly zero. {ADVICE}")
     rows, cols = np.argsort(lu.perm_r), np.argsort(lu.perm_c)
     lower, upper, pivots, exponents = lu.L, lu.U, lu.U.diagonal(), exponents[rows]

@@ -18,8 +18,7 @@ from ..operator import Operator
 from ..operator.arithmetic import add_diagonal, diagonal, entries, row_sums
 from ..pattern import Pattern
 from .arguments import Columns, check_operator
-from .problem import all_finite, require_finite
-from .tracing import readable
+from .tracing import NEEDS_VALUES, all_finite, readable, require_finite
 
 # The largest norm of one step. Its terms grow to about e^norm before they fall, and that much can cancel.
 _STEP_NORM = {torch.float32: 2.0, torch.float64: 4.0}
@@ -57,11 +56,14 @@ def expm_multiply(W: Operator, x: Tensor, *, dim: int | None = None) -> Tensor:
         )
     real = theta.dtype.to_real()
     steps = max(1, math.ceil(norm / _STEP_NORM[real]))
-    step = functools.partial(_taylor, pattern, backend, steps, _degree(norm / steps, torch.finfo(real).eps))
+    series = functools.partial(_taylor, pattern, backend, steps)
+    degree = _degree(norm / steps, torch.finfo(real).eps)
     y, growth = columns.gather(x), (shift / steps).exp()[..., None]
-    recomputes = steps > 1 and only_reverse_mode()
     for _ in range(steps):
-        y = growth * (_Recomputed.apply(theta, y, step) if recomputes else step(theta, y))
+        if only_reverse_mode():
+            y = growth * _Recomputed.apply(series, degree, theta, y)[0]
+        else:  # with room for two derivatives outside the transforms
+            y = growth * series(degree + _transforms(theta) + 2, theta, y)[0]
     if not _inspect(y, all_finite):
         raise OverflowError(
             f"exp(W) @ x overflows {y.dtype}. Scale W down; for diffusion, check the sign: it is exp(-t * L)."
@@ -72,6 +74,8 @@ def expm_multiply(W: Operator, x: Tensor, *, dim: int | None = None) -> Tensor:
 def _inspect(tensor: Tensor, function: Callable[..., Any], *args: Any) -> Any:
     """`function` of the values; under `vmap`, of those of all samples."""
     tensor = torch.func.debug_unwrap(tensor)
+    if tensor.is_meta:
+        raise NotImplementedError(NEEDS_VALUES)
     if under_dispatch_mode():
         readable(tensor)
     with plain_tensors():
@@ -86,37 +90,56 @@ def _norm(pattern: Pattern, theta: Tensor, backend: str) -> float:
 
 
 def _degree(norm: float, eps: float) -> int:
-    """Enough terms for the value, and two more: each derivative lowers the degree by one."""
+    """Enough terms for the value. Each derivative in θ lowers the degree by one, and so needs one more."""
     degree, term = 1, norm
     while term > eps / 2:
         degree += 1
         term *= norm / degree
-    return degree + 2
+    return degree
 
 
-def _taylor(pattern: Pattern, backend: str, steps: int, degree: int, theta: Tensor, x: Tensor) -> Tensor:
+def _transforms(tensor: Tensor) -> int:
+    """How many of `torch.func`'s transforms wrap this tensor."""
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return 0 if inner is tensor else 1 + _transforms(inner)
+
+
+def _taylor(
+    pattern: Pattern, backend: str, steps: int, degree: int, theta: Tensor, x: Tensor
+) -> tuple[Tensor]:
     """The series of exp(W / steps)·x, by Horner's rule."""
     y = x
     for k in range(degree, 0, -1):
         y = torch.add(x, product(pattern._structure, backend, theta, y, -2), alpha=1 / (k * steps))
-    return y
+    return (y,)
 
 
 class _Recomputed(Function):
-    """A step that keeps only its input for the backward pass, not each of its terms."""
+    """`series(degree, *inputs)`. Only the inputs are kept, and each derivative sums a longer series again."""
 
     @staticmethod
-    def forward(ctx: Any, theta: Tensor, x: Tensor, step: Any) -> Tensor:
-        ctx.step = step
-        ctx.save_for_backward(theta, x)
-        return step(theta, x)
+    def forward(ctx: Any, series: Any, degree: int, *inputs: Tensor) -> Any:
+        ctx.series, ctx.degree = series, degree
+        ctx.save_for_backward(*inputs)
+        return series(degree, *inputs)
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Any:
-        with torch.enable_grad():
-            inputs = [t.view_as(t) for t in ctx.saved_tensors]  # so that x's own history of θ is not followed
-            y = ctx.step(*inputs)
-        needs = ctx.needs_input_grad[:2]
+    @outside_graphs
+    def backward(ctx: Any, *gs: Tensor) -> Any:
+        needs = ctx.needs_input_grad[2:]
+        pull_back = functools.partial(_pull_back, ctx.series, needs)
+        grads = iter(_Recomputed.apply(pull_back, ctx.degree + 1, *ctx.saved_tensors, *gs))
+        return None, None, *(next(grads) if needed else None for needed in needs)
+
+
+def _pull_back(series: Any, needs: tuple[bool, ...], degree: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """The gradients in the inputs that need one. `tensors` has the inputs, and then the outputs' gradients."""
+    nested = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [
+            t.view_as(t) if nested and t.requires_grad else t.detach().requires_grad_(needed)
+            for t, needed in zip(tensors, needs, strict=False)
+        ]
         wanted = [t for t, needed in zip(inputs, needs, strict=True) if needed]
-        grads = iter(torch.autograd.grad(y, wanted, g, create_graph=torch.is_grad_enabled()))
-        return *(next(grads) if needed else None for needed in needs), None
+        outputs, gs = series(degree, *inputs), tensors[len(needs) :]
+        return torch.autograd.grad(outputs, wanted, gs, create_graph=nested, materialize_grads=True)

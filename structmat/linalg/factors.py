@@ -13,7 +13,8 @@ from torch import Tensor
 from .._util.arrays import Array, index_type, offsets_of
 from .._util.memory import empty
 from ..simd.launch import address
-from .factor_kernels import fill_in, find_blocks, invert_selected, substitute
+from .compiled.inversion import fill_in, invert_selected, spread_factor
+from .compiled.substitution import find_blocks, substitute
 
 
 class Triangle(NamedTuple):
@@ -35,9 +36,21 @@ class Triangle(NamedTuple):
         launch(1, 0, n, *map(address, (starts, rows, values)), lower, address(blocks))
         return Triangle(starts, rows, values, blocks)
 
+    def transposed(self) -> Triangle:
+        n, count = len(self.blocks), self.starts[-1]
+        matrix = csc_array((self.values[:count], self.rows[:count], self.starts), shape=(n, n))
+        return Triangle.of(matrix.T.tocsc(), False)
+
     @staticmethod
     def identity(n: int) -> Triangle:
         return Triangle.of(csc_array((n, n)), False)
+
+
+def tile_columns(count: int, matrices: int = 1) -> tuple[int, int]:
+    """How many right-hand sides a thread substitutes at a time, and how many such tiles a matrix has."""
+    share = -(-count // max(1, torch.get_num_threads() // matrices))
+    width = 1 if count == 1 else 4 if share <= 4 else 8 if share <= 8 else 16
+    return width, -(-count // width)
 
 
 class Factors:
@@ -70,9 +83,7 @@ class Factors:
         n, count = len(self.pivots), b.shape[-1]
         out = empty(b.shape, data) if n * count == b.numel() else torch.zeros_like(data)
         transpose = transpose and self.upper is not None
-        share = -(-count // torch.get_num_threads())
-        width = 1 if count == 1 else 4 if share <= 4 else 8 if share <= 8 else 16
-        tiles = -(-count // width)
+        width, tiles = tile_columns(count)
         work = empty((tiles, n, width), data)
         substitute(torch.float64, width, wide=self.wide)(
             tiles,
@@ -89,7 +100,7 @@ class Factors:
         return out.to(b.device, b.dtype)
 
     def inverse_at(self, rows: Array, cols: Array) -> Array:
-        """For symmetric factors: A⁻¹ at all of A's stored entries, numbered as in the factors."""
+        """A⁻¹ at the mirror images of all of A's stored entries, numbered as in the factors."""
         n = len(self.pivots)
         if not n:
             return np.zeros(0)
@@ -103,10 +114,18 @@ class Factors:
         cursor, filled = starts.copy(), np.empty(starts[-1], np.int64)
         fill_in(torch.float64)(1, 0, n, *map(address, (*tree, cursor, filled)), True)
 
-        (spread, column, diagonal), below = np.zeros((3, n)), np.zeros(len(filled))
-        arrays = (*self.lower[:3], self.reciprocals, starts, filled, spread, column, below, diagonal)
-        invert_selected(torch.float64, wide=self.wide)(1, 0, n, *map(address, arrays))
-        result, off = diagonal[low], high != low
-        if off.any():
-            result[off] = csc_array((below, filled, starts), shape=(n, n))[high[off], low[off]]
+        sides = (self.lower,) if self.upper is None else (self.lower, self.upper.transposed())
+        triangles = np.zeros((len(sides), len(filled)))
+        for triangle, side in zip(triangles, sides, strict=True):
+            arrays: tuple[Any, ...] = (*side[:3], starts, filled, spread := np.zeros(n), triangle)
+            spread_factor(torch.float64, wide=self.wide)(1, 0, n, *map(address, arrays))
+        below, above = triangles[0], triangles[-1]
+        arrays = (self.reciprocals, starts, filled, *np.empty((2, n)), below, above, spread)
+        invert_selected(torch.float64, symmetric=self.upper is None)(1, 0, n, *map(address, arrays))
+        result = spread[low]
+        for triangle, inside in ((below, rows > cols), (above, rows < cols)):
+            if inside.any():
+                result[inside] = csc_array((triangle, filled, starts), shape=(n, n))[
+                    high[inside], low[inside]
+                ]
         return result

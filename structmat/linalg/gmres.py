@@ -5,42 +5,47 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .krylov import Correction, dot, norm, ratio
+from .krylov import Correction, norm, ratio
 
 # A cycle keeps 30 vectors, or up to 200 while they hold no more than this many values together.
 _BASIS_VALUES = 1 << 21
 
 
 def gmres(task: Correction) -> tuple[Tensor, int]:
-    apply, jacobi, r, goal, budget = task
+    """Inside, each system's vectors are rows: `(matrices, k, vectors, n)`."""
+    apply, precondition, r, goal, budget, _ = task
     length = min(budget, r.shape[-2], max(30, min(200, _BASIS_VALUES // r.numel())))
-    size = norm(r)
-    active = size > goal
-    basis, columns = [r * ratio(torch.ones_like(size), size, active)], []
-    # The product of the Givens rotations so far, which makes the Hessenberg matrix triangular.
-    rotations = r.new_zeros((length + 1, length + 1, *size.shape))
-    rotations[0, 0] = 1
-    for j in range(length):
-        w, overlaps = apply(jacobi * basis[j]), []
-        for v in basis:
-            overlaps.append(dot(v, w))
-            w.addcmul_(overlaps[-1], v, value=-1)
-        column, rest = (rotations[: j + 1, : j + 1] * torch.stack(overlaps)).sum(1), norm(w)
-        radius = torch.hypot(column[j], rest)
+    size, goal = norm(r).mT[..., None], goal.mT[..., None]
+    active, one = size > goal, torch.ones_like(size)
+    basis = r.new_empty(*size.shape[:2], length + 1, r.shape[-2])
+    basis[:, :, :1] = r.mT[:, :, None] * ratio(one, size, active)
+    # The product of the Givens rotations so far, and the triangle that it makes of the Hessenberg matrix.
+    rotations, triangle = r.new_zeros(2, *size.shape[:2], length + 1, length + 1)
+    rotations[..., 0, 0] = 1
+    for used in range(1, length + 1):
+        j, known = used - 1, basis[:, :, :used]
+        w = apply(precondition(basis[:, :, j].mT.contiguous())).mT[:, :, None].contiguous()
+        overlaps = w @ known.mT
+        w -= overlaps @ known
+        lost = w @ known.mT  # one pass of classical Gram-Schmidt leaves errors, which a second removes
+        w -= lost @ known
+        column, rest = (overlaps + lost) @ rotations[..., :used, :used].mT, w.norm(dim=-1, keepdim=True)
+        radius = torch.hypot(column[..., j:], rest)
         active = active & (radius > 0)
-        cos, sin = ratio(column[j], radius, active), ratio(rest, radius, active)
-        rotations[j + 1] = -sin * rotations[j]
-        rotations[j] *= cos
-        rotations[j, j + 1], rotations[j + 1, j + 1] = sin, cos
-        column[j] = radius * active
-        columns.append(column)
-        active = active & (size * rotations[j + 1, 0].abs() > goal)
-        if not active.any():
+        cos, sin = ratio(column[..., j:], radius, active), ratio(rest, radius, active)
+        row, following = rotations[..., j:used, :], rotations[..., used : used + 1, :]
+        torch.mul(row, -sin, out=following)
+        row *= cos
+        row[..., used : used + 1], following[..., used : used + 1] = sin, cos
+        column[..., j:] = radius * active
+        triangle[..., j:used, :used] = column * active
+        active = active & (size * following[..., :1].abs() > goal)
+        if task.is_due(used) and not active.any():
             break
-        basis.append(w * ratio(torch.ones_like(rest), rest, active))
-    x, target = torch.zeros_like(r), size * rotations[:, 0]
-    for j, column in reversed(list(enumerate(columns))):
-        weight = ratio(target[j], column[j], column[j] != 0)
-        target[: j + 1] -= weight * column
-        x.addcmul_(weight, basis[j])
-    return x.mul_(jacobi), len(columns)
+        basis[:, :, used : used + 1] = w * ratio(one, rest, active)
+    triangle = triangle[..., :used, :used].mT
+    pivots = triangle.diagonal(0, -2, -1)
+    target = size * rotations[..., :used, :1] * (pivots != 0)[..., None]
+    pivots += pivots == 0
+    weights = torch.linalg.solve_triangular(triangle, target, upper=True)
+    return precondition((weights.mT @ basis[:, :, :used])[:, :, 0].mT.contiguous()), used

@@ -12,14 +12,19 @@ from torch import Tensor
 class Correction(NamedTuple):
     """The task of finding x with `‖apply(x) − r‖ ≤ goal` in at most `budget` iterations, starting from 0.
 
-    `r` may be overwritten. `jacobi` is the preconditioner's diagonal.
+    `r` may be overwritten. `precondition` returns a fresh tensor.
     """
 
     apply: Callable[[Tensor], Tensor]
-    jacobi: Tensor
+    precondition: Callable[[Tensor], Tensor]
     r: Tensor
     goal: Tensor
     budget: int
+    stride: int
+
+    def is_due(self, iteration: int) -> bool:
+        """Whether to wait for the device and test for the end: at 1, 2, 4 and so on, up to every `stride`."""
+        return iteration % self.stride == 0 or (iteration < self.stride and iteration.bit_count() == 1)
 
 
 #: Returns x and the number of iterations. It may stop early, since the caller checks the true residual.
@@ -27,6 +32,8 @@ Method = Callable[[Correction], tuple[Tensor, int]]
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[0] == a.shape[-1] == 1:
+        return torch.dot(a.flatten(), b.flatten()).view(1, 1, 1)
     return (a * b).sum(-2, keepdim=True)
 
 
@@ -36,4 +43,4 @@ def norm(a: Tensor) -> Tensor:
 
 def ratio(a: Tensor, b: Tensor, active: Tensor) -> Tensor:
     """a / b, or 0 in the columns that have finished or broken down."""
-    return torch.where(active, a / b, 0).nan_to_num(0, 0, 0)
+    return (a / b).mul_(active).nan_to_num_(0, 0, 0)

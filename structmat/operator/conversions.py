@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,18 +192,27 @@ def to_networkx(pattern: Pattern, theta: Tensor) -> Any:
 
 
 def to_linear_operator(pattern: Pattern, theta: Tensor, backend: str) -> Any:
-    from scipy.sparse.linalg import LinearOperator
-
     require_one_matrix(theta, "to_linear_operator")
     values = theta.detach().to(accumulator(theta.dtype), copy=True)
+    widened = functools.cache(values.to)
 
-    def multiply(x: Array, adjoint: bool = False) -> Array:
-        data = to_tensor(x.reshape(len(x), -1), values.device)
-        dtype = torch.promote_types(values.dtype, data.dtype)
-        weights = (values.conj() if adjoint else values).to(dtype)
-        return product(pattern._structure, backend, weights, data.to(dtype), -2, adjoint).numpy(force=True)
+    def multiply(x: Tensor, adjoint: bool) -> Tensor:
+        weights = widened(x.dtype)
+        return product(pattern._structure, backend, weights.conj() if adjoint else weights, x, -2, adjoint)
 
-    adjoint = functools.partial(multiply, adjoint=True)
-    return LinearOperator(
-        pattern.shape, multiply, adjoint, multiply, values[:0].numpy(force=True).dtype, adjoint
-    )
+    return linear_operator(multiply, pattern.shape, values.dtype, values.device)
+
+
+def linear_operator(
+    apply: Callable[[Tensor, bool], Tensor], shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """SciPy's `LinearOperator` of `apply(x, adjoint)`. x has columns, and at least the precision of `dtype`."""
+    from scipy.sparse.linalg import LinearOperator
+
+    def forward(x: Array, adjoint: bool = False) -> Array:
+        data = to_tensor(x[:, None] if x.ndim == 1 else x, device)
+        return apply(data.to(torch.promote_types(dtype, data.dtype)), adjoint).numpy(force=True)
+
+    backward = functools.partial(forward, adjoint=True)
+    kind = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    return LinearOperator(shape, forward, backward, forward, kind, backward)

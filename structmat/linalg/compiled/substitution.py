@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..simd.launch import Doubles, Indices, Lanes, Table, inline, kernel
-from ..simd.vectors import (
+from ...simd.launch import Doubles, Indices, Lanes, Table, inline, kernel
+from ...simd.vectors import (
     add,
     limit,
     load,
@@ -187,82 +187,3 @@ def substitute(
             j -= 1
         for j in range(n):
             store(out, targets[j] * count + first, load(work, at + j * size, lanes), part)
-
-
-@kernel
-def fill_in(
-    begin: int,
-    end: int,
-    n: int,
-    starts: Table,
-    cols: Table,
-    parent: Table,
-    seen: Table,
-    cursor: Table,
-    rows: Table,
-    writes: int,
-) -> None:
-    """The pattern of a symmetric matrix's factor: row i has the elimination tree's paths from its entries.
-
-    Each entry of column j advances `cursor[j]`, and is first recorded there if the kernel `writes`.
-    """
-    for i in range(n):
-        parent[i], seen[i] = -1, i
-        for e in range(starts[i], starts[i + 1]):
-            j = cols[e]
-            while j < i and seen[j] != i:
-                if parent[j] < 0:
-                    parent[j] = i
-                if writes:
-                    rows[cursor[j]] = i
-                cursor[j] += 1
-                seen[j] = i
-                j = parent[j]
-
-
-@kernel
-def invert_selected(
-    begin: int,
-    end: int,
-    n: int,
-    factor_starts: Table,
-    factor_rows: Indices,
-    factor_values: Doubles,
-    reciprocals: Doubles,
-    starts: Table,
-    rows: Table,
-    spread: Doubles,
-    column: Doubles,
-    below: Doubles,
-    diagonal: Doubles,
-) -> None:
-    """Takahashi's recurrence for Z = (L D Lᵀ)⁻¹: Z[S, j] = −Z[S, S] · L[S, j] on column j's rows S.
-
-    `starts` and `rows` are the result of `fill_in`. `spread` and `below` arrive as zeros.
-    """
-    for j in range(n - 1, -1, -1):
-        top, count = starts[j], starts[j + 1] - starts[j]
-        for e in range(factor_starts[j], factor_starts[j + 1]):
-            spread[factor_rows[e]] = factor_values[e]
-        for p in range(count):
-            column[p] = spread[rows[top + p]]
-            spread[rows[top + p]] = 0.0
-        result = reciprocals[j]
-        for p in range(count):
-            k, own = rows[top + p], column[p]
-            e, total, rest = starts[k], own * diagonal[k], count - p - 1
-            if starts[k + 1] - e == rest:  # the same rows, as within a supernode
-                for q in range(rest):
-                    z = below[e + q]
-                    total += z * column[p + 1 + q]
-                    below[top + p + 1 + q] -= z * own
-            else:
-                for q in range(p + 1, count):
-                    while rows[e] != rows[top + q]:
-                        e += 1
-                    total += below[e] * column[q]
-                    below[top + q] -= below[e] * own
-                    e += 1
-            below[top + p] -= total
-            result -= below[top + p] * own
-        diagonal[j] = result

@@ -1,0 +1,138 @@
+"""Substitution with the factors of a nested dissection, on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._util.memory import empty
+from ...simd.launch import Doubles, Lanes, Table, address, inline, kernel
+from ...simd.vectors import add, limit, load, masked, store, times, width, zeros
+from ..factors import tile_columns
+from ..fronts import Plan
+from .pointers import shifted, table_at
+
+
+@inline
+def _forward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
+    """t = blockᵀ · (x at the pivots), which replaces x at the pivots and is added to it on the ring."""
+    w, first = width(lanes), slots[0]
+    if w == 1:
+        for j in range(size):
+            t[j] = 0.0
+        for i in range(0, own - 3, 4):
+            a, b, c, d, p = x[first + i], x[first + i + 1], x[first + i + 2], x[first + i + 3], at + i * size
+            for j in range(size):
+                t[j] += (a * factor[p + j] + b * factor[p + size + j]) + (
+                    c * factor[p + 2 * size + j] + d * factor[p + 3 * size + j]
+                )
+        for i in range(own - own % 4, own):
+            a = x[first + i]
+            for j in range(size):
+                t[j] += a * factor[at + i * size + j]
+    else:
+        for j in range(size):
+            store(t, j * w, zeros(lanes), lanes)
+        for i in range(0, own - 1, 2):
+            u, v, p = load(x, (first + i) * w, lanes), load(x, (first + i + 1) * w, lanes), at + i * size
+            for j in range(i, size):
+                total = add(load(t, j * w, lanes), times(factor[p + j], u))
+                store(t, j * w, add(total, times(factor[p + size + j], v)), lanes)
+        if own % 2:
+            u, p = load(x, (first + own - 1) * w, lanes), at + (own - 1) * size
+            for j in range(own - 1, size):
+                store(t, j * w, add(load(t, j * w, lanes), times(factor[p + j], u)), lanes)
+    for j in range(own):
+        store(x, (first + j) * w, load(t, j * w, lanes), lanes)
+    for j in range(own, size):
+        store(x, slots[j] * w, add(load(x, slots[j] * w, lanes), load(t, j * w, lanes)), lanes)
+
+
+@inline
+def _backward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
+    """x at the pivots = block · (x on the front)."""
+    w, first = width(lanes), slots[0]
+    for j in range(size):
+        store(t, j * w, load(x, slots[j] * w, lanes), lanes)
+    for i in range(0, own, 4):
+        # Past the last row, that row is computed again.
+        i1, i2, i3 = min(i + 1, own - 1), min(i + 2, own - 1), min(i + 3, own - 1)
+        p0, p1, p2, p3 = at + i * size, at + i1 * size, at + i2 * size, at + i3 * size
+        if w == 1:
+            a = b = c = d = 0.0
+            for j in range(size):
+                a, b = a + factor[p0 + j] * t[j], b + factor[p1 + j] * t[j]
+                c, d = c + factor[p2 + j] * t[j], d + factor[p3 + j] * t[j]
+            x[first + i], x[first + i1], x[first + i2], x[first + i3] = a, b, c, d
+        else:
+            s0 = s1 = s2 = s3 = zeros(lanes)
+            for j in range(i, size):
+                y = load(t, j * w, lanes)
+                s0, s1 = add(s0, times(factor[p0 + j], y)), add(s1, times(factor[p1 + j], y))
+                s2, s3 = add(s2, times(factor[p2 + j], y)), add(s3, times(factor[p3 + j], y))
+            store(x, (first + i) * w, s0, lanes)
+            store(x, (first + i1) * w, s1, lanes)
+            store(x, (first + i2) * w, s2, lanes)
+            store(x, (first + i3) * w, s3, lanes)
+
+
+@kernel
+def _substitute(
+    begin: int,
+    end: int,
+    b: Doubles,
+    out: Doubles,
+    work: Doubles,
+    factor: Doubles,
+    node_slots: Table,
+    table: Table,
+    groups: int,
+    n: int,
+    n_slots: int,
+    n_values: int,
+    room: int,
+    columns: int,
+    tiles: int,
+    both_ways: int,
+    lanes: Lanes,
+) -> None:
+    """A task is one matrix, and as many right-hand sides as there are lanes."""
+    w = width(lanes)
+    x = shifted(work, begin * room * w)
+    t = shifted(x, n_slots * w)
+    for task in range(begin, end):
+        matrix, tile = divmod(task, tiles)
+        origin, part = matrix * n * columns + tile * w, limit(masked(lanes), columns - tile * w)
+        for j in range(n_slots):
+            store(x, j * w, zeros(lanes), lanes)
+        for j in range(n):
+            store(x, node_slots[j] * w, load(b, origin + j * columns, part), lanes)
+        for step in range(-groups if both_ways else 0, groups):
+            row = shifted(table, 5 * (step if step >= 0 else -1 - step))
+            own, size, slots = row[1], row[2], table_at(row[4])
+            for box in range(row[0]):
+                at = matrix * n_values + row[3] + box * own * size
+                if step < 0:
+                    _forward(factor, at, own, size, shifted(slots, box * size), x, t, lanes)
+                else:
+                    _backward(factor, at, own, size, shifted(slots, box * size), x, t, lanes)
+        for j in range(n):
+            store(out, origin + j * columns, load(x, node_slots[j] * w, lanes), part)
+
+
+def substitute(plan: Plan, factor: Tensor, b: Tensor, both_ways: bool) -> Tensor:
+    data = b.double().contiguous()
+    matrices, n, columns = data.shape
+    lanes, tiles = tile_columns(columns, matrices)
+    room = plan.n_slots + plan.widest
+    out, work = empty(data.shape, data), empty((matrices * tiles, room, lanes), data)
+    _substitute(torch.float64, lanes)(
+        matrices * tiles,
+        factor.numel() * columns,
+        *(tensor.data_ptr() for tensor in (data, out, work, factor, plan.slots)),
+        address(plan.table),
+        *(len(plan.table), n, plan.n_slots, plan.n_values, room, columns, tiles, both_ways),
+    )
+    return out

@@ -1,0 +1,183 @@
+"""Cholesky factors of matrices on a grid, by nested dissection, as batched dense algebra on any device.
+
+A front [[A, B], [Bᵀ, C]] with A = L Lᵀ hands C − Bᵀ A⁻¹ B to its parent, and keeps [L⁻ᵀ, −A⁻¹ B]. So each sweep
+of a solve is one product a group. On a CPU, kernels take the small fronts and the substitution.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._util.cache import cached
+from .._util.memory import empty
+from ..operator.arithmetic import split
+from .fronts import Group, Plan, group_values
+from .problem import Problem, mirror_places, take
+from .singular import require_anchored, require_regular
+from .solver import Factored, Unsolved
+
+# On a CPU, BLAS is faster than our kernel for a front with more pivots than this.
+KERNEL_PIVOTS = 256
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+class Dissection(Factored):
+    """For symmetric matrices. It raises `Unsolved` if one is not positive definite."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.plan = problem, cached(problem.pattern, Plan, problem.device)
+        self.has_kernels = has_kernels(problem.device)
+        values, plan = problem.symmetric_values, self.plan
+        self.factor = empty((problem.count, plan.n_values), values)
+        # The diagonal of L. Until then it holds the 1 of the padding's and the fixed nodes' rows.
+        self.roots = 1 - self._to_slots(problem.ones())[..., 0]
+        for part in self._parts():
+            self._eliminate(plan.groups[0], part)
+        if not (values.is_meta or (self.roots > 0).all()):
+            require_anchored(problem)
+            raise Unsolved("Nested dissection needs a positive definite matrix.")
+        require_regular(problem, self.solve)
+
+    def _parts(self) -> list[slice]:
+        """The matrices, as many at a time as make a group of a good size."""
+        step = max(1, group_values(self.problem.device) // self.plan.largest)
+        return [slice(first, first + step) for first in range(0, self.problem.count, step)]
+
+    def _block(self, group: Group, part: slice = slice(None)) -> Tensor:
+        shape = (group.count, group.pivots, group.size)
+        return (
+            self.factor[part].narrow(1, group.first_value, shape[0] * shape[1] * shape[2]).unflatten(1, shape)
+        )
+
+    def _eliminate(self, group: Group, part: slice) -> Tensor:
+        """Factor a group and all below it. Returns its Schur complements, of which the upper triangles count."""
+        updates, own = [self._eliminate(child, part) for child in group.children], group.pivots
+        values, roots = self.problem.symmetric_values[part], self.roots[part, group.own_slots]
+        block = self._block(group, part)
+        if self.has_kernels:
+            from .compiled import frontal
+
+            if (
+                own <= (KERNEL_PIVOTS if len(values) * group.count > 1 else KERNEL_PIVOTS // 2)
+                and group.is_narrow
+            ):
+                return frontal.eliminate(group, updates, values, roots, block)
+        fronts = empty((len(values), group.count, group.size, group.size), values).zero_()
+        flat = fronts.flatten(1)
+        if self.has_kernels:
+            frontal.extend(fronts, group, updates)
+        else:
+            for child, update in zip(group.children, updates, strict=True):
+                flat.scatter_add_(1, _in_parent(child, group, len(flat)), update.flatten(1))
+        updates.clear()
+        flat.scatter_add_(1, group.spots.long().expand(len(flat), -1), take(values, group.places))
+        fronts = fronts.flatten(0, 1)
+        fronts.diagonal(0, 1, 2)[:, :own] += roots.reshape(-1, own)
+
+        lower, failed = torch.linalg.cholesky_ex(fronts[:, :own, :own].mT)
+        roots.copy_((lower.diagonal(0, 1, 2) * (failed == 0)[:, None]).reshape(roots.shape))
+        identity = torch.eye(own, dtype=values.dtype, device=values.device)
+        inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+        coupling = inverse @ fronts[:, :own, own:]
+        block[..., :own] = inverse.mT.unflatten(0, block.shape[:2])
+        block[..., own:] = (inverse.mT @ coupling).neg_().unflatten(0, block.shape[:2])
+        update = empty((len(fronts), group.ring, group.ring), values)
+        torch.baddbmm(fronts[:, own:, own:], coupling.mT, coupling, alpha=-1, out=update)
+        return update.unflatten(0, block.shape[:2])
+
+    def _to_slots(self, x: Tensor) -> Tensor:
+        work = x.new_zeros(len(x), self.plan.n_slots, x.shape[-1], dtype=self.problem.theta.dtype)
+        return work.index_copy_(1, self.plan.slots, x.to(work.dtype))
+
+    def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
+        return self._substitute(b, True).to(b.dtype)
+
+    def colour(self, noise: Tensor) -> Tensor:
+        return self._substitute(noise, False)
+
+    def _substitute(self, b: Tensor, both_ways: bool) -> Tensor:
+        """L⁻ᵀ L⁻¹ b, or only L⁻ᵀ b."""
+        if self.problem.fixed is not None:
+            b = self.problem.free(b.clone())
+        if self.has_kernels:
+            from .compiled.sweeps import substitute
+
+            return substitute(self.plan, self.factor, b, both_ways)
+        work = self._to_slots(b)
+        for group in reversed(self.plan.groups) if both_ways else ():
+            own = work[:, group.own_slots]
+            change = self._block(group).mT @ own.unflatten(1, (group.count, -1))
+            own.zero_()
+            work.index_add_(1, group.slots.flatten(), change.flatten(1, 2))
+        for group in self.plan.groups:
+            known = work.index_select(1, group.slots.flatten()).unflatten(1, group.slots.shape)
+            work[:, group.own_slots] = (self._block(group) @ known).flatten(1, 2)
+        return work.index_select(1, self.plan.slots)
+
+    def slogdet(self) -> tuple[Tensor, Tensor]:
+        logs = 2 * self.roots.log().sum(-1)
+        return torch.ones_like(logs), logs
+
+    def inverse_diagonal(self) -> Tensor:
+        result = torch.empty_like(self.roots)
+
+        def keep(group: Group, part: slice, inverse: Tensor) -> None:
+            result[part, group.own_slots] = inverse.diagonal(0, 2, 3).flatten(1)
+
+        self._invert_selected(keep)
+        return take(result, self.plan.slots) * self.problem.ones()[..., 0]
+
+    def inverse_entries(self) -> Tensor:
+        problem, entries = self.problem, split(self.problem.pattern)[0]._structure
+        mirrors = cached(entries, mirror_places, problem.device)
+        result = self.roots.new_zeros(problem.count, entries.n_params + 1)
+        # A fixed node's row is one of the identity, so only its diagonal entry must be cleared.
+        free = self._to_slots(problem.ones())
+
+        def keep(group: Group, part: slice, inverse: Tensor) -> None:
+            if problem.fixed is not None:
+                inverse = inverse * free[part, group.own_slots].unflatten(1, (group.count, -1))
+            spots = group.spots - group.spots // group.size**2 * (group.ring * group.size)
+            found = take(inverse.flatten(1), spots)
+            for places in (group.places, mirrors.index_select(0, group.places)):
+                result[part].scatter_(1, places.long().expand_as(found), found)
+
+        self._invert_selected(keep)
+        return result[:, :-1]
+
+    def _invert_selected(self, keep: Callable[[Group, slice, Tensor], None]) -> None:
+        """Show `keep` the inverse at each separator's rows and its front's columns, from the root down."""
+
+        def descend(group: Group, part: slice, ring: Tensor) -> None:
+            block, own = self._block(group, part), group.pivots
+            across = block[..., own:] @ ring
+            rows = torch.cat([torch.cat([block[..., :own], across], -1) @ block.mT, across], -1)
+            keep(group, part, rows)
+            if group.children:
+                fronts = empty((*rows.shape[:2], group.size, group.size), rows)
+                fronts[:, :, :own], fronts[:, :, own:, :own], fronts[:, :, own:, own:] = rows, across.mT, ring
+                for child in group.children:
+                    descend(child, part, self._restrict(fronts, child, group))
+
+        for part in self._parts():
+            descend(self.plan.groups[0], part, self.roots.new_empty(len(self.roots[part]), 1, 0, 0))
+
+    def _restrict(self, fronts: Tensor, child: Group, group: Group) -> Tensor:
+        if self.has_kernels:
+            from .compiled.frontal import restrict
+
+            return restrict(fronts, child)
+        rings = fronts.flatten(1).gather(1, _in_parent(child, group, len(fronts)))
+        return rings.unflatten(1, (child.count, child.ring, child.ring))
+
+
+def _in_parent(child: Group, group: Group, matrices: int) -> Tensor:
+    """Where each value of the child's ring × ring blocks lies in the group's flattened fronts."""
+    rows = torch.add(child.above, child.parents, alpha=group.size)
+    return torch.add(child.above[:, None], rows[..., None], alpha=group.size).view(1, -1).expand(matrices, -1)
