@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs test-torch-scatter
+.PHONY: demo test lint bench gpu-check docs test-torch-scatter
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/denoise.py
@@ -16,6 +16,10 @@ lint: .venv/dev-installed
 
 bench: .venv/demo-installed
 	$(BIN)/python -m benchmarks.race
+
+# It installs nothing, so it also works with no network and no .venv.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 docs: .venv/dev-installed
 	$(BIN)/mkdocs build --strict

@@ -1,9 +1,11 @@
 """The ways in which an expert would write a workload without structmat.
 
-Each maker returns `f(theta, x)`, or `None` where its way does not apply or would not fit in memory.
+Each maker returns `f(theta, x)`, or `None` where its way does not apply or would not fit in memory. One
+that needs another package raises `ModuleNotFoundError` without it.
 """
 
-import importlib.util
+import copy
+import functools
 import math
 
 import torch
@@ -14,12 +16,21 @@ class Entries:
     """The pattern's entries in row-major order, on a device, and their values from θ."""
 
     def __init__(self, pattern, device):
-        rows, cols, params, _ = (t.to(device) for t in pattern.terms)
-        order = (rows * pattern.shape[1] + cols).argsort()
-        self.shape, self.rows, self.cols, self.params = pattern.shape, rows[order], cols[order], params[order]
-        self.in_order = torch.equal(self.params, torch.arange(pattern.n_params, device=device))
-        self.starts = torch.searchsorted(self.rows, torch.arange(self.shape[0] + 1, device=device))
+        self.n_params = pattern.n_params
+        self._sort(pattern.shape, *(t.to(device) for t in pattern.terms[:3]))
+
+    def _sort(self, shape, rows, cols, params):
+        order = (rows * shape[1] + cols).argsort()
+        self.shape, self.rows, self.cols, self.params = shape, rows[order], cols[order], params[order]
+        self.in_order = torch.equal(self.params, torch.arange(self.n_params, device=rows.device))
+        self.starts = torch.searchsorted(self.rows, torch.arange(shape[0] + 1, device=rows.device))
         self.int32 = self.starts.int(), self.cols.int()
+
+    @functools.cached_property
+    def transposed(self):
+        other = copy.copy(self)
+        other._sort(self.shape[::-1], self.cols, self.rows, self.params)
+        return other
 
     def values(self, theta):
         return theta if self.in_order else theta.index_select(-1, self.params)
@@ -80,7 +91,6 @@ def slices(work, entries):
 
 
 def compiled_slices(work, entries):
-    torch.compiler.reset()
     return work.image and torch.compile(slices(work, entries), dynamic=False)
 
 
@@ -88,7 +98,7 @@ def csr(work, entries):
     """MKL or cuSPARSE through torch, with a stored transpose and a backward pass that stays sparse."""
     if work.theta_batch:
         return None
-    transposed = Entries(work.pattern.T, entries.rows.device)
+    transposed = entries.transposed
 
     def multiply(matrix, x):
         return matrix.mv(x.squeeze(1)).unsqueeze(1) if x.shape[1] == 1 else matrix @ x
@@ -103,10 +113,13 @@ def csr(work, entries):
         @staticmethod
         def backward(ctx, g):
             (theta, x), g = ctx.saved_tensors, g.contiguous()
-            dtheta = torch.sparse.sampled_addmm(ctx.matrix, g, x.T, beta=0).values()
+            wide = torch.promote_types(x.dtype, torch.float32)  # torch samples no product in half precision
+            dtheta = torch.sparse.sampled_addmm(
+                ctx.matrix.to(wide), g.to(wide), x.to(wide).T, beta=0
+            ).values()
             if not entries.in_order:
-                dtheta = torch.zeros_like(theta).index_add_(0, entries.params, dtheta)
-            return dtheta, multiply(transposed.csr(theta), g)
+                dtheta = dtheta.new_zeros(theta.shape).index_add_(0, entries.params, dtheta)
+            return dtheta.to(theta.dtype), multiply(transposed.csr(theta), g)
 
     return on_columns(work, Product.apply)
 
@@ -141,7 +154,7 @@ def masked_dense(work, entries):
 
 
 def torch_sparse(work, entries):
-    if work.theta_batch or not importlib.util.find_spec("torch_sparse"):
+    if work.theta_batch:
         return None
     from torch_sparse import SparseTensor
 
@@ -153,11 +166,7 @@ def torch_sparse(work, entries):
 
 
 def sparse_grad_utils(work, entries):
-    if (
-        work.theta_batch
-        or not gathers_fit(work, entries)
-        or not importlib.util.find_spec("torchsparsegradutils")
-    ):
+    if work.theta_batch or not gathers_fit(work, entries):
         return None
     from torchsparsegradutils import sparse_mm
 

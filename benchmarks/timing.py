@@ -1,13 +1,13 @@
 """Clocks and memory gauges."""
 
 import ctypes
+import importlib.metadata
 import platform
 import re
 import statistics
 import time
 from pathlib import Path
 
-import numba
 import torch
 
 
@@ -66,9 +66,9 @@ def peak_bytes(step, device="cpu"):
     return resident("VmHWM") - before
 
 
-def machine_limits(device):
+def machine_limits(device, side=None):
     """Copy bandwidth in bytes a second (read plus written), and float32 matmul speed in flop a second."""
-    side = 8192 if torch.device(device).type == "cuda" else 2048
+    side = side or (8192 if torch.device(device).type == "cuda" else 2048)
     source, a = torch.ones(16 * side**2, device=device), torch.ones(side, side, device=device)
     target, b = torch.empty_like(source), torch.empty_like(a)
     copy = min(seconds(lambda: target.copy_(source), device) for _ in range(8))
@@ -76,11 +76,12 @@ def machine_limits(device):
     return 2 * source.nbytes / copy, 2 * side**3 / multiply
 
 
+def processor():
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"
+
+
 def describe(device="cpu"):
-    if torch.device(device).type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo")
-        name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-        hardware = f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"
-    return f"{hardware}; torch {torch.__version__}, numba {numba.__version__}"
+    hardware = torch.cuda.get_device_name(device) if torch.device(device).type == "cuda" else processor()
+    return f"{hardware}; torch {torch.__version__}, numba {importlib.metadata.version('numba')}"

@@ -76,3 +76,15 @@ GPU = {
     "triangular": lambda: layer(sm.triangular(8192), 2048),
     "cora": CPU["cora"],
 }
+
+#: The same kinds at sizes that only show that the code runs.
+TOY = {
+    "grid": lambda: image((12, 20), (3,)),
+    "grid-single": lambda: image((12, 20), (1,)),
+    "grid-per-sample": lambda: image((6, 20), (2, 4), (2, 1), connectivity=2),
+    "graph": lambda: features(power_law(200, 1000), 16),
+    "layer-1": lambda: layer(sparse(200, 0.01), 16),
+    "layer-10": lambda: layer(sparse(64, 0.1), 16),
+    "triangular": lambda: layer(sm.triangular(64), 16),
+    "cora": lambda: features(power_law(100, 200, skew=2.0), 16),
+}

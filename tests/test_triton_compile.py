@@ -57,6 +57,10 @@ def compiled(request, monkeypatch, tmp_path):
         assert "STACK:0 " in usage and "LOCAL:0 " in usage, f"{kernel.name} spills registers: {usage}"
 
 
+#: For what does not depend on the architecture.
+on_one = pytest.mark.parametrize("compiled", [90], indirect=True, ids="sm_{}".format)
+
+
 def tensors(pattern, dtype, sizes):
     theta = torch.empty(sizes.matrices, pattern.n_params, dtype=dtype, device="meta")
     return theta, *(theta.new_empty(sizes.matrices, sizes.batch, n, sizes.features) for n in pattern.shape)
@@ -101,6 +105,7 @@ def test_every_kernel_in_every_dtype(compiled, dtype):
     assert all_kernels() - names(compiled) == (set() if dtype.itemsize > 2 else {"best_of_pieces"})
 
 
+@on_one
 def test_sizes_of_one(compiled):
     step(sm.grid((1, 2)), "runs", torch.float32, 1, 1, 1)
     step(sm.Pattern(1, [0], [0], coefs=[2.0]), "rows", torch.float32, 1, 1, 1)
@@ -117,6 +122,7 @@ def test_64_bit_offsets_with_odd_sizes(compiled):
     assert names(compiled) == all_kernels()
 
 
+@on_one
 def test_shared_runs_and_panels(compiled):
     step(
         sm.block_diag(sm.grid((9, 70)), sm.circulant(99, [0, 1])),
@@ -132,6 +138,7 @@ def test_shared_runs_and_panels(compiled):
 
 
 @pytest.mark.parametrize("features", [1, 4, 100])
+@on_one
 def test_rows_of_awkward_widths_load_vectors_and_wait_at_no_barrier(compiled, features):
     step(sm.random(50, fan_in=20, seed=0), "rows", torch.float32, 1, 1, features, calls=["product", "outer"])
     assert names(compiled) == {"sum_pieces", "term_dots"}

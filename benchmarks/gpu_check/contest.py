@@ -1,0 +1,257 @@
+"""What a worker does: it makes one workload's or job's contenders, checks their results and times them."""
+
+import functools
+import gc
+import importlib
+import importlib.metadata
+import math
+import os
+import platform
+import traceback
+import warnings
+
+import torch
+
+from .. import timing, workloads
+from ..peers import PEERS, Entries
+from ..race import Reference, least_bytes, relative_error, step_of
+from . import ROOT
+from .findings import FAILED, NOT_RUN, PEER_FAILED, Machine, Problem, Timing, problem
+
+OURS, ON_CPU = "structmat", "structmat on the CPU"
+ALSO_ON_CPU = {"photos"}
+PACKAGES = ["triton", "numpy", "scipy", "numba", "pytest", "pytest-xdist", "hypothesis", "approx-chol"]
+#: The relative error that a workload may have. A job is a longer computation, and may have `JOB_ERROR`.
+ERRORS, JOB_ERROR = {torch.float32: 1e-4, torch.bfloat16: 5e-2}, 1e-2
+#: The seconds in which one set of contenders is timed. One whose step takes longer is timed once.
+BUDGET = 0.5
+
+_prepared = []
+
+
+def _version(package):
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _jobs():
+    paths = sorted((ROOT / "benchmarks").glob("*jobs.py"))
+    modules = (importlib.import_module(f"..{path.stem}", __package__) for path in paths)
+    return {name: make for module in modules for name, make in module.JOBS.items()}
+
+
+def survey(device, toy):
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    toy, hardware = toy or device.type != "cuda", timing.processor()
+    versions = {"Python": platform.python_version(), "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        hardware = (
+            f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB); {hardware}"
+        )
+        versions["CUDA"] = torch.version.cuda
+    else:
+        yield Problem(NOT_RUN, "CUDA graphs, the triton backend, torch.compile", "needs a GPU")
+    versions |= {package: _version(package) for package in PACKAGES}
+    bandwidth = timing.machine_limits(device, 256 if toy else None)[0]
+    torch.cuda.empty_cache()
+    machine = Machine(str(device), toy, hardware, versions, bandwidth, list(workloads.GPU))
+    yield machine  # in case the jobs cannot be imported
+    yield machine._replace(cases=[*machine.cases, *_jobs()])
+
+
+class Heat:
+    """One case's contenders in one dtype. `error(results)` judges a step, or is `None` for a job."""
+
+    def __init__(self, case, machine, dtype, error=None, n_bytes=None):
+        self.case, self.machine, self.dtype, self.error, self.n_bytes = case, machine, dtype, error, n_bytes
+        self.steps, self.slow, self.problems = {}, {}, []
+        self.label = str(dtype).removeprefix("torch.")
+
+    def report(self, name, text, mode="eager"):
+        kind = FAILED if name in (OURS, ON_CPU) else PEER_FAILED
+        self.problems.append(problem(f"{self.case}, {self.label}, {mode}: {name}", text, kind))
+
+    def attempt(self, name, function, mode="eager"):
+        """What `function` returns, or `None` with its error reported."""
+        try:
+            return function()
+        except Exception as error:
+            ours = name.startswith(OURS)
+            self.report(name, traceback.format_exc() if ours else f"{type(error).__name__}: {error}", mode)
+            return None
+
+    def measure(self, name):
+        results = []
+        if timing.seconds(lambda: results.extend(self.steps[name]()), self.machine.device) > BUDGET:
+            again = timing.seconds(
+                self.steps[name], self.machine.device
+            )  # the first may have loaded a library
+            self.slow |= {name: again} if again > BUDGET else {}
+        return results
+
+    def check(self, wanted):
+        """Drop the contenders that raise or are wrong, and return what a job's first peer gave in float32.
+
+        A job in bfloat16 is compared with that too. Rounding may then move its result far, so structmat may be
+        three times as far off as the best peer.
+        """
+        errors = {}
+        for name in sorted(self.steps, key=lambda name: name in (OURS, ON_CPU)):
+            if results := self.attempt(name, functools.partial(self.measure, name)):
+                if not (self.error or wanted):
+                    wanted = results
+                    if name == OURS:
+                        self.problems.append(
+                            Problem(NOT_RUN, f"{self.case}: the check", "no peer gave a result")
+                        )
+                judge = self.error or functools.partial(relative_error, references=wanted)
+                errors[name] = self.attempt(name, functools.partial(judge, results))
+        errors = {name: error for name, error in errors.items() if error is not None}
+        most = ERRORS[self.dtype] if self.error else max(JOB_ERROR, ERRORS[self.dtype])
+        if not self.error and self.dtype != torch.float32:
+            peers = [e for name, e in errors.items() if name not in (OURS, ON_CPU) and math.isfinite(e)]
+            most = max(most, 3 * min(peers, default=math.inf))
+        for name, error in errors.items():
+            if not error <= most:
+                self.report(name, f"a wrong result, with a relative error of {error:.1e}")
+        self.steps = {name: self.steps[name] for name, error in errors.items() if error <= most}
+        return wanted
+
+    def timed(self, steps, mode):
+        device, quick = (
+            self.machine.device,
+            {name: step for name, step in steps.items() if name not in self.slow},
+        )
+        if self.machine.toy or not quick:
+            seconds = {name: timing.seconds(step, device) for name, step in quick.items()}
+        else:
+            seconds = timing.medians(quick, BUDGET, device)
+        seconds |= {name: self.slow[name] for name in steps if name in self.slow}
+        return Timing(self.case, self.label, mode, seconds, self.n_bytes)
+
+    def replays(self):
+        """The steps that can be captured, each as the replay of a CUDA graph."""
+        replays = {}
+        for name in sorted(self.steps, key=OURS.__ne__):
+            if name != ON_CPU and name not in self.slow:
+                replays[name] = self.attempt(name, functools.partial(self.captured, name), "CUDA graph")
+        return {name: replay for name, replay in replays.items() if replay}
+
+    def captured(self, name):
+        step = self.steps[name]
+        eager = without_waiting(step)
+        if eager is None:
+            if name == OURS and self.error:
+                raise RuntimeError("A workload's step waits for the host.")
+            where = f"{self.case}, {self.label}, CUDA graph: {name}"
+            self.problems.append(Problem(NOT_RUN, where, "the step uses the host"))
+            return None
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            results = step()
+        graph.replay()
+        error = self.error(results) if self.error else relative_error(results, eager)
+        if not error <= max(JOB_ERROR, ERRORS[self.dtype]) and (self.error or name == OURS):
+            raise ArithmeticError(f"The replay's result is wrong, with a relative error of {error:.1e}.")
+        return graph.replay
+
+    def drain(self):
+        problems, self.problems = self.problems, []
+        return problems
+
+
+def without_waiting(step):
+    """A step's results, or `None` if it waits for the device or works on the host. A failed capture does harm."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return None
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return results if results[0].is_cuda else None
+
+
+def _workload_heats(case, machine):
+    work = (workloads.TOY if machine.toy else workloads.GPU)[case]()
+    entries = Entries(work.pattern, machine.device)
+
+    def peer(make, tensors):
+        f = make(work, entries)
+        return f and step_of(f, *tensors)
+
+    for dtype in ERRORS:
+        tensors = work.tensors(machine.device, dtype)
+        reference = Reference(work, entries, *tensors)
+        heat = Heat(
+            case, machine, dtype, lambda found, r=reference: r.error(*found), least_bytes(work, dtype)
+        )
+        heat.steps[OURS] = step_of(work.ours, *tensors)
+        for name, make in PEERS.items():
+            if step := heat.attempt(name, functools.partial(peer, make, tensors)):
+                heat.steps[name] = step
+        yield heat
+
+
+def _job_heats(case, machine):
+    jobs = _jobs()
+    if case not in jobs:
+        raise ValueError(f"There is no case {case!r}. Choose from {', '.join(machine.cases)}.")
+
+    def made(device, dtype):
+        torch.manual_seed(0)  # so that each dtype and device has the same inputs
+        return jobs[case](device, dtype, machine.toy)
+
+    for dtype in ERRORS:
+        heat = Heat(case, machine, dtype)
+        heat.steps = heat.attempt(OURS, functools.partial(made, machine.device, dtype)) or {}
+        if heat.steps and machine.on_gpu and case in ALSO_ON_CPU:
+            heat.steps[ON_CPU] = made("cpu", dtype)[OURS]
+        yield heat
+
+
+def prepare(case, machine):
+    """Build, plan and compile. Other workers do the same meanwhile, so nothing here is timed."""
+    warnings.filterwarnings("ignore", "Sparse|Synchronization debug")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    if machine.on_gpu:
+        torch.cuda.set_device(torch.device(machine.device).index or 0)
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        torch.compiler.reset()
+    else:
+        torch.compiler.set_stance("force_eager")  # compiling would take most of a rehearsal
+    torch.manual_seed(0)
+    _prepared[:] = (_workload_heats if case in workloads.GPU else _job_heats)(case, machine)
+    for heat in _prepared:
+        for name, step in list(heat.steps.items()):
+            if name.startswith((OURS, "compiled")) and not heat.attempt(name, step):
+                del heat.steps[name]
+    torch.cuda.empty_cache()
+    return []
+
+
+def race():
+    """Check and time what was prepared. Graphs come last, since a failed capture can spoil the process."""
+    try:
+        wanted = None
+        for heat in _prepared:
+            wanted = heat.check(wanted)
+            yield from heat.drain()
+            yield heat.timed(heat.steps, "eager")
+        for heat in _prepared:
+            if heat.machine.on_gpu:
+                replays = heat.replays()
+                yield from heat.drain()
+                yield heat.timed(replays, "CUDA graph")
+                del replays
+    finally:
+        heat = wanted = None
+        _prepared.clear()
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
