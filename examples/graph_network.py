@@ -88,7 +88,7 @@ for name, scores in zip(("fixed edge weights", "learned edge weights"), accuracy
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.6), layout="constrained")
 W = sm.Operator(graph, network.log_weights.detach().exp())
-(sm.plot.spy if args.data else sm.plot.graph)(W, ax=left).set_title("learned edge weights")
+sm.plot.graph(W, ax=left).set_title("learned edge weights")
 rows, cols = graph.endpoints(args.device)
 within = labels[rows] == labels[cols]
 right.hist(

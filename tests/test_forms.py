@@ -131,16 +131,17 @@ def test_prepared_equals_plain(name, batch, backend, device):
 
 
 def test_prepared_lays_out_and_gathers_once(counts):
-    p = sm.symmetric(200)
-    recur(sm.Operator(p, leaf(p.n_params)).prepared(), leaf(200, 32), 10).sum().backward()
+    p = sm.symmetric(730)
+    recur(sm.Operator(p, leaf(p.n_params)).prepared(), leaf(730, 32), 10).sum().backward()
     assert counts == {"values": 1, "gradient": 1}
 
 
-def test_prepared_in_every_kind_of_backward_pass(monkeypatch):
+@pytest.mark.parametrize("n", [6, 33])
+def test_prepared_in_every_kind_of_backward_pass(n, monkeypatch):
     monkeypatch.setattr(prepared, "_WAITING", 0)
     monkeypatch.setattr(prepared, "_WAITING_PER_PARAM", 1)
-    p = sm.symmetric(6)
-    theta, x = leaf(21), leaf(6)
+    p = sm.symmetric(n)
+    theta, x = leaf(p.n_params), leaf(n)
     W, want = (
         sm.Operator(p, theta).prepared(),
         torch.autograd.grad(recur(sm.Operator(p, theta), x).sum(), theta),
@@ -149,7 +150,7 @@ def test_prepared_in_every_kind_of_backward_pass(monkeypatch):
         W @ x
     loss = recur(W, x).sum()
     with monkeypatch.context() as patch:
-        patch.setattr(calls, "run_outer", None)
+        patch.setattr(calls, "run_outers", None)
         torch.autograd.grad(loss, x, retain_graph=True)
     for _ in range(2):
         close(torch.autograd.grad(loss, W.theta, retain_graph=True), want)

@@ -97,3 +97,19 @@ def test_missing_thread_pool_is_said_once():
         print(sum("one thread" in str(w.message) for w in caught))
     """
     assert run_python(code).strip() == "1"
+
+
+def test_backward_passes():
+    a, b, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    other = 2 * b
+    y = a * other
+    y.register_hook(lambda _: seen.append((private.backward_pass_id(), private.will_run(other.grad_fn))))
+    for wanted in (a, b):
+        torch.autograd.grad(y, wanted, retain_graph=True)
+    assert seen[0][0] != seen[1][0] and [runs for _, runs in seen] == [False, True]
+
+
+def test_saved_tensor_hooks():
+    with torch.autograd.graph.save_on_cpu():
+        assert private.saved_tensors_are_hooked()
+    assert not private.saved_tensors_are_hooked()

@@ -13,6 +13,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from .modes import are_plain
+from .torch_private import base
+
 _HUGE_FROM = 4 << 20
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE") else None
 if _madvise is not None:
@@ -24,7 +27,7 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
 
     Faulting in a fresh output 4 kB at a time can cost more than the kernel that fills it.
     """
-    tensor = like.new_empty(shape)
+    tensor = like.new_empty(size=shape)
     if tensor.nbytes >= _HUGE_FROM and _madvise is not None and tensor.is_cpu:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skip, tensor.nbytes - skip, mmap.MADV_HUGEPAGE)
@@ -80,3 +83,17 @@ def require_memory(size: float, what: str, advice: str, available: int | None = 
             f"{what} would need {format_bytes(size)}, and there is {format_bytes(available)} of memory. "
             f"{advice}"
         )
+
+
+def deliver(out: Tensor, view: Tensor, result: Tensor) -> None:
+    """`view.copy_(result)`, for a view of all of `out` and a fresh result. Where it can, `out` takes its memory."""
+    if (
+        view.is_contiguous()
+        and result.is_contiguous()
+        and result.dtype is out.dtype
+        and base(out) is out
+        and are_plain(result)
+    ):
+        out.set_(result.view(out.shape))  # type: ignore[call-overload]
+    else:
+        view.copy_(result.reshape(view.shape))

@@ -86,3 +86,7 @@ def teach_dynamo() -> None:
         trace_products_of_objects()
     elif not _taught and "torch._dynamo" in sys.modules:
         _taught.append(trace_products_of_objects())
+
+
+def uses_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

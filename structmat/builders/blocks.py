@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from .._util.checks import Labels, as_reals, as_shape, warn_if_trained
-from ..pattern import Pattern, algebra, common_labels
+from ..pattern import Pattern, algebra
 from ..pattern.forms import Kronecker
 from ..pattern.matrices import entries_of
-from ..pattern.state import Notes
+from ..pattern.state import Notes, common_labels
 from ..pattern.storage import CONSTANT, Listed
 from ..pattern.structure import Structure
 

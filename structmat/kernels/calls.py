@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor
 from .._util import registry
 from .._util.cache import cached
 from .._util.memory import empty
-from .._util.modes import in_memory
+from .._util.modes import in_memory, uses_tf32
 from .._util.torch_private import saved_tensors_are_hooked
 from ..pattern.structure import Structure
 from .backends import chooser_for
 from .plan import Plan, Sizes
 
 _HALF = (torch.float16, torch.bfloat16)
+_KEPT_SHAPES = 64
 
 
 class Key(NamedTuple):
@@ -29,19 +30,34 @@ class Key(NamedTuple):
     n_params: int
 
 
+class Bound(NamedTuple):
+    """All that follows from x's shape and dtype, worked out once."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    plan: Plan
+    sizes: Sizes
+    out_shape: tuple[int, ...]
+    counts: tuple[int, int, int]  # the elements of θ, x and the output
+    widens: bool  # half precision runs in float32
+    heads: bool  # x may be a transposed view
+
+
 class Call:
     """A contraction's arguments other than its tensors.
 
     θ's batch axes are the first axes of x, and `dim` (negative) is x's node axis.
     """
 
-    __slots__ = ("backend", "constants", "dim", "structure", "transpose")
+    __slots__ = ("backend", "bound", "constants", "dim", "structure", "transpose")
 
     def __init__(
         self, structure: Structure | Key, backend: str, dim: int, transpose: bool, constants: bool
     ) -> None:
         self.structure, self.backend, self.dim = structure, backend, dim
         self.transpose, self.constants = transpose, constants
+        self.bound: Bound | None = None
 
     @staticmethod
     def of(key: int, n_rows: int, n_cols: int, n_params: int, *rest: Any) -> Call:
@@ -71,110 +87,101 @@ class Call:
                 )
         return cast(Structure, structure)
 
-    def prepare(
-        self, data: Tensor, batch_ndim: int, plans: dict[Plan, Plan] | None = None
-    ) -> tuple[Plan, Sizes, int]:
-        """The plan and the sizes for data of this shape, and the number of values that a node has in all.
-
-        `plans` holds the plans that are prepared for this call's θ.
-        """
-        structure = self.structure
-        chooser = cached(
-            structure if type(structure) is Structure else self.found(),
-            chooser_for,
-            self.backend,
-            data.device,
+    def bind(self, x: Tensor, batch_ndim: int) -> Bound:
+        """For the input `x` of this call, whose first `batch_ndim` axes are θ's. Neither side is empty."""
+        structure, device = self.structure if type(self.structure) is Structure else self.found(), x.device
+        chooser = structure._cache.entries.get((chooser_for, self.backend, device)) or cached(
+            structure, chooser_for, self.backend, device
         )
-        sizes, width = _sizes(data.shape, batch_ndim, self.dim)
-        plan = chooser.plan(sizes, data)
-        if plans is not None:
-            plan = plans.get(plan) or plans.setdefault(plan, plan.prepared())
-        return plan, sizes, width
+        key = (x.shape, x.dtype, batch_ndim, self.dim, self.transpose, x.is_cpu or uses_tf32())
+        bound = chooser.bound.get(key)
+        if bound is None:
+            shape, node = x.shape, x.dim() + self.dim
+            sizes = Sizes(
+                math.prod(shape[:batch_ndim]), math.prod(shape[batch_ndim:node]), math.prod(shape[node + 1 :])
+            )
+            plan, (n_out, n_in) = chooser.plan(sizes, x), structure.shape[:: -1 if self.transpose else 1]
+            counts = (sizes.matrices * structure.n_params, math.prod(sizes) * n_in, math.prod(sizes) * n_out)
+            heads = plan.takes_heads and (node, x.dim()) == (1, 3) and sizes.features >= 8
+            widens = x.dtype in _HALF and not plan.takes_half
+            if len(chooser.bound) >= _KEPT_SHAPES:
+                chooser.bound.clear()
+            bound = chooser.bound[key] = Bound(
+                shape, x.dtype, device, plan, sizes, tuple(self.output_shape(x)), counts, widens, heads
+            )
+        self.bound = bound
+        return bound
 
 
-@functools.lru_cache(256)
-def _sizes(shape: torch.Size, batch_ndim: int, dim: int) -> tuple[Sizes, int]:
-    node = len(shape) + dim
-    sizes = Sizes(
-        math.prod(shape[:batch_ndim]), math.prod(shape[batch_ndim:node]), math.prod(shape[node + 1 :])
-    )
-    return sizes, math.prod(sizes)
+def _ready(tensor: Tensor, bound: Bound, role: int) -> Tensor:
+    """θ (role 0), the input (1) or data like the output (2), as a plan takes it.
 
-
-def _ready(tensor: Tensor, count: int, like: Tensor, plan: Plan, may_be_heads: bool = False) -> Tensor:
-    """As a plan takes it. Kernels check no bounds, and a saved tensor's data can be replaced."""
-    dtype = tensor.dtype
-    if tensor.numel() != count or (
-        tensor is not like and (dtype is not like.dtype or tensor.device != like.device)
+    Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again.
+    """
+    if (
+        tensor.numel() != bound.counts[role]
+        or tensor.dtype is not bound.dtype
+        or tensor.device != bound.device
     ):
         raise RuntimeError(
-            f"A {dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data was replaced "
-            "after the forward pass. Run the forward pass again."
+            f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data was "
+            "replaced after the forward pass. Run the forward pass again."
         )
-    tensor = in_memory(tensor)
-    if dtype in _HALF and not plan.takes_half:
-        tensor = tensor.float()
-    if tensor.is_contiguous() or (
-        may_be_heads and plan.takes_heads and tensor.transpose(0, 1).is_contiguous()
-    ):
+    tensor = in_memory(tensor).float() if bound.widens else in_memory(tensor)
+    if tensor.is_contiguous() or (role and bound.heads and tensor.transpose(0, 1).is_contiguous()):
         return tensor
     return tensor.contiguous()
 
 
-def _has_heads(x: Tensor, call: Call) -> bool:
-    return call.dim == -2 and x.dim() == 3 and x.shape[2] >= 8
-
-
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+def _prepared(plan: Plan, plans: dict[Plan, Plan]) -> Plan:
+    """`plans` holds those that are prepared for this call's θ."""
+    return plans.get(plan) or plans.setdefault(plan, plan.prepared())
 
 
 def run_product(
     theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan] | None = None, for_backward: bool = False
 ) -> Tensor:
     """With `for_backward`, `plans` gets the prepared plan only if that has something worth keeping."""
-    structure, transpose, shape = call.structure, call.transpose, list(x.shape)
-    n_out, n_in = structure.shape[::-1] if transpose else structure.shape
-    shape[call.dim] = n_out
-    if not (x.numel() and n_out):
-        return x.new_zeros(shape)
-    plan, sizes, width = call.prepare(x, theta.ndim - 1, None if for_backward else plans)
-    if for_backward and plan.keeps_values and plans is not None and not saved_tensors_are_hooked():
-        plan = plans.setdefault(plan, plan.prepared())
-    data = _ready(x, width * n_in, x, plan, _has_heads(x, call))
-    out = empty(shape, data)
-    plan.product(
-        _ready(theta, sizes.matrices * structure.n_params, x, plan),
-        data,
-        out,
-        sizes,
-        transpose,
-        call.constants,
-    )
-    return _as(out, x.dtype)
+    if not x.numel() or 0 in call.structure.shape:
+        return x.new_zeros(call.output_shape(x))
+    bound = call.bind(x, theta.dim() - 1)
+    plan, x = bound.plan, _ready(x, bound, 1)
+    if plans is not None and (not for_backward or (plan.keeps_values and not saved_tensors_are_hooked())):
+        plan = _prepared(plan, plans)
+    out = empty(bound.out_shape, x)
+    plan.product(_ready(theta, bound, 0), x, out, bound.sizes, call.transpose, call.constants)
+    return out.to(bound.dtype) if bound.widens else out
+
+
+def run_outers(gs: Sequence[Tensor], xs: Sequence[Tensor], call: Call, batch_ndim: int) -> Tensor:
+    """dθ, summed over pairs of one shape. `call` is not transposed."""
+    shape = (*xs[0].shape[:batch_ndim], call.structure.n_params)
+    if not (gs[0].numel() and xs[0].numel() and shape[-1]):
+        return xs[0].new_zeros(shape)
+    bound = call.bind(xs[0], batch_ndim)
+    gs, xs = [_ready(g, bound, 2) for g in gs], [_ready(x, bound, 1) for x in xs]
+    out = empty(shape, xs[0])
+    if len(xs) == 1:
+        bound.plan.outer(gs[0], xs[0], out, bound.sizes)
+    else:
+        bound.plan.outers([g.contiguous() for g in gs], [x.contiguous() for x in xs], out, bound.sizes)
+    return out.to(bound.dtype) if bound.widens else out
 
 
 def run_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
-    shape, (n_rows, n_cols) = (*x.shape[:batch_ndim], call.structure.n_params), call.structure.shape
-    if not (g.numel() and x.numel() and shape[-1]):
-        return x.new_zeros(shape)
-    (plan, sizes, width), heads = call.prepare(x, batch_ndim), _has_heads(x, call)
-    data = _ready(x, width * n_cols, x, plan, heads)
-    out = empty(shape, data)
-    plan.outer(_ready(g, width * n_rows, x, plan, heads), data, out, sizes)
-    return _as(out, x.dtype)
+    return run_outers([g], [x], call.but(False, call.constants), batch_ndim)
 
 
 def run_backward(
     theta: Tensor, g: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan] | None = None
 ) -> tuple[Tensor, Tensor]:
-    structure, transpose, dtype = call.structure, call.transpose, x.dtype
-    n_params, (n_out, n_in) = structure.n_params, structure.shape[::-1] if transpose else structure.shape
-    if not (g.numel() and x.numel() and n_params):
-        return theta.new_zeros(theta.shape), run_product(theta, g, call.but(not transpose, call.constants))
-    (plan, sizes, width), heads = call.prepare(x, theta.ndim - 1, plans), _has_heads(x, call)
-    theta, g = _ready(theta, sizes.matrices * n_params, x, plan), _ready(g, width * n_out, x, plan, heads)
-    x = _ready(x, width * n_in, x, plan, heads)
-    dtheta, dx = empty(theta.shape, x), empty(x.shape, x)
-    plan.backward(theta, g, x, dtheta, dx, sizes, transpose, call.constants)
-    return _as(dtheta, dtype), _as(dx, dtype)
+    if not (g.numel() and x.numel() and theta.numel()):
+        return theta.new_zeros(theta.shape), run_product(
+            theta, g, call.but(not call.transpose, call.constants)
+        )
+    bound = call.bound or call.bind(x, theta.dim() - 1)
+    theta, g, x = _ready(theta, bound, 0), _ready(g, bound, 2), _ready(x, bound, 1)
+    plan = _prepared(bound.plan, plans) if plans else bound.plan
+    dtheta, dx = empty(theta.shape, x), empty(bound.shape, x)
+    plan.backward(theta, g, x, dtheta, dx, bound.sizes, call.transpose, call.constants)
+    return (dtheta.to(bound.dtype), dx.to(bound.dtype)) if bound.widens else (dtheta, dx)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._util.modes import uses_tf32
 from .._util.torch_private import plain_tensors
 from ..pattern.forms import Convolution, Kronecker
 from ..pattern.resident import Resident
@@ -39,6 +40,7 @@ class Chooser:
         self.terms, self.shape, self.n_params = structure.terms, structure.shape, structure.n_params
         self.n_terms, self.image, self.kernels = structure.n_terms, structure.image, kernels
         self.plans: dict[str, Plan] = {}
+        self.bound: dict[tuple[Any, ...], Any] = {}  # for `calls.py`, by shape
         self.chosen: dict[tuple[Any, ...], Plan] = {}
 
     def plan(self, sizes: Sizes, x: Tensor) -> Plan:
@@ -48,7 +50,7 @@ class Chooser:
             octave,
             sizes.features >= WIDE_NODES,
             x.dtype,
-            x.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32",
+            x.is_cpu or uses_tf32(),
         )
         plan = self.chosen.get(key)
         if plan is None:

@@ -96,10 +96,11 @@ class _EagerProduct(Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
         plans, ctx.plans = ctx.plans, None
-        return *product_grads(ctx, g, plans or None), None
+        return *product_grads(ctx, g, plans), None
 
 
-_apply_eager = _EagerProduct.apply
+# `Function.apply` only adds what `torch.func` needs, which does not come this way.
+_apply_eager = super(Function, _EagerProduct).apply
 
 
 class _Product(Function):

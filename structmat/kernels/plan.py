@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._util.arrays import Array
+from .._util.memory import empty
 from ..pattern.resident import Resident
 from ..pattern.storage import Listed, Runs, Store
 from .layouts import Panels, PanelStyle, Slots
@@ -66,6 +67,18 @@ class Plan(ABC):
         """Both gradients of `product`. Override it where one pass can give both."""
         self.product(theta, g, dx, sizes, not transpose, constants)
         self.outer(*((x, g) if transpose else (g, x)), dtheta, sizes)
+
+    def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
+        """The sum of `outer` over pairs that each have these sizes."""
+        g, x = (
+            torch.cat(
+                [t.view(sizes.matrices, -1) for t in side],
+                1,
+                out=empty((sizes.matrices, len(side) * side[0].numel() // sizes.matrices), side[0]),
+            )
+            for side in (gs, xs)
+        )
+        self.outer(g, x, out, sizes._replace(batch=len(xs) * sizes.batch))
 
     def prepared(self) -> Plan:
         """A plan for one θ only, which may remember what it makes of it."""

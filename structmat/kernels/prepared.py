@@ -13,16 +13,20 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._util.cache import cached
 from .._util.modes import are_plain
 from .._util.torch_private import backward_pass_id, only_reverse_mode, will_run
 from ..pattern.structure import Structure
 from . import calls, dispatch
 from .calls import Call
 from .derivatives import product_grads, save_factors
-from .plan import Plan
+from .layouts import SMALL
+from .plan import Plan, accumulator
+from .scatter import TermTensors, terms_on
 
 # What waits is contracted once it is this many times as large as θ, or has this many elements if that is more.
 _WAITING_PER_PARAM, _WAITING = 8, 1 << 22
+_SMALL_MATRIX = 1 << 19
 
 
 class _Owed:
@@ -43,8 +47,8 @@ class _Owed:
     def settle(self) -> Tensor | None:
         while self.waiting:
             (structure, backend, dim, batch_ndim, _), pairs = self.waiting.popitem()
-            g, x = (torch.stack(side, batch_ndim) for side in zip(*pairs, strict=True))
-            part = calls.run_outer(g, x, Call(structure, backend, dim, False, True), batch_ndim).view(-1)
+            gs, xs = zip(*pairs, strict=True)
+            part = calls.run_outers(gs, xs, Call(structure, backend, dim, False, True), batch_ndim).view(-1)
             self.total = part if self.total is None else self.total.add_(part)
         self.elements = 0
         return self.total
@@ -79,7 +83,7 @@ class _Product(Function):
         if torch.is_grad_enabled() or not (only_reverse_mode() and are_plain(g)):
             return *product_grads(ctx, g), None, None, None
         (theta, x), call = ctx.saved_tensors, ctx.call
-        x = x if x is not None and will_run(ctx.collector) else None
+        x = x if x is not None and g.numel() and x.numel() and will_run(ctx.collector) else None
         size = 0 if x is None else call.structure.n_params * math.prod(x.shape[: ctx.batch_ndim])
         dtheta = dx = None
         if theta is not None and x is not None and g.numel() + x.numel() > size:  # θ is the lesser part
@@ -93,12 +97,40 @@ class _Product(Function):
         return dtheta, dx, None, None, None
 
 
+class _Dense(Function):
+    """W itself. It saves nothing, so any number of backward passes can go through it."""
+
+    @staticmethod
+    def forward(ctx: Any, theta: Tensor, structure: Structure) -> Tensor:
+        ctx.structure, (places, terms) = structure, cached(structure, _dense_places, theta.device)
+        values = terms.values(theta.to(accumulator(theta.dtype)))
+        return values.new_zeros(structure.shape).put_(places, values, not structure.distinct).to(theta.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
+        places, terms = cached(ctx.structure, _dense_places, g.device)
+        terms, wide = terms.trainable(), accumulator(g.dtype)
+        values = g.reshape(-1).index_select(0, places[: terms.n_trainable]).to(wide)
+        values = values if terms.coefs is None else values * terms.coefs.to(wide)
+        return values.new_zeros(ctx.structure.n_params).index_add(0, terms.params, values).to(g.dtype), None
+
+
+def _dense_places(structure: Structure, device: torch.device) -> tuple[Tensor, TermTensors]:
+    terms = terms_on(structure, device)
+    return terms.rows * structure.shape[1] + terms.cols, terms
+
+
+def _is_small_and_full(structure: Structure) -> bool:
+    """Then a product is so quick that torch's own matmul, with less Python around it, wins."""
+    return SMALL // 4 <= math.prod(structure.shape) <= min(_SMALL_MATRIX, 3 * structure.n_terms)
+
+
 class Prepared:
     """Whoever holds this sees to it that θ does not change."""
 
     def __init__(self, theta: Tensor) -> None:
         self.theta = theta
-        self.forms: dict[tuple[Any, ...], tuple[Tensor, dict[Plan, Plan]]] = {}
+        self.forms: dict[tuple[Any, ...], tuple[Tensor, dict[Plan, Plan] | None]] = {}  # None: it is W itself
 
     def product(
         self, structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
@@ -106,16 +138,26 @@ class Prepared:
         """As `kernels.product`. `theta` is this θ, perhaps with other axes of size 1 or after autocast."""
         if x.is_complex() or torch.jit.is_tracing() or not (only_reverse_mode() and are_plain(theta, x)):
             return dispatch.product(structure, backend, theta, x, dim, transpose)
+        if structure.mirror is not None:
+            structure, transpose = structure.mirror, not transpose
         key = (theta.shape, theta.dtype, self.theta.requires_grad, torch.is_inference_mode_enabled())
         if key not in self.forms:
             with torch.enable_grad():
-                self.forms[key] = (
-                    _Collect.apply(self.theta.to(theta.dtype).reshape(theta.shape).contiguous()),
-                    {},
-                )
+                theta = self.theta.to(theta.dtype).reshape(theta.shape).contiguous()
+                if (
+                    backend == "numba"
+                    and theta.dim() == 1
+                    and theta.itemsize >= 4
+                    and _is_small_and_full(structure)
+                ):
+                    self.forms[key] = _Dense.apply(theta, structure), None
+                else:
+                    self.forms[key] = _Collect.apply(theta), {}
         theta, plans = self.forms[key]
-        if structure.mirror is not None:
-            structure, transpose = structure.mirror, not transpose
+        if plans is None:
+            return (
+                x @ (theta if transpose else theta.T) if dim == -1 else (theta.T if transpose else theta) @ x
+            )
         call = Call(structure, backend, dim, transpose, True)
         if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
             return _Product.apply(theta, x, call, plans, theta.grad_fn)

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._util.cache import cached
 from ..kernels import product
 from ..pattern import Pattern, algebra, derived
-from ..pattern.entries import free, has_own_params, to_free, to_own
-from ..pattern.storage import COL, ROW
+from ..pattern.entries import free, has_own_params, is_split, to_free, to_own
+from ..pattern.storage import ROW
 from ..pattern.structure import Structure
 
 Matrix = tuple[Pattern, Tensor]
@@ -71,34 +71,29 @@ def _with_diagonal(pattern: Pattern, shared: bool) -> Pattern:
 
 def entries(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
     """The same matrix with one parameter an entry, in the order that keeps its layout."""
-    return scale_rows(pattern, theta, theta.new_ones((*theta.shape[:-1], pattern.shape[0])), False, backend)
+    if cached(pattern._structure, is_split):
+        return cached(pattern, _free, ROW), theta
+    return scale(pattern, theta, theta.new_ones((*theta.shape[:-1], pattern.shape[0])), ROW, False, backend)
 
 
-def split(pattern: Pattern) -> tuple[Pattern, Structure]:
+def split(pattern: Pattern, axis: int = ROW) -> tuple[Pattern, Structure]:
     """The pattern with one parameter an entry, and the structure whose row sums are their values."""
-    return cached(pattern, derived, free, False), cached(pattern._structure, to_free)
+    return cached(pattern, _free, axis), cached(pattern._structure, to_free, axis)
 
 
-def scale_rows(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
-    """diag(factors) · W, with one parameter an entry. With `keep` each term has its own, and keeps it."""
-    pattern, scaler = (pattern, cached(pattern._structure, to_own, ROW)) if keep else split(pattern)
+def _free(pattern: Pattern, axis: int) -> Pattern:
+    return derived(pattern, lambda s: free(s, axis), False)
+
+
+def scale(pattern: Pattern, theta: Tensor, factors: Tensor, axis: int, keep: bool, backend: str) -> Matrix:
+    """W with its rows or columns scaled, and one parameter an entry. With `keep` each term keeps its own."""
+    pattern, scaler = (pattern, cached(pattern._structure, to_own, axis)) if keep else split(pattern, axis)
     return pattern, product(scaler, backend, theta, factors.to(theta.dtype))
 
 
-def scale_cols(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
-    """W · diag(factors), likewise."""
-    if keep:
-        return pattern, product(
-            cached(pattern._structure, to_own, COL), backend, theta, factors.to(theta.dtype)
-        )
-    pattern, theta = scale_rows(pattern.T, theta, factors, False, backend)
-    return pattern.T, theta
-
-
 def rescale(pattern: Pattern, theta: Tensor, factors: Tensor, axis: int, backend: str) -> Matrix:
-    """`scale_rows` or `scale_cols`, for factors of any dtype and batch."""
+    """`scale`, for factors of any dtype and batch."""
     dtype, keep = torch.promote_types(theta.dtype, factors.dtype), cached(pattern._structure, has_own_params)
     batch = broadcast_batches(theta.shape[:-1], factors.shape[:-1])
     theta = theta.to(dtype) if theta.dim() == 1 else theta.to(dtype).expand((*batch, theta.shape[-1]))
-    scale = scale_cols if axis else scale_rows
-    return scale(pattern, theta, factors.expand((*batch, factors.shape[-1])), keep, backend)
+    return scale(pattern, theta, factors.expand((*batch, factors.shape[-1])), axis, keep, backend)

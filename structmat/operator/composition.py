@@ -12,10 +12,10 @@ from .._util.arrays import number_groups, to_tensor
 from .._util.cache import cached, cached_pair
 from .._util.memory import require_memory
 from ..kernels import product
-from ..pattern import Pattern, common_labels
+from ..pattern import Pattern
 from ..pattern.geometry import Offset
 from ..pattern.multiply import multiply
-from ..pattern.state import Notes
+from ..pattern.state import Notes, common_labels
 from ..pattern.storage import PARAM, Runs, Store
 from ..pattern.structure import Structure
 from .arithmetic import Matrix, broadcast_batches, entries, homogeneous, split

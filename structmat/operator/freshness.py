@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._util import registry
+from .._util.cache import Owner
 from .._util.modes import is_exporting, outside_graphs
 from .._util.torch_private import base, has_storage, plain_tensors, trace_name, version
 from ..kernels.ops import define
@@ -48,7 +49,7 @@ def _watch(tensor: Tensor) -> _Watch:
     return _Watch(counter, version(tensor), weakref.ref(tensor), weakref.ref(memory))
 
 
-class Sources:
+class Sources(Owner):
     """The tensors that some values came from. Inference tensors count no changes, and are not watched."""
 
     def __init__(self, tensors: Sequence[Tensor], earlier: Sequence[Sources | Snapshots | None] = ()) -> None:
@@ -67,7 +68,7 @@ class Sources:
                 if known is not None:  # a freed tensor's id was reused
                     self.watches[id(known.counter)] = known
                 self.watches[id(tensor)] = _watch(tensor)
-        self.handle = registry.carrier(registry.enrol(self))
+        self._open_cache()
         _watch_optimisers()
 
     def settled(self) -> Sources:
@@ -81,7 +82,7 @@ class Sources:
     def guard(self, values: Tensor) -> Tensor:
         """`values`, if they are fresh. A compiled graph checks each time that it runs."""
         if torch.compiler.is_compiling() and not is_exporting():
-            return values * torch.ops.structmat.one_if_fresh(values.detach(), self.handle.shape[1])
+            return values * torch.ops.structmat.one_if_fresh(values.detach(), self._cache.handle.shape[1])
         if not torch.compiler.is_dynamo_compiling():
             self.check()
         return values

@@ -16,8 +16,9 @@ from ..pattern import Pattern
 from ..pattern.algebra import magnitudes
 from ..pattern.entries import has_single_terms, splits_into_runs
 from ..pattern.resident import Resident
+from ..pattern.storage import COL, ROW
 from ..pattern.structure import Structure
-from .arithmetic import Matrix, add_diagonal, entries, homogeneous, row_sums, scale_cols, scale_rows
+from .arithmetic import Matrix, add_diagonal, entries, homogeneous, row_sums, scale
 
 KINDS = ("row", "col", "sym", "abs", "softmax", "edge_softmax")
 _NO_SHIFT = 20  # up to this size, scores' exponentials and the inverses of their sums are moderate
@@ -52,8 +53,8 @@ def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: s
         (pattern, theta), keep = entries(pattern, theta, backend), True
     if kind in ("softmax", "edge_softmax"):
         theta = _shifted_exp(pattern._structure, theta)
-        return scale_rows(
-            pattern, theta, _inverse(row_sums(pattern._structure, theta, backend)), True, backend
+        return scale(
+            pattern, theta, _inverse(row_sums(pattern._structure, theta, backend)), ROW, True, backend
         )
     if not keep and cached(pattern._structure, _may_use_fourier):
         (pattern, theta), keep = entries(pattern, theta, backend), True
@@ -108,13 +109,15 @@ def _rows(
     sizes = _sizes(sums)
     if not _are_moderate(sizes):
         scales = _power_of_two(sizes, -1) * (sums != 0)
-        (pattern, theta), keep = scale_rows(pattern, theta, scales, keep, backend), True
+        (pattern, theta), keep = scale(pattern, theta, scales, ROW, keep, backend), True
         sums = _sums(pattern, theta, of_magnitudes, backend)
-    return scale_rows(pattern, theta, _inverse(sums), keep, backend)
+    return scale(pattern, theta, _inverse(sums), ROW, keep, backend)
 
 
 def _both_sides(pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backend: str) -> Matrix:
     """D^(-1/2) W D^(-1/2)."""
+    if not sums.is_complex() and _are_moderate(sums.detach()):  # and so all are positive
+        return _scaled_twice(pattern, theta, sums.rsqrt(), keep, backend)
     if not sums.is_complex() and can_inspect(sums) and bool((sums < 0).any()):
         node = int((sums < 0).nonzero()[0, -1])
         raise ValueError(
@@ -122,17 +125,19 @@ def _both_sides(pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backe
             f"{float(sums.detach()[sums < 0][0]):g}. Make the weights positive, or use normalize('abs')."
         )
     sizes, zero = _sizes(sums), sums == 0
-    if _are_moderate(sizes):
-        factors = (sums + zero).rsqrt() * ~zero
-    else:
-        scales = _power_of_two(sizes, -0.5)
-        factors = (sums * scales * scales + zero).rsqrt() * (scales * ~zero)
+    scales = _power_of_two(sizes, -0.5)
+    return _scaled_twice(
+        pattern, theta, (sums * scales * scales + zero).rsqrt() * (scales * ~zero), keep, backend
+    )
+
+
+def _scaled_twice(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
     # θ's released order is that of the runs if they stay runs, and otherwise column-major.
     if keep or cached(pattern._structure, splits_into_runs):
-        pattern, theta = scale_rows(pattern, theta, factors, keep, backend)
-        return scale_cols(pattern, theta, factors, True, backend)
-    pattern, theta = scale_cols(pattern, theta, factors, False, backend)
-    return scale_rows(pattern, theta, factors, True, backend)
+        pattern, theta = scale(pattern, theta, factors, ROW, keep, backend)
+        return scale(pattern, theta, factors, COL, True, backend)
+    pattern, theta = scale(pattern, theta, factors, COL, False, backend)
+    return scale(pattern, theta, factors, ROW, True, backend)
 
 
 def _shifted_exp(free: Structure, values: Tensor) -> Tensor:

@@ -20,15 +20,14 @@ from .._util.checks import (
     as_reals,
     as_shape,
     require_square,
-    warn_if_trained,
 )
 from .._util.modes import outside_graphs
 from .._util.torch_private import version
 from . import algebra, index_maps, picture, transfer
-from .geometry import Geometry, Offset
 from .matrices import aligned, is_table
+from .on_grid import OnGrid
 from .selection import KEPT_SELECTIONS, as_literal, as_selection, from_literal, is_literal, picked_labels
-from .state import Notes, from_state, to_state
+from .state import Notes, common_labels, from_state, to_state
 from .storage import CONSTANT, Listed, Runs, ones
 from .structure import Structure
 from .tying import as_param_mask, number_labels
@@ -43,7 +42,7 @@ class Terms(NamedTuple):
     coefs: Tensor
 
 
-class Pattern(Owner):
+class Pattern(OnGrid, Owner):
     """The structure of a matrix: a list of terms `W[row, col] += coef * theta[param]`.
 
     Terms with one parameter are tied, terms on one entry add, and parameter -1 makes the constant `coef`.
@@ -64,7 +63,6 @@ class Pattern(Owner):
     """
 
     _structure: Structure
-    _notes: Notes
     _dot: ClassVar[Callable[..., Tensor]]  # supplied by the operator package, which may use the kernels
 
     def __init__(
@@ -312,43 +310,6 @@ class Pattern(Owner):
             return NotImplemented
         return cached_pair(self, _sum, other)
 
-    def _grid(self, what: str, fields: bool = False) -> Geometry:
-        if self._notes.grid is None:
-            raise AttributeError(f"{what} needs a grid, and this pattern is none. Build it with sm.grid.")
-        if fields and not (self._notes.has_fields and self._notes.grid.in_order):
-            raise AttributeError(
-                f"{what} needs θ in the grid's order, but this pattern's parameters were changed or moved. Use the "
-                "grid that it came from."
-            )
-        return self._notes.grid
-
-    @property
-    def offsets(self) -> tuple[Offset, ...]:
-        """For a grid: the neighbour offsets, in θ's order."""
-        return self._grid("offsets").offsets
-
-    def symmetries(self) -> list[Tensor]:
-        """For a grid: the flips and rotations that map it onto itself, as node permutations."""
-        return [to_tensor(permutation) for permutation in self._grid("symmetries").symmetries()]
-
-    def flatten(self, image: Tensor) -> Tensor:
-        """For a grid: `(..., H, W)` to `(..., nodes)`, without the masked-out pixels."""
-        return self._grid("flatten").flatten(image)
-
-    def unflatten(self, x: Tensor, fill: float = 0) -> Tensor:
-        """For a grid: `(..., nodes)` to `(..., H, W)`, with `fill` at the masked-out pixels."""
-        warn_if_trained(fill, "fill")
-        return self._grid("unflatten").unflatten(x, fill)
-
-    def from_fields(self, fields: Tensor) -> Tensor:
-        """For a grid: `(..., K, H, W)` to θ, where `fields[k][p]` is `W[p, p + offsets[k]]`."""
-        return self._grid("from_fields", fields=True).from_fields(fields)
-
-    def to_fields(self, theta: Tensor, fill: float = 0) -> Tensor:
-        """For a grid: θ to `(..., K, H, W)`, with `fill` where a pixel lacks that neighbour."""
-        warn_if_trained(fill, "fill")
-        return self._grid("to_fields", fields=True).to_fields(theta, fill)
-
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Pattern):
             return NotImplemented
@@ -415,17 +376,6 @@ def _sum(a: Pattern, b: Pattern) -> Pattern:
     rows, cols = common_labels(a.row_labels, b.row_labels), common_labels(a.col_labels, b.col_labels)
     structure = algebra.assemble(a.shape, [(a._structure, 0, 0), (b._structure, 0, 0)], disjoint=False)
     return Pattern._of(structure, Notes(rows, cols, a._notes.grid or b._notes.grid))
-
-
-def common_labels(a: Labels | None, b: Labels | None) -> Labels | None:
-    """The labels of an axis that two patterns share."""
-    if a is not None and b is not None and a != b:
-        first, second = next(pair for pair in zip(a, b, strict=True) if pair[0] != pair[1])
-        raise ValueError(
-            f"Patterns on the same nodes must have the same labels, but one has {first!r} where the other "
-            f"has {second!r}. Build both with the same nodes=, or drop labels with .with_labels(None)."
-        )
-    return b if a is None else a
 
 
 def _sources(new: Pattern, old: Pattern) -> Tensor:

@@ -43,10 +43,14 @@ def is_free(s: Structure) -> bool:
     return cached(s, has_own_params) and has_single_terms(s)
 
 
-def _number(s: Structure) -> tuple[Store | Resident, Any]:
-    """The entries, numbered in an order that keeps runs, and each term's or run's first entry."""
+def _number(s: Structure, axis: int) -> tuple[Store | Resident, Any]:
+    """The entries, numbered in an order that keeps runs, and each term's or run's first entry.
+
+    Listed entries are sorted along `axis` first.
+    """
     if isinstance(s.terms, Resident):
-        return s.terms.numbered(s.shape[1])
+        entries, entry = (s.terms.transposed() if axis else s.terms).numbered(s.shape[1 - axis])
+        return entries.transposed() if axis else entries, entry
     store = s.store
     if isinstance(store, Runs) and splits_into_runs(s):
         if not s.distinct:
@@ -55,31 +59,36 @@ def _number(s: Structure) -> tuple[Store | Resident, Any]:
         return Runs.of((*store.start[:PARAM], first), (*store.step[:PARAM], 1), store.length), first
     require_terms(s.n_terms, "One parameter an entry", 100)
     terms = store.listed()
-    entry, first = number_groups(terms.rows, terms.cols)
-    return Listed(terms.rows[first], terms.cols[first], np.arange(len(first)), ones(len(first))), entry
+    numbers, first = number_groups(*((terms.cols, terms.rows) if axis else (terms.rows, terms.cols)))
+    return Listed(terms.rows[first], terms.cols[first], np.arange(len(first)), ones(len(first))), numbers
 
 
-def free(s: Structure) -> Structure:
+def free(s: Structure, axis: int = ROW) -> Structure:
     """One parameter an entry."""
-    store = cached(s, _number)[0]
+    store = cached(s, _number, axis)[0]
     result = Structure(s.shape, store.n_terms, store, True)
     return s if s._equals(result) else result
 
 
-def to_free(s: Structure) -> Structure:
-    """Entries × rows: its product with `(θ, r)` is the θ with which `free(s)` equals `diag(r) @ W`."""
-    entries, first = cached(s, _number)
+def is_split(s: Structure) -> bool:
+    """Whether `free` would change nothing."""
+    return s.n_terms == s.n_params and s.distinct and free(s) is s
+
+
+def to_free(s: Structure, axis: int) -> Structure:
+    """Its product with `(θ, r)` is the θ with which `free(s, axis)` equals `diag(r) @ W`, or `W @ diag(r)`."""
+    entries, first = cached(s, _number, axis)
     store = s.terms if isinstance(s.terms, Resident) else s.store
     scaler: Store | Resident
     if isinstance(store, Resident):
-        scaler = Resident(first, store.rows, store.params)
+        scaler = Resident(first, (store.rows, store.cols)[axis], store.params)
     elif isinstance(store, Runs) and isinstance(entries, Runs):
-        start, step = (first, store.start[ROW], store.params), (1, store.step[ROW], store.step[PARAM])
+        start, step = (first, store.start[axis], store.params), (1, store.step[axis], store.step[PARAM])
         scaler = Runs.of(start, step, store.length, store.coefs)
     else:
         terms = store.listed()
-        scaler = Listed(first, terms.rows, terms.params, terms.coefs)
-    return Structure((entries.n_terms, s.shape[0]), s.n_params, scaler, s.distinct)
+        scaler = Listed(first, (terms.rows, terms.cols)[axis], terms.params, terms.coefs)
+    return Structure((entries.n_terms, s.shape[axis]), s.n_params, scaler, s.distinct)
 
 
 def to_own(s: Structure, axis: int) -> Structure:

@@ -52,6 +52,17 @@ class Notes:
         )
 
 
+def common_labels(a: Labels | None, b: Labels | None) -> Labels | None:
+    """The labels of an axis that two patterns share."""
+    if a is not None and b is not None and a != b:
+        first, second = next(pair for pair in zip(a, b, strict=True) if pair[0] != pair[1])
+        raise ValueError(
+            f"Patterns on the same nodes must have the same labels, but one has {first!r} where the other "
+            f"has {second!r}. Build both with the same nodes=, or drop labels with .with_labels(None)."
+        )
+    return b if a is None else a
+
+
 def to_state(structure: Structure, notes: Notes, keeps_form: bool = False) -> dict[str, Any]:
     """Numbers, tuples and arrays only, so that no private class name is stored.
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._util.memory import deliver
 from ..._util.modes import without_autocast
 from ...pattern.forms import Convolution
 from ...pattern.storage import COL, ROW
@@ -32,14 +33,14 @@ class ConvolutionPlan(Plan):
         return data.view(*sizes[:2], *self.images[side], sizes.features).movedim((-1, 0), (1, 2))
 
     def _read(self, data: Tensor, sizes: Sizes, side: int) -> Tensor:
-        images = self._view(data, sizes, side).reshape(
-            sizes.batch * sizes.features, -1, *self.images[side][1:]
-        )
+        images = data if sizes.matrices == sizes.features == 1 else self._view(data, sizes, side)
+        images = images.reshape(sizes.batch * sizes.features, -1, *self.images[side][1:])
         return F.pad(images, self.extra) if side == COL and any(self.extra) else images
 
     def _write(self, images: Tensor, out: Tensor, sizes: Sizes, side: int) -> None:
-        view = self._view(out, sizes, side)
-        view.copy_(images[tuple(map(slice, (None, None, *self.images[side][1:])))].reshape(view.shape))
+        if side == COL and any(self.extra):
+            images = F.pad(images, [-pad for pad in self.extra])
+        deliver(out, out if sizes.matrices == sizes.features == 1 else self._view(out, sizes, side), images)
 
     def _gradients(
         self,
@@ -61,7 +62,7 @@ class ConvolutionPlan(Plan):
         if dx is not None:
             self._write(grads[0], dx, sizes, COL)
         if dtheta is not None:
-            dtheta.view(weight.shape).copy_(grads[1])
+            deliver(dtheta, dtheta, grads[1])
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, number_groups, sort_order
+from ..._util.memory import deliver
 from ...pattern.storage import COL, PARAM, ROW, Listed, Runs
 from ..layouts import Slots
 from ..plan import Plan, Sizes
@@ -110,20 +111,24 @@ class FourierPlan(Plan):
     def _filter(self, theta: Tensor) -> Tensor:
         return self._spectrum(theta.view(-1, 1, 1, *self.lengths))
 
-    def _restore(self, spectrum: Tensor, images: Tensor) -> None:
+    def _restore(self, spectrum: Tensor, out: Tensor, images: Tensor) -> None:
         values = torch.fft.irfftn(spectrum, self.lengths, self.axes)
-        images.copy_(values if values.shape == images.shape else values[tuple(map(slice, images.shape))])
+        if values.shape == images.shape:
+            deliver(out, images, values)
+        else:
+            images.copy_(values[tuple(map(slice, images.shape))])
 
     def _apply(self, theta: Tensor, spectrum: Tensor, out: Tensor, sizes: Sizes, transpose: bool) -> None:
         """It overwrites `spectrum`."""
         weights = self._filter(theta)
         self._restore(
             spectrum.mul_(weights if transpose else weights.conj_physical_()),
+            out,
             self._images(out, sizes, transpose),
         )
 
     def _correlate(self, on_rows: Tensor, on_cols: Tensor, out: Tensor) -> None:
-        self._restore((on_rows.conj() * on_cols).sum((1, 2)), out.view(-1, *self.lengths))
+        self._restore((on_rows.conj() * on_cols).sum((1, 2)), out, out.view(-1, *self.lengths))
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool

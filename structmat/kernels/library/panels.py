@@ -26,6 +26,7 @@ class PanelPlan(Plan):
         self.blocks.sort(key=lambda block: block[2] - block[3])
         self.covers_rows = sum(bottom - top for top, bottom, *_ in self.blocks) == shape[0]
         self.covers_cols = self.blocks[0][2:4] == (0, shape[1])
+        self.is_whole = len(self.blocks) == 1 and self.covers_rows and self.covers_cols
 
     def _panels(self, values: Tensor, sizes: Sizes) -> Iterator[tuple[Tensor, slice, slice]]:
         values = values.view(-1) if sizes.matrices == 1 else values.view(sizes.matrices, -1)
@@ -40,6 +41,12 @@ class PanelPlan(Plan):
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
+        if self.is_whole and sizes.matrices == sizes.features == 1:
+            matrix = theta.view(self.shape)
+            torch.mm(
+                x.view(sizes.batch, -1), matrix if transpose else matrix.T, out=out.view(sizes.batch, -1)
+            )
+            return
         x, direct = _nodes_last(x, sizes), sizes.batch == 1 or sizes.features == 1
         y = _nodes_last(out, sizes) if direct else x.new_empty((*x.shape[:-1], self.shape[transpose]))
         if not (self.covers_cols if transpose else self.covers_rows):

@@ -43,8 +43,11 @@ class Tiled:
     No place is in two pairs, and no parameter in more than two.
     """
 
-    def __init__(self, places: Array, params: Array, count: int, n_params: int, tile: int) -> None:
+    def __init__(self, places: Array, params: Array, count: int, n_params: int) -> None:
         self.sizes, dtype = (count, n_params), index_type(count, n_params)
+        last = np.zeros(n_params, np.int64)
+        last[params] = places
+        tile = 32 * max(16, int(np.percentile(np.abs(last - np.roll(last, 1)), 75)))  # about 32 rows
         order, first = sort_order(places // tile, params), np.zeros(n_params, np.int64)
         first[params[order]] = order
         again = first[params[order]] != order

@@ -189,7 +189,7 @@ class _Side:
                 n_tasks, work, *self.table, *data
             )
             return
-        _vector_variant(dtype, features, self.wide, multiplies, dots, indirect)(
+        _vector_variant(dtype, features, self.wide, multiplies, dots, indirect, self.regular)(
             n_tasks,
             work,
             *self.table,
@@ -204,18 +204,22 @@ class _Side:
                 if other is None or other.is_contiguous()
                 else other.stride()[:2]
             ),
-            self.n_cols * features * dtype.itemsize > NEAR_BYTES,
+            not self.regular and self.n_cols * features * dtype.itemsize > NEAR_BYTES,
             adds,
         )
 
 
 @functools.lru_cache(1024)
 def _vector_variant(
-    dtype: torch.dtype, features: int, wide: bool, multiplies: bool, dots: bool, indirect: bool
+    dtype: torch.dtype, features: int, wide: bool, multiplies: bool, dots: bool, indirect: bool, regular: bool
 ) -> Launcher:
-    return rows_by_vector(
-        dtype, *lanes_for(features, dtype), wide, multiplies=multiplies, dots=dots, indirect=indirect
-    )
+    lanes = lanes_for(features, dtype)
+    if regular and multiplies != dots and features % (2 * tile_width(dtype)) == 0:
+        lanes = (
+            2 * tile_width(dtype),
+            False,
+        )  # a band's rows read from the nearest cache, so latency is the limit
+    return rows_by_vector(dtype, *lanes, wide, multiplies=multiplies, dots=dots, indirect=indirect)
 
 
 class RowPlan(Plan):

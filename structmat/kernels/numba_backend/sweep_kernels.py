@@ -155,6 +155,8 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
         dtheta: Reals,
         n_rows: int,
         n_cols: int,
+        apart: int,  # whether `places` has each sample's first element in g and in x
+        places: Table,
         d_tasks: Table,
         d_segments: Table,
         d_taps: Table,
@@ -182,6 +184,11 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
                     multiply(y_, theta_, v, work, table, _OVERWRITE, features, lanes)
                 if n_rows:
                     d_, g_, x_ = (dtheta, copy * n_params), (g, sample * n_rows), (x, sample * n_cols)
+                    if apart:
+                        g_, x_ = (
+                            (g, places[2 * (matrix * batch + a)]),
+                            (x, places[2 * (matrix * batch + a) + 1]),
+                        )
                     work = (d_segments, d_tasks[block], d_tasks[block + 1])
                     correlate(d_, g_, x_, work, d_table, a > first, features, lanes)
                     for k in range(shared_tasks[block], shared_tasks[block + 1]):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._util.arrays import offsets_of, sort_order
+from ..._util.arrays import Array, offsets_of, sort_order
 from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Runs
 from ...simd.launch import MANY_TASKS, address
 from ...simd.widths import lanes_for, tile_width
@@ -21,7 +22,7 @@ BLOCK_NODES = 8192
 BLOCK_NODES_WITH_FEATURES = 512
 BLOCK_TERMS = 1 << 16
 _PARAM_CELL = 2048
-_NO_PRODUCT, _NO_OUTER = (0,) * 10, (0,) * 12
+_NO_PRODUCT, _NO_OUTER = (0,) * 10, (0,) * 14
 
 
 class _Blocks:
@@ -91,6 +92,17 @@ class SweepPlan(Plan):
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
         self._run(sizes, None, (g, x, out))
 
+    def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
+        """The kernel finds each sample where it lies, so nothing is copied."""
+        matrices, batch, features = sizes
+        firsts = (
+            np.array([[t.data_ptr() - side[0].data_ptr() for t in side] for side in (gs, xs)]).T
+            // out.itemsize
+        )
+        samples = np.arange(matrices * batch).reshape(matrices, 1, batch, 1) * features * np.array(self.shape)
+        places = np.ascontiguousarray(samples + firsts[:, None])
+        self._run(Sizes(matrices, len(xs) * batch, features), None, (gs[0], xs[0], out), places)
+
     def backward(
         self,
         theta: Tensor,
@@ -111,6 +123,7 @@ class SweepPlan(Plan):
         sizes: Sizes,
         product: tuple[Tensor, Tensor, Tensor, bool, bool] | None,
         outer: tuple[Tensor, Tensor, Tensor] | None,
+        places: Array | None = None,
     ) -> None:
         """Two threads may each make a table, of which one is kept. So tables are held in locals here."""
         matrices, batch, features = sizes
@@ -140,6 +153,7 @@ class SweepPlan(Plan):
                 x.data_ptr(),
                 copies.data_ptr(),
                 *self.shape,
+                *((0, 0) if places is None else (1, address(places))),
                 *d_table.addresses,
                 *shared_addresses,
                 address(dots) if dots.size else 0,

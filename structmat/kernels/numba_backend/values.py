@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -77,13 +76,7 @@ class Values:
         ):
             return Expanded(terms.rows, self.count)
         if self.regular and np.bincount(terms.rows).max() == 1 and np.bincount(terms.params).max() <= 2:
-            return Tiled(
-                terms.rows,
-                terms.params,
-                self.count,
-                self.n_params,
-                32 * max(128, math.isqrt(self.count) // 2),
-            )
+            return Tiled(terms.rows, terms.params, self.count, self.n_params)
         return None
 
     @cached_property
