@@ -13,7 +13,7 @@ from .._util.cache import cached
 from ..kernels import product
 from ..pattern import Pattern, algebra, derived
 from ..pattern.entries import free, has_own_params, is_split, to_free, to_own
-from ..pattern.storage import ROW
+from ..pattern.storage import COL, ROW
 from ..pattern.structure import Structure
 
 Matrix = tuple[Pattern, Tensor]
@@ -70,7 +70,7 @@ def _with_diagonal(pattern: Pattern, shared: bool) -> Pattern:
 
 
 def entries(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
-    """The same matrix with one parameter an entry, in the order that keeps its layout."""
+    """The same matrix with one parameter an entry, in the order that keeps its layout. It may be θ itself."""
     if cached(pattern._structure, is_split):
         return cached(pattern, _free, ROW), theta
     return scale(pattern, theta, theta.new_ones((*theta.shape[:-1], pattern.shape[0])), ROW, False, backend)
@@ -89,6 +89,14 @@ def scale(pattern: Pattern, theta: Tensor, factors: Tensor, axis: int, keep: boo
     """W with its rows or columns scaled, and one parameter an entry. With `keep` each term keeps its own."""
     pattern, scaler = (pattern, cached(pattern._structure, to_own, axis)) if keep else split(pattern, axis)
     return pattern, product(scaler, backend, theta, factors.to(theta.dtype))
+
+
+def scale_rows(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
+    return scale(pattern, theta, factors, ROW, keep, backend)
+
+
+def scale_cols(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
+    return scale(pattern, theta, factors, COL, keep, backend)
 
 
 def rescale(pattern: Pattern, theta: Tensor, factors: Tensor, axis: int, backend: str) -> Matrix:
