@@ -21,6 +21,9 @@ if importlib.util.find_spec("hypothesis"):
 os.environ.setdefault("MPLBACKEND", "Agg")
 # Test processes share the cores, and spinning OpenMP threads would starve one another.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# torch 2.11 has this form of `bmm` on CUDA, but not on the meta tensors that stand in for it.
+if torch.__version__ < "2.13":
+    torch.library.register_fake("aten::bmm.dtype_out", lambda a, b, out_dtype, out: out)
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._util import registry
 from .._util.cache import cached
+from .._util.modes import are_plain
 from . import derivatives
 from .backends import chooser_for
 from .calls import Call
@@ -21,7 +22,7 @@ def _plan_ahead(x: Tensor, batch_ndim: int, numbers: tuple[Any, ...]) -> None:
 
     A plan made in the graph's first run would put its tables in the memory pool of `reduce-overhead`.
     """
-    if not torch.compiler.is_compiling() or not (x.is_cpu or x.is_cuda and torch.cuda.is_available()):
+    if are_plain(x) or not (x.is_cpu or x.is_cuda and torch.cuda.is_available()):
         return
     hints = [n.node.hint if isinstance(n, torch.SymInt) else n for n in (*numbers[:3], *x.shape)]
     if not all(hints):  # nothing to compute, or a size that depends on data
