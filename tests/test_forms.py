@@ -130,6 +130,28 @@ def test_prepared_equals_plain(name, batch, backend, device):
         )
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_prepared_on_one_value_a_node(batch):
+    p = sm.random(200, fan_in=6, seed=0)
+    check_step(
+        lambda t, x: recur(sm.Operator(p, t).prepared(), x),
+        lambda t, x: recur(sm.Operator(p, t), x),
+        leaf(*batch, p.n_params),
+        leaf(200, 1),
+    )
+    assert list(chooser(p).plans) == ["listed"]
+
+
+def test_selections_of_a_prepared_operator_are_their_own_matrices():
+    p, order = sm.triangular(50), torch.randperm(50)
+
+    def both(theta, x):
+        W = sm.Operator(p, theta).prepared()
+        return W.select(order, None) @ (W @ x)
+
+    check_step(both, lambda t, x: dense(p, t)[order] @ (dense(p, t) @ x), leaf(p.n_params), leaf(50))
+
+
 def test_prepared_lays_out_and_gathers_once(counts):
     p = sm.symmetric(730)
     recur(sm.Operator(p, leaf(p.n_params)).prepared(), leaf(730, 32), 10).sum().backward()

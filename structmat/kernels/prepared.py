@@ -140,7 +140,13 @@ class Prepared:
             return dispatch.product(structure, backend, theta, x, dim, transpose)
         if structure.mirror is not None:
             structure, transpose = structure.mirror, not transpose
-        key = (theta.shape, theta.dtype, self.theta.requires_grad, torch.is_inference_mode_enabled())
+        key = (
+            structure,
+            theta.shape,
+            theta.dtype,
+            self.theta.requires_grad,
+            torch.is_inference_mode_enabled(),
+        )
         if key not in self.forms:
             with torch.enable_grad():
                 theta = self.theta.to(theta.dtype).reshape(theta.shape).contiguous()

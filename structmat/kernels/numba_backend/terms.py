@@ -5,6 +5,8 @@ Degrees and scalings are products of this kind, so a graph that is used once is 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -109,3 +111,11 @@ class TermPlan(Plan):
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
         self._run((PARAM, ROW, COL), g, x, out, sizes.matrices, False)
+
+    def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
+        """Pair by pair, since the kernel takes no batch."""
+        part = torch.empty_like(out)
+        out.zero_()
+        for g, x in zip(gs, xs, strict=True):
+            self.outer(g, x, part, sizes)
+            out += part
