@@ -96,7 +96,8 @@ def worker(rank, store, args):
         for name, run in runs.items():
             if run.together:
                 dist.barrier()
-            times[name].append(sum(seconds(run.step) for _ in range(2)) / 2)
+            run.step()  # as in `medians`, a timed step follows an untimed one
+            times[name].append(seconds(run.step))
         dist.barrier()
     reports = [None] * args.ranks
     peaks = {name: run.peak for name, run in runs.items()}
@@ -126,7 +127,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=256)
     parser.add_argument("--ranks", type=int, default=2, choices=range(2, 65), metavar="N")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--optimiser", default="adam", choices=OPTIMISERS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
