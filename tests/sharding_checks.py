@@ -18,11 +18,8 @@ from torch.linalg import LinAlgError
 
 import structmat as sm
 from structmat.distributed import shard
+from structmat.linalg import solve
 from structmat.pattern.storage import Runs
-
-
-def solve(W, b, **options):
-    return W._solve(b, **options)
 
 
 def rank():

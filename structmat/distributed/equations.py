@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,23 +13,16 @@ from torch.autograd import Function
 from .._util.checks import as_array, as_choice, as_flag, as_int
 from .._util.torch_private import forward_mode_on
 from ..kernels.derivatives import batch_first
-from ..operator import check_tensor
+from ..linalg.arguments import as_options
+from ..linalg.iterative import DEFAULT_TOLERANCES, default_maxiter
+from ..linalg.solver import Info
+from ..operator import Operator, check_tensor
 from .cg import Options, Solver
 from .derivatives import Call, contract, describe, merge_mapped, primals, require_values, swapped, trained
 from .matrix import Layout, Matrix, layout_for, multiply, times
 from .preconditioners import Preconditioner
 from .problem import Problem
 from .ranks import Ranks
-
-DEFAULT_RTOL = {torch.float32: 1e-6, torch.float64: 1e-10}
-
-
-class Info(NamedTuple):
-    """How a solve went. It is the same on every rank."""
-
-    method: str
-    iterations: int
-    residual: float
 
 
 def solve(
@@ -51,15 +43,15 @@ def solve(
 ) -> Any:
     rows, ranks, dtype = call.rows, call.rows.ranks, matrix.theta.dtype
     with ranks.checking():
-        if dtype not in DEFAULT_RTOL:
+        if dtype not in DEFAULT_TOLERANCES:
             raise TypeError(f"A sharded solve needs float32 or float64, but theta is {dtype}. Convert it.")
         as_choice(method, "For a sharded operator, method", ("auto", "iterative", "cg"))
-        as_choice(nullspace, "nullspace", (None, "constant"))
+        checked = as_options(
+            Operator(rows.block, matrix.theta), method, rtol, maxiter, preconditioner, nullspace
+        )
         as_flag(return_info, "return_info")
         if dim is not None and as_int(dim, "dim") != -1:
             raise ValueError(f"dim must be None or -1, but is {dim!r}. Move the node axis with movedim.")
-        if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 < float(rtol) < 1):
-            raise ValueError(f"rtol must lie between 0 and 1, but is {rtol!r}. Pass a number such as 1e-8.")
         _require_tensor(b, "b")
         fixed = None if fixed is None else _as_fixed(fixed, rows.nodes.count, b.device)
         layout = layout_for(rows, matrix, b, "b", dim, fixed)
@@ -72,14 +64,11 @@ def solve(
                 )
         if callable(preconditioner):
             preconditioner = _on_layout(preconditioner, layout, dtype, ranks)
-        else:
-            as_choice(preconditioner, "Unless a function, preconditioner", ("auto", "jacobi", "laplacian"))
-        limit = max(1000, min(10 * rows.whole_nodes, 100_000))
-        limit = limit if maxiter is None else as_int(maxiter, "maxiter", minimum=0)
-        tolerance, eps = float(rtol or DEFAULT_RTOL[dtype]), torch.finfo(dtype).eps
+        limit = default_maxiter(rows.whole_nodes) if checked.maxiter is None else checked.maxiter
+        tolerance, eps = checked.rtol or DEFAULT_TOLERANCES[dtype][0], torch.finfo(dtype).eps
         options = Options(tolerance, rtol is not None, limit, preconditioner, nullspace is not None, eps)
     ranks.agree(
-        f"solves in {dtype} with rtol={rtol and tolerance}, maxiter={limit}, nullspace={nullspace}, "
+        f"solves in {dtype} with rtol={checked.rtol}, maxiter={limit}, nullspace={nullspace}, "
         f"preconditioner={'a function' if callable(preconditioner) else preconditioner}, "
         f"{'no' if x0 is None else 'an'} x0 and {'no' if fixed is None else 'a'} mask of fixed nodes"
     )
