@@ -20,6 +20,8 @@ SIZES = {
     "derived_operators": (1, 2),
     "higher_derivatives_and_transforms": (1, 2),
     "solves": (1, 2),
+    "shapes_dtypes_and_backends": (1, 2),
+    "null_space_and_own_preconditioner": (1, 3),
     "weak_edges_are_solved_right": (1, 3),
 }
 
