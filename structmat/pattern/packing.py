@@ -115,7 +115,11 @@ def _integers(blob: bytes) -> Array:
 
 
 def _deflate(blob: bytes) -> bytes:
-    return zlib.compress(blob, 9 if len(blob) < 2**16 else 6 if len(blob) < 2**24 else 1)
+    """A thorough search is quick on regular bytes, and is slow and gains little on a random graph's."""
+    quick = zlib.compress(blob, 1)
+    if len(blob) < 2**16 or 16 * len(quick) < len(blob) < 2**24:
+        return zlib.compress(blob, 9 if len(blob) < 2**16 else 6)
+    return quick
 
 
 def _inflate(stream: bytes, name: str, size: int) -> bytes:
