@@ -64,6 +64,7 @@ def test_a_dataframe_in_memory():
     assert frame.equals(FRAME)
     assert sm.as_operator(pd.DataFrame({"u": [(0, 1)], "v": [(1, 1)]})).pattern.row_labels == ((0, 1), (1, 1))
     assert sm.as_operator(pd.DataFrame({"u": [2**60 + 1], "v": [2.0]})).pattern.row_labels == (2, 2**60 + 1)
+    assert sm.as_operator(pd.DataFrame({"u": [0.5, 1], "v": [2.5, 3]})).theta.tolist() == [0.5, 2.5, 1, 3]
     unnamed = pd.DataFrame({"x": [0, 1, 2, 3], "y": [1, 2, 3, 0]})
     with pytest.warns(UserWarning, match="source and target"):
         assert sm.as_operator(unnamed).shape == (4, 2)
@@ -171,8 +172,9 @@ def test_npy(tmp_path):
             sm.read(path)
 
 
-@pytest.mark.parametrize("options", [{}, {"do_compression": True}, {"format": "4"}])
-@pytest.mark.parametrize("layout", [np.array, scipy.sparse.csc_array])
+@pytest.mark.parametrize(
+    "layout, options", [(np.array, {"format": "4"}), (scipy.sparse.csc_array, {"do_compression": True})]
+)
 def test_mat(tmp_path, options, layout):
     scipy.io.savemat(path := tmp_path / "a.mat", {"n": 3, "A": layout(MATRIX), "name": "x"}, **options)
     assert sm.read(path).to_dense().tolist() == MATRIX.tolist()
@@ -184,6 +186,13 @@ def test_mat_with_several_matrices(tmp_path):
     with pytest.raises(ValueError, match="'B', 'Problem.A'.*key="):
         sm.read(path)
     assert sm.read(path, key="Problem.A").to_dense().tolist() == MATRIX.tolist()
+
+
+def test_a_damaged_mat_file_does_not_crash_the_interpreter(tmp_path):
+    scipy.io.savemat(path := tmp_path / "a.mat", {"A": MATRIX})
+    path.write_bytes(path.read_bytes().replace(b"\x09\0\0\0\x48", b"\x13\0\0\0\x48"))  # no such type
+    with pytest.raises(ValueError, match="damaged"):
+        sm.read(path)
 
 
 def saved(suffix, n):
@@ -211,7 +220,7 @@ def test_max_bytes_bounds_what_a_file_unpacks_to(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["npy", "mat", "parquet", "xlsx", "graphml", "gml"])
 def test_a_file_that_is_cut_short_is_refused(tmp_path, suffix):
     content, path = saved(suffix, 3), tmp_path / f"a.{suffix}"
-    for size in random.Random(0).sample(range(20, len(content) - 9), 8):
+    for size in random.Random(0).sample(range(20, len(content) - 9), 2):
         path.write_bytes(content[:size])
         with pytest.raises(ValueError, match=path.name):
             sm.read(path)

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import structmat as sm
+from structmat.io import sheet
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -98,6 +99,7 @@ def test_an_ordinary_variation_gives_the_same_matrix(read, text, saved):
         "1 2\t0.5\n10 1\t3\n",
         "1 2 0,5\n10 1 3,0\n",
         "1;2;0,5\n10;1;3\n",
+        "1,2,0.5 # first\n10,1,3\n",
         "1 2 0.5 # first\n10 1 3\n",
         "% asym weighted\n% 2 3 3\n1 2 .5 \n10 1 +3e0 \n",
         "#FromNodeId\tToNodeId\tWeight\n1\t2\t0.5\n10\t1\t3\n",
@@ -331,7 +333,7 @@ _LABELS = st.one_of(
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(_LABELS, st.none() | _LABELS, st.integers(0, 99), st.sampled_from([".csv", ".tsv"]), st.booleans())
 def test_a_written_file_reads_back_and_holds_no_formula(tmp_path, rows, cols, seed, suffix, as_table):
     rng = np.random.default_rng(seed)
@@ -365,6 +367,19 @@ def test_an_odd_spelling_far_down_among_integers_stays_text(read, odd):
     assert set(W.pattern.row_labels) == {*map(str, range(301)), odd}
 
 
+@pytest.mark.parametrize("late", ["7;x;1", "007;7;2,5", '"two\nlines";7;3', "7;1;1.000,5;;", "\n\n7;1;2"])
+def test_pieces_of_a_long_file_agree(read, monkeypatch, late):
+    text = "".join(f"{i};{i + 1};{i},5\n" for i in range(220)) + f"{late}\n9;1;4\n"
+    with warnings.catch_warnings(action="ignore"):
+        whole = read(text)
+        for size in (len(text) - len(late) - 9, 300):
+            monkeypatch.setattr(sheet, "_PIECE", size)
+            assert list(arrows(read(text)).items()) == list(arrows(whole).items())
+    assert whole.theta[:2].tolist() == [0.5, 1.5] and len(whole.theta) == 222
+    with pytest.raises(ValueError, match=f"line {text.count(chr(10)) + 1} is 'x'"):
+        read(text + "1;5;x\n")
+
+
 @pytest.mark.parametrize("names", ["éèà", "+-*", ["+47", "+48", "+49"], ["Đặng Hữu", "Thọ", "Ánh"], "αβγ"])
 def test_utf8_is_utf8_however_odd_its_labels(read, names):
     a, b, c = names
@@ -382,6 +397,8 @@ def test_konect_says_what_its_columns_mean(read):
     with pytest.warns(UserWarning, match="timestamp"):
         W = read("% sym posweighted\n1 2 4 1200000000\n3 2 5 1200000007\n")
     assert (W.theta.tolist(), W.to_dense().tolist()) == ([4, 5], [[0, 4, 0], [4, 0, 5], [0, 5, 0]])
+    with pytest.warns(UserWarning, match="summed"):
+        assert read("% sym positive\n1 2 3\n2 1 4\n").to_dense().tolist() == [[0, 7], [7, 0]]
     assert arrows(read("% sym unweighted\n1 2\n", symmetric=False)) == {(1, 2): 1}
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import io
 import math
+import pickle
+import subprocess
+import sys
 import zipfile
 import zlib
 from typing import IO, Any
@@ -18,6 +21,11 @@ from .request import Request, parsing
 # The parts of a SciPy archive, and the kinds of dtype that each may have.
 _PARTS = dict.fromkeys(["shape", "indices", "indptr", "row", "col", "coords", "offsets"], "iu")
 _PARTS |= {"format": "SU", "data": "biufc"}
+# A damaged type tag makes `loadmat` crash its interpreter, so it gets one of its own.
+_LOADMAT = (
+    "import io, pickle, sys, scipy.io\n"
+    "pickle.dump(scipy.io.loadmat(io.BytesIO(sys.stdin.buffer.read())), sys.stdout.buffer)"
+)
 
 
 def _operator(matrix: Any, request: Request) -> Operator:
@@ -90,7 +98,7 @@ def read_npz(data: bytes, request: Request) -> Operator:
 
 
 def read_mat(data: bytes, request: Request) -> Operator:
-    from scipy.io import loadmat, matlab
+    from scipy.io import matlab
 
     with parsing("MATLAB file"):
         parts = matlab.varmats_from_mat(io.BytesIO(data)) if data.startswith(b"MATLAB") else []
@@ -102,8 +110,11 @@ def read_mat(data: bytes, request: Request) -> Operator:
             with parsing("MATLAB file"):
                 size, packed = size + len(stream.decompress(packed, 2**24)), stream.unconsumed_tail
             request.allow(size, "The unpacked file")
-    with parsing("MATLAB file"):
-        found = {name: value for name, value in loadmat(io.BytesIO(data)).items() if hasattr(value, "dtype")}
+    child = subprocess.run([sys.executable, "-P", "-c", _LOADMAT], input=data, capture_output=True)
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "SciPy's reader crashed"
+        raise ValueError(f"The MATLAB file is damaged or cut short ({cause:.200}). Get the file again.")
+    found = {name: value for name, value in pickle.loads(child.stdout).items() if hasattr(value, "dtype")}
     for name, value in list(found.items()):  # the SuiteSparse collection keeps its matrix in Problem.A
         found |= {f"{name}.{key}": value[key].item() for key in value.dtype.names or () if value.size == 1}
     found = {name: a for name, a in found.items() if hasattr(a, "dtype") and a.dtype.kind in "biufc"}

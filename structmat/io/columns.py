@@ -135,7 +135,11 @@ def _ends(
     rest, unnamed = [i for i in free if i not in ends.values()], [role for role in roles if role not in ends]
     if len(rest) < len(unnamed):
         return None
-    if names and len(rest) > len(unnamed) and "".join(_words(names[rest[0]])) in ("id", "index", "edgeid"):
+    if (
+        names
+        and len(rest) > len(unnamed)
+        and "".join(_words(names[rest[0]])) in ("id", "idx", "index", "edgeid")
+    ):
         ids = free[rest[0]]  # the edges' own numbers
         rest = rest[len(set(ids)) == len(ids) and all(map(is_number, ids)) :]
     ends |= zip(unnamed, rest, strict=False)
@@ -144,8 +148,10 @@ def _ends(
     u, v = free[ends["source"]], free[ends["target"]]
     texts = [i for i in rest[len(unnamed) :] if not any(map(_LIKE_A_WEIGHT.match, free[i]))]
     measures = [c for c in (u, v) if all(map(is_number, c)) and re.search("[.,]0*[1-9]", " ".join(c))]
-    if not unnamed and len(rest) > 1 and rest[1] < min(ends.values()):
-        why, refuse = f"{shown[rest[0]]!r} and {shown[rest[1]]!r} come first", _are_times(u + v)
+    if not unnamed and texts and u and _are_times(u + v):
+        why, refuse = "they look like years or times", True
+    elif not unnamed and len(rest) > 1 and rest[1] < min(ends.values()):
+        why, refuse = f"{shown[rest[0]]!r} and {shown[rest[1]]!r} come first", False
     elif unnamed and len(rest) > 2 and any(cell.lstrip("-").isdigit() for c in measures for cell in c):
         why, refuse = f"one holds numbers such as {quoted(measures[0][:3])}", True
     elif unnamed and texts and set(u).isdisjoint(v):

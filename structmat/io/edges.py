@@ -27,7 +27,7 @@ def from_edges(
     """Its text is a file's cells, or if `sep` is `None` the labels themselves. θ is in the rows' order."""
     if not len(frame) and request.nodes is None and not (request.sources and request.targets):
         raise ValueError("There is a header and no edges. Export them again, or pass nodes= for no edges.")
-    ends, names = _numbered(frame[columns["source"]], frame[columns["target"]])
+    ends, names = _numbered(frame[columns["source"]], frame[columns["target"]], sep is None)
     cells = frame[columns["weight"]] if "weight" in columns else None
     start, stop = _edge_rows(ends, names, cells, place, request)
     weights = (
@@ -50,9 +50,10 @@ def from_edges(
 
             spelt = [found[i] for i in linked]
             numbering[used[linked]] = labels.positions(spelt, argument, wanted, first_place, request)
-        side[:] = numbering[side]
+        if not np.array_equal(numbering, np.arange(len(names))):
+            side[:] = numbering[side]
         nodes.append(found if wanted is None else wanted)
-    cols, rows = ends[:, start:stop]
+    cols, rows = np.sort(ends[:, start:stop], axis=0) if request.undirected else ends[:, start:stop]
     listing = Listing((len(nodes[-1]), len(nodes[0])), rows, cols, weights, lambda i: place(start + i))
     if request.unknown == "drop" or request.missing:
         listing = listing.take(np.flatnonzero((rows >= 0) & (cols >= 0) & ~np.isnan(listing.weights())))
@@ -71,7 +72,7 @@ def _weights(cells: Any, place: Place, request: Request, sep: str | None) -> Arr
     return numbers.parse(cells, place, sep or ",", request, ", or weight=False if they are no weights")
 
 
-def _numbered(sources: Any, targets: Any) -> tuple[Array, Array]:
+def _numbered(sources: Any, targets: Any, typed: bool) -> tuple[Array, Array]:
     """Both ends of each row as places in an array of tidy names, or as `BLANK`."""
     import pandas as pd
 
@@ -80,13 +81,12 @@ def _numbered(sources: Any, targets: Any) -> tuple[Array, Array]:
         if (highest := ends.view(np.uint64).max()) < ends.size:  # these can be places already
             return ends, np.arange(int(highest) + 1)
     mixed = sources.dtype != targets.dtype  # floats would round long integers
-    codes, distinct = pd.concat(
-        [end.astype(object) if mixed else end for end in (sources, targets)]
-    ).factorize()
+    both = pd.concat([end.astype(object) if mixed else end for end in (sources, targets)], ignore_index=True)
+    codes, distinct = both.factorize()
     if distinct.dtype == np.int64:
         return codes.reshape(2, -1), distinct.to_numpy()
     spellings = distinct.to_numpy(object).tolist()
-    tidied = [labels.tidy(name) if isinstance(name, str) else _whole(name) for name in spellings]
+    tidied = [labels.tidy(name) if isinstance(name, str) else _label(name, typed) for name in spellings]
     names = np.fromiter(tidied, object, len(tidied))
     if tidied != spellings or "" in tidied:
         names[names == ""] = None
@@ -95,8 +95,9 @@ def _numbered(sources: Any, targets: Any) -> tuple[Array, Array]:
     return codes.reshape(2, -1), names
 
 
-def _whole(name: Any) -> Any:
-    return int(name) if isinstance(name, float) and name.is_integer() else name
+def _label(name: Any, typed: bool) -> Any:
+    name = int(name) if isinstance(name, float) and name.is_integer() else name
+    return name if typed else str(name)
 
 
 def _edge_rows(ends: Array, names: Array, weights: Any, place: Place, request: Request) -> tuple[int, int]:
@@ -137,5 +138,5 @@ def _nodes(ends: Array, names: Array, declared: int, typed: bool) -> tuple[Array
     for side, end in enumerate(ends):
         np.minimum.at(first, end, np.arange(side, ends.size, len(ends), dtype=first.dtype))
     used = np.argsort(first[:-1])[: np.count_nonzero(first[:-1] < ends.size)]
-    used = used if declared else used[labels.node_order(list(map(str, names[used])))]
+    used = used if declared else used[labels.node_order(list(map(str, names[used].tolist())))]
     return used, names[used].tolist() if typed else labels.from_cells(names[used].tolist())

@@ -44,26 +44,29 @@ class Listing(NamedTuple):
 
 
 def without_repeats(listing: Listing, request: Request) -> Listing:
-    """Each entry at its first place, with the sum of its values."""
-    # Sorting bare keys is the fastest way to the few entries that may be repeats. The keys may wrap around.
-    keys = listing.rows * listing.shape[1] + listing.cols
-    ordered = np.sort(keys)
-    twice = ordered[1:][ordered[1:] == ordered[:-1]]
-    if not len(twice):
-        return listing
-    suspects = np.flatnonzero(np.isin(keys & 0xFFFFF, twice & 0xFFFFF, kind="table"))
+    """Each entry at its first place, with the sum of its values, which are added in place."""
+    if max(listing.shape) < min(8 * len(listing.rows), 2**31):  # sorting bare keys finds the few suspects
+        keys = listing.rows * listing.shape[1]
+        keys += listing.cols
+        keys.sort()
+        repeating = np.zeros(listing.shape[1], bool)
+        repeating[keys[1:][keys[1:] == keys[:-1]] % listing.shape[1]] = True
+        del keys
+        suspects = np.flatnonzero(repeating[listing.cols])
+    else:
+        suspects = np.arange(len(listing.rows))
     group, first = listing.take(suspects).groups()
     leaders = suspects[first[group]]
     again, leaders = suspects[leaders != suspects], leaders[leaders != suspects]
-    if len(again):
-        outcome = "merged" if listing.values is None else "summed"
-        request.warn(
-            f"{len(again)} repeated entries were {outcome}; the first is at {listing.place(again[0])}."
-        )
+    if not len(again):
+        return listing
+    outcome = "merged" if listing.values is None else "summed"
+    request.warn(f"{len(again)} repeated entries were {outcome}; the first is at {listing.place(again[0])}.")
     if listing.values is not None:
-        listing = listing._replace(values=listing.values.copy())
-        np.add.at(listing.weights(), leaders, listing.weights()[again])
-    return listing.take(np.delete(np.arange(len(keys)), again))
+        np.add.at(listing.values, leaders, listing.values[again])
+    kept = np.ones(len(listing.rows), bool)
+    kept[again] = False
+    return listing.take(kept)._replace(place=lambda i: listing.place(int(np.flatnonzero(kept)[i])))
 
 
 def one_direction(listing: Listing) -> Listing:

@@ -24,11 +24,12 @@ def read_text(data: bytes, request: Request) -> Operator:
 
 
 def _from_text(text: str, request: Request) -> Operator:
-    konect = re.match(r"%[ \t]*(bip|sym|asym)\b", text)  # its first line says what the columns mean
+    """The first line of KONECT's files says what their columns mean."""
+    konect = re.match(r"%[ \t]*(bip|sym|asym)\b( +(?:positive|multi))?", text)
     if konect and konect[1] == "bip" and not request.given("bipartite", "nodes") and not request.symmetric:
         request.bipartite = True
     if konect and konect[1] == "sym" and not request.given("symmetric") and not request.bipartite:
-        request.symmetric = True
+        request.symmetric, request.undirected = True, bool(konect[2])
     sheet = open_sheet(text, request)
     layout = find_layout(sheet, request)
     if konect and not layout.names and layout.width <= 4:
@@ -42,8 +43,11 @@ def lists_edges(frame: Any, asked: bool) -> bool:
     kinds = [dtype.kind for dtype in frame.dtypes]
     if len(frame) == len(kinds) and set(frame.columns) == set(frame.index) and not asked:
         return False
-    if asked or names_ends(names) or not set(kinds) <= set("biufc"):
+    if asked or not set(kinds) <= set("biufc"):
         return True
+    if names_ends(names, frame.index.dtype.kind == "i"):
+        whole = sum(c.dtype.kind != "f" or not (c % 1 > 0).any() for _, c in frame.head(SAMPLE).items())
+        return whole + len(names) - len(kinds) > 1
     if frame.index.dtype.kind == "i" and kinds[:2] == ["i", "i"] and len(kinds) < 4 <= len(frame):
         advice = "For edges, name two columns source and target; for a matrix, pass its .to_numpy()."
         warnings.warn(

@@ -70,10 +70,9 @@ def _from_graph(graph: Any, cells: dict[Any, str], request: Request) -> Operator
         edges = [(v, u, values) if v in starts or u in stops else (u, v, values) for u, v, values in edges]
     wanted = ("weight", request.weight)
     keys = {k: 1 for *_, values in edges for k, v in values.items() if isinstance(v, Real) or k in wanted}
-    rows = [(u, v, *(values.get(key, 1) for key in keys)) for u, v, values in edges]
-    body = [list(map(str, row)) for row in rows[:SAMPLE]]
+    rows = [[u, v, *(str(values.get(key, 1)) for key in keys)] for u, v, values in edges]
     request.source, request.target = 0, 1
-    columns = find_columns(["source", "target", *keys], body, 2 + len(keys), request)
+    columns = find_columns(["source", "target", *keys], rows[:SAMPLE], 2 + len(keys), request)
     frame = DataFrame(rows, columns=range(2 + len(keys)))
     return from_edges(frame, columns, lambda i: f"the edge {rows[i][:2]}", request, ",")
 

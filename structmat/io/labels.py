@@ -63,8 +63,10 @@ def from_cells(cells: Sequence[str]) -> list[Hashable]:
         return list(map(int, cells))
     if _are_marked_digits(cells):
         return [cell[1:] for cell in cells]
+    if "'" not in "".join(cells):
+        return list(cells)
     labels = [_unguarded(cell) if cell.startswith("'") else cell for cell in cells]
-    return labels if labels == cells or len(set(labels)) == len(labels) else list(cells)
+    return labels if len(set(labels)) == len(labels) else list(cells)
 
 
 def _unguarded(cell: str) -> Hashable:
@@ -109,16 +111,17 @@ def positions(
 def note_odd_labels(labels: Sequence[Hashable], request: Request) -> None:
     """Warn of labels that look like slips: a stray word among integers, or two spellings of one name."""
     texts = [label for label in labels if isinstance(label, str)]
-    words = [text for text in texts if not text.lstrip("+-").isdigit()]
+    numbered = 2 * sum(map(str.isdigit, texts)) > len(texts)
+    words = [text for text in texts if not _is_digits(text)] if numbered else []
     if words and 4 * len(words) <= len(texts):
         request.warn(
             f"Most labels are integers, but {words[0]!r} is not, so all are read as text, in order of first "
             "appearance. Correct it, list the nodes in nodes=, or leave its line out with skip_rows=."
         )
         return
-    keys = [f"{float(t):.0f}" if t[:1] <= "9" and _is_whole_float(t) else t.removesuffix(".") for t in texts]
-    folded = normalize("NFKC", "\0".join(keys)).casefold().split("\0")
-    if len(set(folded)) < len(texts):
+    joined = "\0".join([*texts, ""])
+    plain = re.sub(r"\.0*\0", "\0", normalize("NFKC", joined).casefold())
+    if plain != joined and len(set(folded := plain.split("\0")[:-1])) < len(texts):
         seen: dict[str, str] = {}
         pair = next((seen[k], t) for k, t in zip(folded, texts, strict=False) if seen.setdefault(k, t) != t)
         request.warn(f"{pair[0]!r} and {pair[1]!r} are read as two nodes. If they are one, spell them alike.")

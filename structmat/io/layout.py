@@ -70,7 +70,7 @@ def _count_titles(rows: list[Row], request: Request) -> int:
     for n, row in enumerate(rows[:30]):
         if _asked_for(row.cells, request) or (n < 3 and {"source", "target"} <= set(map(key_of, row.cells))):
             return n
-        if names_ends(row.cells):
+        if names_ends(row.cells) and names_columns(row.cells):
             no_nodes = set(row.cells).isdisjoint(cell for later in rows[n + 1 :] for cell in later.cells)
             partial = all(len(above.cells) != len(row.cells) or "" in above.cells for above in rows[:n])
             if partial or (no_nodes and row.line > rows[n - 1].line + 1):

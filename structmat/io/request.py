@@ -35,6 +35,7 @@ class Request:
     encoding: str | None = None
     skip_rows: Any = None
     missing: Any = None
+    undirected: bool = False  # whether the file says that u v and v u are repeats of one edge
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -7,9 +7,11 @@ import io
 import itertools
 import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from .._util.arrays import Array
 from .columns import names_columns
@@ -19,6 +21,7 @@ from .request import Request, quoted
 
 SPACES = " "  # as a separator: any run of spaces and tabs
 SAMPLE = 200
+_PIECE = 2**21
 
 
 class Row(NamedTuple):
@@ -35,51 +38,74 @@ class Sheet(NamedTuple):
     """Text in which comments and skipped lines are blank, so that lines keep their numbers."""
 
     text: str
-    data: bytes  # the same in UTF-8
     sep: str
     rows: list[Row]  # the first ones that hold anything, tidy
     comments: list[Row]  # those above the first row, which may name the columns
 
-    def cells(self, start: int, width: int, **options: Any) -> tuple[Any, Array]:
-        """The rows from line `start` on, which must have `width` cells: a DataFrame, and their lines."""
+    def cells(self, start: int, width: int, labels: list[int], **options: Any) -> Any:
+        """The rows from line `start` on, which must have `width` cells, as a DataFrame indexed by line.
+
+        The columns `labels` hold text, or integers where those were written in their one plain spelling.
+        """
         import pandas as pd
 
-        stream = io.BytesIO(self.data)
-        list(itertools.islice(stream, start - 1))
-        offset, most = stream.tell(), max([width, *(len(r.cells) for r in self.rows if r.line >= start)])
-        options |= {"low_memory": False} if self.sep.isascii() else {"engine": "python"}
+        text, quotes = self.text, '"' in self.text
+        starts = (found.start() for found in re.finditer(r"(?m)^", text))
+        edges = [next(itertools.islice(starts, start - 1, None), len(text))]
+        while len(edges) == 1 or edges[-1] < len(text):  # pieces that fit the cache, and end outside quotes
+            stop = text.find("\n", edges[-1] + _PIECE) + 1 or len(text)
+            edges.append(len(text) if quotes and text.count('"', edges[-1], stop) % 2 else stop)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            pieces = pool.map(lambda a, b: self._piece(a, b, width, labels, options), edges, edges[1:])
+            frame = pd.concat(pieces, ignore_index=True)
+        frame.index += start
+        last = frame.iloc[:, width - 1 :]
+        blank = (last.isna() | (last == "")).to_numpy()
+        suspects = blank[:, 0] | ~blank[:, 1:].all(axis=1)
+        if quotes and text.count("\n", edges[0], -1) >= len(frame):  # a cell holds a line end
+            breaks = np.array([sum(str(cell).count("\n") for cell in row) for row in frame.to_numpy()], int)
+            frame.index += np.cumsum(breaks) - breaks
+            suspects &= breaks == 0
+            for line, row in frame[breaks > 0].iterrows():
+                if any(self.sep in cell and "\n" in cell for cell in map(str, row)):
+                    raise _open_quote(line)
+        if not suspects.any():
+            return frame
+        lines = text.split(
+            "\n", frame.index[suspects][-1]
+        )  # pandas pads a short row, so only its line can tell
+        suspects[suspects] = [not self._check(n, lines[n - 1], width) for n in frame.index[suspects].tolist()]
+        return frame[~suspects]
+
+    def _piece(self, begin: int, end: int, width: int, labels: list[int], options: Any, most: int = 0) -> Any:
+        import pandas as pd
+
+        text = self.text[begin:end]
+        data = text.encode(errors="replace")
+        most = max(most, width, len(next(_reader(text.split("\n", 9)[:9], self.sep))))
+        options = options | ({"low_memory": False} if self.sep.isascii() else {"engine": "python"})
         options |= {"float_precision": "round_trip"} if pd.__version__ < "3.1" and self.sep.isascii() else {}
         options |= {"sep": self.sep.strip(SPACES) or r"\s+", "skipinitialspace": True, "names": range(most)}
         try:
-            frame = pd.read_csv(stream, keep_default_na=False, skip_blank_lines=False, **options)
+            frame = pd.read_csv(io.BytesIO(data), keep_default_na=False, skip_blank_lines=False, **options)
         except pd.errors.ParserError as error:
-            if not (found := re.search(r"line (\d+), saw (\d+)|row (\d+)", str(error))):
-                raise ValueError(f"The rows cannot be split ({error}). Pass sep=.") from None
-            if found[3]:
-                raise _open_quote(start + int(found[3])) from None
-            self._check(start + int(found[1]) - 1, self.text.split("\n"), width)
-            wider = self._replace(rows=[Row(start, [""] * int(found[2]))])  # by blank cells at the end
-            return wider.cells(start, width, **options)
-        lines, breaks = np.arange(start, start + len(frame)), np.zeros(len(frame), int)
-        if b'"' in self.data and self.data.count(b"\n", offset, -1) >= len(frame):  # a cell holds a line end
-            texts = [frame[i].astype(str) for i in frame if frame[i].dtype.kind == "O"]
-            breaks += sum(text.str.count("\n").fillna(0).to_numpy(int) for text in texts)
-            lines += np.cumsum(breaks) - breaks
-            for row in np.flatnonzero(breaks):
-                if any(self.sep in cell and "\n" in cell for cell in map(str, frame.iloc[row])):
-                    raise _open_quote(lines[row])
-        blank = (frame.iloc[:, width - 1 :].isna() | (frame.iloc[:, width - 1 :] == "")).to_numpy()
-        suspects = (blank[:, 0] | ~blank[:, 1:].all(axis=1)) & (breaks == 0)
-        if suspects.any():  # pandas pads a short row, so only its line can tell
-            split = self.text.split("\n", lines[suspects][-1])
-            kept = np.ones(len(frame), bool)
-            kept[suspects] = [self._check(line, split, width) for line in lines[suspects].tolist()]
-            frame, lines = frame[kept], lines[kept]
-        return frame, lines
+            found, above = (
+                re.search(r"line (\d+), saw (\d+)|row (\d+)", str(error)),
+                self.text.count("\n", 0, begin),
+            )
+            if not found or found[3]:
+                raise _open_quote(above + 1 + int(found[3] if found else 0)) from None
+            self._check(above + int(found[1]), text.split("\n")[int(found[1]) - 1], width)
+            return self._piece(begin, end, width, labels, options, int(found[2]))  # further cells are blank
+        converted = [i for i in labels if pd.api.types.infer_dtype(frame[i]) != "string"]
+        if converted and not _are_plain([frame[i].to_numpy() for i in converted], data, self.sep):
+            as_text = options | {"dtype": options.get("dtype", {}) | dict.fromkeys(converted, object)}
+            return self._piece(begin, end, width, [], as_text, most)
+        return frame
 
-    def _check(self, line: int, lines: list[str], width: int) -> bool:
+    def _check(self, line: int, text: str, width: int) -> bool:
         """Whether a line holds anything. It must then have `width` cells, and any further ones blank."""
-        cells = _split(lines[line - 1], self.sep)
+        cells = _split(text, self.sep)
         if any(cells) and (len(cells) < width or any(cells[width:])):
             raise ValueError(
                 f"Line {line} has {len(cells)} cells where {width} are expected: {quoted(cells)}. Correct it, or "
@@ -87,6 +113,16 @@ class Sheet(NamedTuple):
                 "format='adjlist' if each line is a node and its neighbours."
             )
         return any(cells)
+
+
+def _are_plain(columns: list[Array], data: bytes, sep: str) -> bool:
+    """Whether these are integers of up to 18 digits, and no cell starts with a plus or a padding zero."""
+    if any(column.dtype != np.int64 or column.view(np.uint64).max(initial=0) >= 10**18 for column in columns):
+        return False
+    codes = np.frombuffer(b"\n" + data, np.uint8)
+    opens = (codes[:-2] <= ord('"')) | (codes[:-2] == sep.encode()[-1])
+    leads = (codes[1:-1] == ord("0")) | (codes[1:-1] == ord("+"))
+    return not (opens & leads & (codes[2:] - ord("0") < 10)).any()
 
 
 def _open_quote(line: int) -> ValueError:
@@ -137,7 +173,7 @@ def open_sheet(text: str, request: Request) -> Sheet:
         raise ValueError("The file has only empty cells. Export or download it again.")
     text = text.rstrip("\n") if text.endswith("\n\n") else text
     comments = [row for row in comments if row.line < rows[0].line]
-    return Sheet(text, text.encode(errors="replace"), sep, rows, comments)
+    return Sheet(text, sep, rows, comments)
 
 
 def _without_attributes(text: str, request: Request) -> str:
@@ -207,10 +243,11 @@ def _without_comments(text: str, mark: str, sep: str, sample: list[re.Match[str]
         doubtful = {}
     head = comment.sub(lambda found: found[0] if found.start() in doubtful else "", head)
     remark = re.compile(rf'(?m)(?<! ) +{sign} [^"\n{re.escape(sep.strip())}]*$')
-    if sep == SPACES or request.comment or is_number(model[-1]):
-        head = remark.sub("", head)
-    elif kept := remark.search(head):
-        request.warn(
-            f"{quoted(kept[0])} was read as part of a cell. If it is a remark, pass comment={mark!r}."
-        )
-    return head + text[stop:]
+    if not (sep == SPACES or request.comment) and (first := remark.search(head)):
+        numeric = all(is_number(_split(remark.sub("", line[0]), sep)[-1]) for line in sample[1:] or sample)
+        if not numeric or len(model) < 3:  # the last cell may be a label
+            taken, other = ("a remark", "") if numeric else ("part of a cell", mark)
+            request.warn(f"{quoted(first[0])} was read as {taken}. If it is not, pass comment={other!r}.")
+        if not numeric:
+            return head + text[stop:]
+    return remark.sub("", head) + text[stop:]

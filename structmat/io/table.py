@@ -23,7 +23,7 @@ def read(sheet: Sheet, layout: Layout, request: Request) -> Operator:
     import pandas as pd
 
     request.refuse("a table", "source", "target", "weight")
-    frame, lines = sheet.cells(layout.start, layout.width, dtype=object)
+    lines = (frame := sheet.cells(layout.start, layout.width, [], dtype=object)).index
     names, margin = layout.names or list(map(str, range(layout.width))), _margin(layout, len(frame), request)
     row_names = [] if margin is None else list(map(labels.tidy, frame[margin]))
     kept = [i for i in range(layout.width) if i != margin]
