@@ -126,14 +126,27 @@ def heat_of(dtype, **values):
 
 
 def test_a_failing_peer_is_reported_and_the_race_goes_on():
-    heat = heat_of(torch.float32, structmat=1.0, raises=None, right=1.0, wrong=2.0, undefined=torch.nan)
-    wanted = heat.check(None)
-    assert set(heat.timed(heat.steps, "eager").seconds) == {"structmat", "right"}
-    assert [found.kind for found in heat.drain()] == [PEER_FAILED] * 3
+    first = heat_of(torch.float32, structmat=1.0, raises=None, right=1.0, wrong=2.0, undefined=torch.nan)
+    first.steps["only timed"] = tuple
+    first.check()
+    assert set(first.timed(first.steps, "eager").seconds) == {"structmat", "right", "only timed"}
+    assert [found.kind for found in first.drain()] == [PEER_FAILED] * 3
     for ours, kinds in [(1.2, []), (1.5, [FAILED]), (None, [FAILED])]:  # rounding moves the peer too
         heat = heat_of(torch.bfloat16, structmat=ours, peer=1.1)
-        heat.check(wanted)
+        heat.check(first)
         assert [found.kind for found in heat.drain()] == kinds
+
+
+def test_a_slow_peer_on_the_host_runs_once(monkeypatch):
+    monkeypatch.setattr(contest, "BUDGET", 0)
+    calls, earlier = [], None
+    for dtype in contest.ERRORS:
+        heat = heat_of(dtype, structmat=1.0)
+        heat.steps["SciPy"] = lambda: calls.append(1) or (torch.ones(1, dtype=torch.float64),)
+        heat.check(earlier)
+        assert ("SciPy" in heat.timed(heat.steps, "eager").seconds) == (earlier is None) and not heat.drain()
+        earlier = heat
+    assert len(calls) == 1
 
 
 def test_only_steps_that_stay_on_the_device_are_captured(monkeypatch):

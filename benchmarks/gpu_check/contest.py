@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib
 import importlib.metadata
+import itertools
 import math
 import os
 import platform
@@ -19,8 +20,10 @@ from . import ROOT
 from .findings import FAILED, NOT_RUN, PEER_FAILED, Machine, Problem, Timing, problem
 
 OURS, ON_CPU = "structmat", "structmat on the CPU"
+#: Jobs whose target is against the CPU. They come first, in case time runs out.
 ALSO_ON_CPU = {"photos"}
-PACKAGES = ["triton", "numpy", "scipy", "numba", "pytest", "pytest-xdist", "hypothesis", "approx-chol"]
+PACKAGES = ["triton", "numpy", "scipy", "numba", "pytest", "pytest-xdist", "hypothesis"]
+SOLVERS = ["approx-chol", "apxchol", "cvxopt", "pyamg"]
 #: The relative error that a workload may have. A job is a longer computation, and may have `JOB_ERROR`.
 ERRORS, JOB_ERROR = {torch.float32: 1e-4, torch.bfloat16: 5e-2}, 1e-2
 #: The seconds in which one set of contenders is timed. One whose step takes longer is timed once.
@@ -54,12 +57,24 @@ def survey(device, toy):
         versions["CUDA"] = torch.version.cuda
     else:
         yield Problem(NOT_RUN, "CUDA graphs, the triton backend, torch.compile", "needs a GPU")
-    versions |= {package: _version(package) for package in PACKAGES}
+    versions |= {package: _version(package) for package in PACKAGES + SOLVERS}
+    for package in SOLVERS:
+        if versions[package] == "not installed":
+            yield Problem(NOT_RUN, "a peer of the solving jobs", f"needs the package {package}")
     bandwidth = timing.machine_limits(device, 256 if toy else None)[0]
     torch.cuda.empty_cache()
     machine = Machine(str(device), toy, hardware, versions, bandwidth, list(workloads.GPU))
     yield machine  # in case the jobs cannot be imported
-    yield machine._replace(cases=[*machine.cases, *_jobs()])
+    yield machine._replace(cases=[*machine.cases, *sorted(_jobs(), key=lambda name: name not in ALSO_ON_CPU)])
+
+
+def is_ours(name):
+    return name in (OURS, ON_CPU)
+
+
+def is_warmed(name):
+    """Whether a contender plans or compiles, and so takes its first step while it is prepared."""
+    return is_ours(name) or name.startswith("compiled")
 
 
 class Heat:
@@ -67,11 +82,11 @@ class Heat:
 
     def __init__(self, case, machine, dtype, error=None, n_bytes=None):
         self.case, self.machine, self.dtype, self.error, self.n_bytes = case, machine, dtype, error, n_bytes
-        self.steps, self.slow, self.problems = {}, {}, []
+        self.steps, self.slow, self.problems, self.in_float64, self.wanted = {}, {}, [], set(), None
         self.label = str(dtype).removeprefix("torch.")
 
     def report(self, name, text, mode="eager"):
-        kind = FAILED if name in (OURS, ON_CPU) else PEER_FAILED
+        kind = FAILED if is_ours(name) else PEER_FAILED
         self.problems.append(problem(f"{self.case}, {self.label}, {mode}: {name}", text, kind))
 
     def attempt(self, name, function, mode="eager"):
@@ -79,46 +94,65 @@ class Heat:
         try:
             return function()
         except Exception as error:
-            ours = name.startswith(OURS)
-            self.report(name, traceback.format_exc() if ours else f"{type(error).__name__}: {error}", mode)
+            self.report(
+                name, traceback.format_exc() if is_ours(name) else f"{type(error).__name__}: {error}", mode
+            )
             return None
 
     def measure(self, name):
-        results = []
-        if timing.seconds(lambda: results.extend(self.steps[name]()), self.machine.device) > BUDGET:
-            again = timing.seconds(
-                self.steps[name], self.machine.device
-            )  # the first may have loaded a library
-            self.slow |= {name: again} if again > BUDGET else {}
+        """A step's results. If it is slow, that also serves as its timing."""
+        results, device = [], self.machine.device
+        seconds = timing.seconds(lambda: results.extend(self.steps[name]()), device)
+        if results and results[0].dtype == torch.float64:
+            self.in_float64.add(name)
+        elif seconds > BUDGET and not is_warmed(name):
+            seconds = timing.seconds(self.steps[name], device)  # the first may have loaded a library
+        if seconds > BUDGET:
+            self.slow[name] = seconds
         return results
 
-    def check(self, wanted):
-        """Drop the contenders that raise or are wrong, and return what a job's first peer gave in float32.
+    def check(self, earlier=None):
+        """Drop the contenders that raise or are wrong. `earlier` is the same case in float32.
 
-        A job in bfloat16 is compared with that too. Rounding may then move its result far, so structmat may be
-        three times as far off as the best peer.
+        A job is compared with what its first peer gave in float32. A peer that works in float64 whatever it
+        is asked runs only then.
         """
+        if earlier:
+            self.wanted = earlier.wanted
+            self.steps = {name: step for name, step in self.steps.items() if name not in earlier.in_float64}
         errors = {}
-        for name in sorted(self.steps, key=lambda name: name in (OURS, ON_CPU)):
-            if results := self.attempt(name, functools.partial(self.measure, name)):
-                if not (self.error or wanted):
-                    wanted = results
-                    if name == OURS:
-                        self.problems.append(
-                            Problem(NOT_RUN, f"{self.case}: the check", "no peer gave a result")
-                        )
-                judge = self.error or functools.partial(relative_error, references=wanted)
-                errors[name] = self.attempt(name, functools.partial(judge, results))
-        errors = {name: error for name, error in errors.items() if error is not None}
-        most = ERRORS[self.dtype] if self.error else max(JOB_ERROR, ERRORS[self.dtype])
-        if not self.error and self.dtype != torch.float32:
-            peers = [e for name, e in errors.items() if name not in (OURS, ON_CPU) and math.isfinite(e)]
-            most = max(most, 3 * min(peers, default=math.inf))
+        for name in sorted(self.steps, key=is_ours):
+            results = self.attempt(name, functools.partial(self.measure, name))
+            if results == []:  # it is there only to be timed
+                continue
+            errors[name] = results and self.attempt(name, functools.partial(self.judge, name, results))
+        most = self.tolerance(errors)
         for name, error in errors.items():
-            if not error <= most:
+            if error is not None and not error <= most:
                 self.report(name, f"a wrong result, with a relative error of {error:.1e}")
-        self.steps = {name: self.steps[name] for name, error in errors.items() if error <= most}
-        return wanted
+            if error is None or not error <= most:
+                del self.steps[name]
+
+    def judge(self, name, results):
+        if self.error:
+            return self.error(results)
+        if self.wanted is None:
+            self.wanted = results
+            if is_ours(name):
+                self.problems.append(Problem(NOT_RUN, f"{self.case}: the check", "no peer gave a result"))
+        if self.wanted[0].dtype == torch.float64 and self.dtype == torch.bfloat16:
+            # A solve's gradient is made of differences between neighbours, which rounding wipes out.
+            return relative_error(results[:1], self.wanted[:1])
+        return relative_error(results, self.wanted)
+
+    def tolerance(self, errors):
+        """In bfloat16, rounding can move a job's result far. It may be three times as far off as the best peer's."""
+        if self.error:
+            return ERRORS[self.dtype]
+        peers = [e for name, e in errors.items() if not is_ours(name) and e is not None and math.isfinite(e)]
+        return (
+            JOB_ERROR if self.dtype == torch.float32 else max(ERRORS[self.dtype], 3 * min(peers, default=0))
+        )
 
     def timed(self, steps, mode):
         device, quick = (
@@ -174,7 +208,7 @@ def without_waiting(step):
         return None
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return results if results[0].is_cuda else None
+    return results if results and results[0].is_cuda else None
 
 
 def _workload_heats(case, machine):
@@ -229,7 +263,7 @@ def prepare(case, machine):
     _prepared[:] = (_workload_heats if case in workloads.GPU else _job_heats)(case, machine)
     for heat in _prepared:
         for name, step in list(heat.steps.items()):
-            if name.startswith((OURS, "compiled")) and not heat.attempt(name, step):
+            if is_warmed(name) and not heat.attempt(name, step):
                 del heat.steps[name]
     torch.cuda.empty_cache()
     return []
@@ -238,9 +272,8 @@ def prepare(case, machine):
 def race():
     """Check and time what was prepared. Graphs come last, since a failed capture can spoil the process."""
     try:
-        wanted = None
-        for heat in _prepared:
-            wanted = heat.check(wanted)
+        for earlier, heat in itertools.pairwise([None, *_prepared]):
+            heat.check(earlier)
             yield from heat.drain()
             yield heat.timed(heat.steps, "eager")
         for heat in _prepared:
@@ -250,7 +283,7 @@ def race():
                 yield heat.timed(replays, "CUDA graph")
                 del replays
     finally:
-        heat = wanted = None
+        heat = earlier = None
         _prepared.clear()
         if torch.cuda.is_initialized():
             gc.collect()
