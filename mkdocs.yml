@@ -14,7 +14,9 @@ nav:
   - concepts.md
   - gallery.md
   - pytorch.md
+  - pruning.md
   - solves.md
+  - distributed.md
   - files.md
   - format.md
   - plots.md

@@ -51,7 +51,7 @@ def test_docstring_examples():
 
 def test_reference_lists_every_export():
     listed = set(re.findall(r"^::: structmat\.(\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
-    modules = {"nn", "linalg", "plot"}
+    modules = {"nn", "linalg", "plot", "distributed"}
     inner = {f"{module}.{name}" for module in modules for name in getattr(sm, module).__all__}
     assert listed == set(sm.__all__) - modules | inner
 
