@@ -140,7 +140,7 @@ def test_a_failing_peer_is_reported_and_the_race_goes_on():
 def test_a_slow_peer_on_the_host_runs_once(monkeypatch):
     monkeypatch.setattr(contest, "BUDGET", 0)
     calls, earlier = [], None
-    for dtype in contest.ERRORS:
+    for dtype in contest.SOLVER_DTYPES:
         heat = heat_of(dtype, structmat=1.0)
         heat.steps["SciPy"] = lambda: calls.append(1) or (torch.ones(1, dtype=torch.float64),)
         heat.check(earlier)

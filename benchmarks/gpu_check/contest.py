@@ -24,8 +24,11 @@ OURS, ON_CPU = "structmat", "structmat on the CPU"
 ALSO_ON_CPU = {"photos"}
 PACKAGES = ["triton", "numpy", "scipy", "numba", "pytest", "pytest-xdist", "hypothesis"]
 SOLVERS = ["approx-chol", "apxchol", "cvxopt", "pyamg"]
-#: The relative error that a workload may have. A job is a longer computation, and may have `JOB_ERROR`.
-ERRORS, JOB_ERROR = {torch.float32: 1e-4, torch.bfloat16: 5e-2}, 1e-2
+DTYPES = (torch.float32, torch.bfloat16)
+SOLVER_DTYPES = (torch.float64, torch.float32)  # the solvers refuse half precision
+#: The relative error that a workload may have, and a job, which is a longer computation.
+ERRORS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+JOB_ERRORS = {torch.float64: 1e-4, torch.float32: 1e-2, torch.bfloat16: 5e-2}
 #: The seconds in which one set of contenders is timed. One whose step takes longer is timed once.
 BUDGET = 0.5
 
@@ -40,9 +43,14 @@ def _version(package):
 
 
 def _jobs():
+    """Each job's maker and dtypes."""
     paths = sorted((ROOT / "benchmarks").glob("*jobs.py"))
     modules = (importlib.import_module(f"..{path.stem}", __package__) for path in paths)
-    return {name: make for module in modules for name, make in module.JOBS.items()}
+    return {
+        name: (make, SOLVER_DTYPES if module.__name__.endswith("solve_jobs") else DTYPES)
+        for module in modules
+        for name, make in module.JOBS.items()
+    }
 
 
 def survey(device, toy):
@@ -103,7 +111,7 @@ class Heat:
         """A step's results. If it is slow, that also serves as its timing."""
         results, device = [], self.machine.device
         seconds = timing.seconds(lambda: results.extend(self.steps[name]()), device)
-        if results and results[0].dtype == torch.float64:
+        if results and results[0].dtype == torch.float64 and not is_ours(name):
             self.in_float64.add(name)
         elif seconds > BUDGET and not is_warmed(name):
             seconds = timing.seconds(self.steps[name], device)  # the first may have loaded a library
@@ -112,10 +120,10 @@ class Heat:
         return results
 
     def check(self, earlier=None):
-        """Drop the contenders that raise or are wrong. `earlier` is the same case in float32.
+        """Drop the contenders that raise or are wrong. `earlier` is the same case in its wider dtype.
 
-        A job is compared with what its first peer gave in float32. A peer that works in float64 whatever it
-        is asked runs only then.
+        A job is compared with what its first peer gave in the wider dtype. A peer in float64 runs only then,
+        since SciPy and its kin work in float64 whatever they are asked.
         """
         if earlier:
             self.wanted = earlier.wanted
@@ -140,8 +148,8 @@ class Heat:
             self.wanted = results
             if is_ours(name):
                 self.problems.append(Problem(NOT_RUN, f"{self.case}: the check", "no peer gave a result"))
-        if self.wanted[0].dtype == torch.float64 and self.dtype == torch.bfloat16:
-            # A solve's gradient is made of differences between neighbours, which rounding wipes out.
+        if self.wanted[0].dtype == torch.float64 != self.dtype:
+            # A solve's gradient is made of differences between neighbours, which rounding can wipe out.
             return relative_error(results[:1], self.wanted[:1])
         return relative_error(results, self.wanted)
 
@@ -150,9 +158,7 @@ class Heat:
         if self.error:
             return ERRORS[self.dtype]
         peers = [e for name, e in errors.items() if not is_ours(name) and e is not None and math.isfinite(e)]
-        return (
-            JOB_ERROR if self.dtype == torch.float32 else max(ERRORS[self.dtype], 3 * min(peers, default=0))
-        )
+        return max(JOB_ERRORS[self.dtype], 3 * min(peers, default=0) * (self.dtype == torch.bfloat16))
 
     def timed(self, steps, mode):
         device, quick = (
@@ -188,7 +194,7 @@ class Heat:
             results = step()
         graph.replay()
         error = self.error(results) if self.error else relative_error(results, eager)
-        if not error <= max(JOB_ERROR, ERRORS[self.dtype]) and (self.error or name == OURS):
+        if not error <= JOB_ERRORS[self.dtype] and (self.error or name == OURS):
             raise ArithmeticError(f"The replay's result is wrong, with a relative error of {error:.1e}.")
         return graph.replay
 
@@ -219,7 +225,7 @@ def _workload_heats(case, machine):
         f = make(work, entries)
         return f and step_of(f, *tensors)
 
-    for dtype in ERRORS:
+    for dtype in DTYPES:
         tensors = work.tensors(machine.device, dtype)
         reference = Reference(work, entries, *tensors)
         heat = Heat(
@@ -237,11 +243,13 @@ def _job_heats(case, machine):
     if case not in jobs:
         raise ValueError(f"There is no case {case!r}. Choose from {', '.join(machine.cases)}.")
 
+    make, dtypes = jobs[case]
+
     def made(device, dtype):
         torch.manual_seed(0)  # so that each dtype and device has the same inputs
-        return jobs[case](device, dtype, machine.toy)
+        return make(device, dtype, machine.toy)
 
-    for dtype in ERRORS:
+    for dtype in dtypes:
         heat = Heat(case, machine, dtype)
         heat.steps = heat.attempt(OURS, functools.partial(made, machine.device, dtype)) or {}
         if heat.steps and machine.on_gpu and case in ALSO_ON_CPU:
