@@ -43,6 +43,8 @@ def _backends(config, device_type=None):
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: uses the `device` fixture; set for you, for `-m device`")
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without `--device cuda`")
+    if _device_type(config) == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # the tests' tolerances are those of true float32
     try:
         torch.empty(1, device=config.getoption("device"))
     except (AssertionError, RuntimeError) as error:
