@@ -76,6 +76,7 @@ WARNED = [
     (",A.x,b\nA x,0,1\nb,2,0\n", {}, "'A.x' was taken", [({"bipartite": True}, "b A_x, A.x b 2")]),
     ("0,1\na,b\n", {}, "or a header", [({"header": True}, "a b")]),
     ("from,to\na,9 % fat\n", {}, "read as a remark", [({"comment": ""}, "a 9_%_fat")]),
+    ("n1,n2 # first\nn2,n1\n", {}, "read as a remark", [({"comment": "", "header": False}, "n1 n2_#_first, n2 n1")]),
     ("Wer,Wen\na,b\n", {}, "or a header", [({"header": True}, "a b")]),
     ("#x,y\na,b\n", {}, "could be a comment", [({"comment": "", "header": False}, "#x y, a b")]),
     ("from,to\na,b # first\n", {}, "part of a cell", [({"comment": "#"}, "a b")]),

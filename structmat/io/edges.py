@@ -51,7 +51,8 @@ def from_edges(
             spelt = [found[i] for i in linked]
             numbering[used[linked]] = labels.positions(spelt, argument, wanted, first_place, request)
         if not np.array_equal(numbering, np.arange(len(names))):
-            side[:] = numbering[side]
+            for i in range(0, side.shape[1], 2**16):  # in place, a piece at a time
+                side[:, i : i + 2**16] = numbering.take(side[:, i : i + 2**16])
         nodes.append(found if wanted is None else wanted)
     cols, rows = np.sort(ends[:, start:stop], axis=0) if request.undirected else ends[:, start:stop]
     listing = Listing((len(nodes[-1]), len(nodes[0])), rows, cols, weights, lambda i: place(start + i))
@@ -86,7 +87,10 @@ def _numbered(sources: Any, targets: Any, typed: bool) -> tuple[Array, Array]:
     if distinct.dtype == np.int64:
         return codes.reshape(2, -1), distinct.to_numpy()
     spellings = distinct.to_numpy(object).tolist()
-    tidied = [labels.tidy(name) if isinstance(name, str) else _label(name, typed) for name in spellings]
+    if isinstance(distinct.dtype, pd.StringDtype) and "".join(spellings).isascii():
+        tidied = list(map(str.strip, spellings))  # the same, and quicker
+    else:
+        tidied = [labels.tidy(name) if isinstance(name, str) else _label(name, typed) for name in spellings]
     names = np.fromiter(tidied, object, len(tidied))
     if tidied != spellings or "" in tidied:
         names[names == ""] = None
@@ -138,5 +142,8 @@ def _nodes(ends: Array, names: Array, declared: int, typed: bool) -> tuple[Array
     for side, end in enumerate(ends):
         np.minimum.at(first, end, np.arange(side, ends.size, len(ends), dtype=first.dtype))
     used = np.argsort(first[:-1])[: np.count_nonzero(first[:-1] < ends.size)]
-    used = used if declared else used[labels.node_order(list(map(str, names[used].tolist())))]
-    return used, names[used].tolist() if typed else labels.from_cells(names[used].tolist())
+    found = names[used].tolist()
+    if not declared and found and str(found[0]).lstrip("+-")[:1].isdigit():
+        used = used[labels.node_order(list(map(str, found)))]
+        found = names[used].tolist()
+    return used, found if typed else labels.from_cells(found)

@@ -244,10 +244,13 @@ def _without_comments(text: str, mark: str, sep: str, sample: list[re.Match[str]
     head = comment.sub(lambda found: found[0] if found.start() in doubtful else "", head)
     remark = re.compile(rf'(?m)(?<! ) +{sign} [^"\n{re.escape(sep.strip())}]*$')
     if not (sep == SPACES or request.comment) and (first := remark.search(head)):
-        numeric = all(is_number(_split(remark.sub("", line[0]), sep)[-1]) for line in sample[1:] or sample)
+        bare = [_split(remark.sub("", line[0]), sep) for line in sample]
+        numeric = all(is_number(cells[-1]) for cells in bare[1:] or bare)
+        nodes = {cell for line in sample if not remark.search(line[0]) for cell in _split(line[0], sep)}
+        cut = numeric or _split(head[: first.start()].rpartition("\n")[2] or mark, sep)[-1] in nodes
         if not numeric or len(model) < 3:  # the last cell may be a label
-            taken, other = ("a remark", "") if numeric else ("part of a cell", mark)
+            taken, other = ("a remark", "") if cut else ("part of a cell", mark)
             request.warn(f"{quoted(first[0])} was read as {taken}. If it is not, pass comment={other!r}.")
-        if not numeric:
+        if not cut:
             return head + text[stop:]
     return remark.sub("", head) + text[stop:]
