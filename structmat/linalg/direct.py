@@ -41,6 +41,9 @@ class Direct(Factored):
     def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
         return self.factors.solve(b, transpose)
 
+    def solve_columns(self, b: Tensor, count: int, transpose: bool) -> Tensor:
+        return self.factors.solve(b, transpose, count)
+
     def slogdet(self) -> tuple[Tensor, Tensor]:
         assembly, (rows, cols) = self.assembly, self._positions
         pivots = self.factors.pivots[rows]

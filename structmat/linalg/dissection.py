@@ -7,6 +7,7 @@ of a solve is one product a group. On a CPU, kernels take the small fronts and t
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -98,6 +99,15 @@ class Dissection(Factored):
     def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
         return self._substitute(b, True).to(b.dtype)
 
+    def solve_columns(self, b: Tensor, count: int, transpose: bool) -> Tensor:
+        return self._sweeps(b, count, True) if self.has_kernels else super().solve_columns(b, count, transpose)
+
+    @cached_property
+    def _sweeps(self) -> Callable[[Tensor, int, bool], Tensor]:
+        from .compiled.sweeps import Sweeps
+
+        return Sweeps(self.plan, self.factor)
+
     def colour(self, noise: Tensor) -> Tensor:
         return self._substitute(noise, False)
 
@@ -106,9 +116,7 @@ class Dissection(Factored):
         if self.problem.fixed is not None:
             b = self.problem.free(b.clone())
         if self.has_kernels:
-            from .compiled.sweeps import substitute
-
-            return substitute(self.plan, self.factor, b, both_ways)
+            return self._sweeps(b, b.shape[-1], both_ways)
         work = self._to_slots(b)
         for group in reversed(self.plan.groups) if both_ways else ():
             own = work[:, group.own_slots]

@@ -77,10 +77,11 @@ class Factors:
         """A copy's arrays lie elsewhere."""
         return {name: value for name, value in self.__dict__.items() if name != "addresses"}
 
-    def solve(self, b: Tensor, transpose: bool) -> Tensor:
-        """b is `(..., k)`, with all of A's rows on its leading axes. Those not in the factors get zeros."""
-        data = b.to("cpu", torch.float64).contiguous()
-        n, count = len(self.pivots), b.shape[-1]
+    def solve(self, b: Tensor, transpose: bool, count: int | None = None) -> Tensor:
+        """b is `(..., count)`, with all of A's rows on its leading axes. Those not in the factors get zeros."""
+        converts = b.dtype is not torch.float64 or not b.is_cpu
+        data = (b.detach().to("cpu", torch.float64) if converts else b).contiguous()
+        n, count = len(self.pivots), count or b.shape[-1]
         out = empty(b.shape, data) if n * count == b.numel() else torch.zeros_like(data)
         transpose = transpose and self.upper is not None
         width, tiles = tile_columns(count)
@@ -97,7 +98,7 @@ class Factors:
             not transpose,
             transpose or self.upper is None,
         )
-        return out.to(b.device, b.dtype)
+        return out.to(b.device, b.dtype) if converts else out
 
     def inverse_at(self, rows: Array, cols: Array) -> Array:
         """A⁻¹ at the mirror images of all of A's stored entries, numbered as in the factors."""

@@ -51,6 +51,10 @@ class Solver(ABC):
         A `strict` solve is the caller's own, and the others serve its derivatives.
         """
 
+    def solve_columns(self, b: Tensor, count: int, transpose: bool) -> Tensor:
+        """`solve` for one matrix and a b of any shape, whose values are in the order of `(n, count)`."""
+        return self.solve(b.detach().reshape(1, -1, count), transpose).reshape(b.shape).detach()
+
 
 class Factored(Solver):
     """A solver with exact factors. Its results are in float64, with one row a matrix."""

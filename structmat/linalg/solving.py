@@ -20,6 +20,7 @@ from .choice import triangle
 from .determinants import logdet_of
 from .equations import Equations, as_real, from_real
 from .inverses import Colour, InverseDiagonal
+from .shortcut import Shortcut
 from .tracing import refuse_recording
 
 STATE_VERSION = 1
@@ -118,6 +119,7 @@ class Factorization:
         options = as_options(W, chosen, None, None, "auto", nullspace)._replace(reused=True)
         self._method, self._equations = method, Equations(W, fixed, options)
         self._sources = Sources([W._origin, *sources], [W._sources])
+        self._shortcut: Shortcut | None = None
 
     @outside_graphs
     def solve(self, b: Tensor, dim: int | None = None, *, steps: int = 1) -> Tensor:
@@ -128,7 +130,12 @@ class Factorization:
             dim: -1 for b shaped as x in `W.matvec(x)`.
             steps: solve this many times, each with the last result, as one node of the autograd graph.
         """
-        return self._fresh().solve(b, dim, None, as_int(steps, "steps", minimum=0))
+        equations, once = self._fresh(), type(steps) is int and steps == 1
+        if once and self._shortcut is not None and (x := self._shortcut.solve(b, dim)) is not None:
+            return x
+        x = equations.solve(b, dim, None, as_int(steps, "steps", minimum=0))
+        self._shortcut = Shortcut.of(equations, b, dim) if once else self._shortcut
+        return x
 
     @outside_graphs
     def logdet(self) -> Tensor:

@@ -122,17 +122,21 @@ def _substitute(
             store(out, origin + j * columns, load(x, node_slots[j] * w, lanes), part)
 
 
-def substitute(plan: Plan, factor: Tensor, b: Tensor, both_ways: bool) -> Tensor:
-    data = b.double().contiguous()
-    matrices, n, columns = data.shape
-    lanes, tiles = tile_columns(columns, matrices)
-    room = plan.n_slots + plan.widest
-    out, work = empty(data.shape, data), empty((matrices * tiles, room, lanes), data)
-    _substitute(torch.float64, lanes)(
-        matrices * tiles,
-        factor.numel() * columns,
-        *(tensor.data_ptr() for tensor in (data, out, work, factor, plan.slots)),
-        address(plan.table),
-        *(len(plan.table), n, plan.n_slots, plan.n_values, room, columns, tiles, both_ways),
-    )
-    return out
+class Sweeps:
+    def __init__(self, plan: Plan, factor: Tensor) -> None:
+        self.plan, self.factor, self.room = plan, factor, plan.n_slots + plan.widest
+        self.matrices, self.entries = len(factor), factor.numel()
+        addresses = factor.data_ptr(), plan.slots.data_ptr(), address(plan.table)
+        self.arguments = (*addresses, len(plan.table), len(plan.slots), plan.n_slots, plan.n_values, self.room)
+
+    def __call__(self, b: Tensor, columns: int, both_ways: bool) -> Tensor:
+        """For b's values in the order of `(matrices, n, columns)`."""
+        data = (b if b.dtype is torch.float64 else b.detach().double()).contiguous()
+        lanes, tiles = tile_columns(columns, self.matrices)
+        tasks = self.matrices * tiles
+        out, work = empty(data.shape, data), empty((tasks * self.room * lanes,), data)
+        pointers = data.data_ptr(), out.data_ptr(), work.data_ptr()
+        _substitute(torch.float64, lanes)(
+            tasks, self.entries * columns * (tasks > 1), *pointers, *self.arguments, columns, tiles, both_ways
+        )
+        return out if b.dtype is torch.float64 else out.to(b.dtype)
