@@ -22,6 +22,7 @@ from .solver import Factored, Unsolved
 
 # On a CPU, BLAS is faster than our kernel for a front with more pivots than this.
 KERNEL_PIVOTS = 256
+_PANEL = 256
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -37,7 +38,7 @@ class Dissection(Factored):
         values, plan = problem.symmetric_values, self.plan
         self.factor = empty((problem.count, plan.n_values), values)
         # The diagonal of L. Until then it holds the 1 of the padding's and the fixed nodes' rows.
-        self.roots = 1 - self._to_slots(problem.ones())[..., 0]
+        self.roots = 1 - self._to_slots(problem.ones)[..., 0]
         for part in self._parts():
             self._eliminate(plan.groups[0], part)
         if not (values.is_meta or (self.roots > 0).all()):
@@ -89,7 +90,13 @@ class Dissection(Factored):
         block[..., :own] = inverse.mT.unflatten(0, block.shape[:2])
         block[..., own:] = (inverse.mT @ coupling).neg_().unflatten(0, block.shape[:2])
         update = empty((len(fronts), group.ring, group.ring), values)
-        torch.baddbmm(fronts[:, own:, own:], coupling.mT, coupling, alpha=-1, out=update)
+        if self.has_kernels:  # they read only the upper triangle, so panels can leave most of the rest out
+            for first in range(0, group.ring, _PANEL):
+                rows, rest = slice(first, first + _PANEL), slice(first, None)
+                for front, y, out in zip(fronts[:, own:, own:], coupling, update, strict=True):
+                    torch.addmm(front[rows, rest], y[:, rows].T, y[:, rest], alpha=-1, out=out[rows, rest])
+        else:
+            torch.baddbmm(fronts[:, own:, own:], coupling.mT, coupling, alpha=-1, out=update)
         return update.unflatten(0, block.shape[:2])
 
     def _to_slots(self, x: Tensor) -> Tensor:
@@ -100,7 +107,9 @@ class Dissection(Factored):
         return self._substitute(b, True).to(b.dtype)
 
     def solve_columns(self, b: Tensor, count: int, transpose: bool) -> Tensor:
-        return self._sweeps(b, count, True) if self.has_kernels else super().solve_columns(b, count, transpose)
+        return (
+            self._sweeps(b, count, True) if self.has_kernels else super().solve_columns(b, count, transpose)
+        )
 
     @cached_property
     def _sweeps(self) -> Callable[[Tensor, int, bool], Tensor]:
@@ -139,14 +148,14 @@ class Dissection(Factored):
             result[part, group.own_slots] = inverse.diagonal(0, 2, 3).flatten(1)
 
         self._invert_selected(keep)
-        return take(result, self.plan.slots) * self.problem.ones()[..., 0]
+        return take(result, self.plan.slots) * self.problem.ones[..., 0]
 
     def inverse_entries(self) -> Tensor:
         problem, entries = self.problem, split(self.problem.pattern)[0]._structure
         mirrors = cached(entries, mirror_places, problem.device)
         result = self.roots.new_zeros(problem.count, entries.n_params + 1)
         # A fixed node's row is one of the identity, so only its diagonal entry must be cleared.
-        free = self._to_slots(problem.ones())
+        free = self._to_slots(problem.ones)
 
         def keep(group: Group, part: slice, inverse: Tensor) -> None:
             if problem.fixed is not None:

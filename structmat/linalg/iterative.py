@@ -117,7 +117,7 @@ class Iterative(Solver):
             return self._amplifications.setdefault(transpose, 1 / dominance)
         # A right-hand side with a part along every direction cannot be met until the weakest are resolved.
         # A Laplacian's inverse is positive, so there ones are the worst case, and a rough solve is a proof.
-        trial, slack = (problem.ones(), 0.3) if traits.laplacian else (problem.ones() + problem.noise(), 1e-4)
+        trial, slack = (problem.ones, 0.3) if traits.laplacian else (problem.ones + problem.noise(), 1e-4)
 
         def measure(r: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
             return torch.zeros_like(dominance), _largest(r / sizes) / slack

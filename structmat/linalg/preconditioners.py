@@ -8,16 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
-from .assembly import indices_of
+from .._util.arrays import Array
+from .networks import Network, networks_of
 from .problem import Problem
 from .singular import require_anchored, require_conditioned
 from .solver import Unsolved
 
 # Where the diagonal dominates by this much, it takes less time than approximate Cholesky does to be made.
 _JACOBI_DOMINANCE = 1e-3
+# From this many nodes on, `"auto"` halves the graph so many times before it is factored.
+MERGE_FROM, MERGES = 5000, 3
 
 
 class Preconditioner(NamedTuple):
@@ -41,9 +43,9 @@ def make_preconditioner(problem: Problem, choice: str | Callable[[Tensor], Tenso
                 "diagonal and no row that sums to less than zero, but this one is not of that kind. Use "
                 "preconditioner='jacobi', or pass a function."
             )
-        return approximate_cholesky(problem)
+        return approximate_cholesky(problem, 0)
     if choice == "auto" and suits and traits.dominance < _JACOBI_DOMINANCE and is_installed():
-        return approximate_cholesky(problem)
+        return approximate_cholesky(problem, MERGES if problem.n >= MERGE_FROM else 0)
     return jacobi(problem)
 
 
@@ -56,44 +58,42 @@ def jacobi(problem: Problem) -> Preconditioner:
     return Preconditioner(torch.where((pivots == 0).any(-2, keepdim=True), 1, 1 / pivots).mul)
 
 
-def approximate_cholesky(problem: Problem) -> Preconditioner:
-    """It is made and applied on the host. A fixed node's row is one of the identity."""
+def approximate_cholesky(problem: Problem, merges: int) -> Preconditioner:
+    """It is made and applied on the host, after merging tightly joined nodes up to `merges` times.
+
+    Factoring takes as long as a hundred iterations, so a graph of an eighth of the size saves most of the time.
+    """
     if not is_installed():
         raise ImportError(
             "preconditioner='laplacian' needs the approx-chol package. Install it with: pip install approx-chol"
         )
-    import approx_chol
-
-    rows, cols, places = indices_of(problem.pattern)
-    starts, on_diagonal = np.searchsorted(rows, np.arange(problem.n + 1)), np.flatnonzero(rows == cols)
-    # Rounding may have left a row's sum a little below zero.
-    diagonals = (problem.diagonal - problem.sums.clamp(max=0))[..., 0].numpy(force=True)
-    factors = []
-    for values, diagonal in zip(problem.symmetric_values.numpy(force=True), diagonals, strict=True):
-        data = np.minimum(values[places], 0, dtype=np.float64)
-        data[on_diagonal] = 0
-        matrix = csr_array((data, cols.astype(np.int32), starts.astype(np.int32)), (problem.n, problem.n))
-        if len(on_diagonal) == problem.n:
-            matrix.data[on_diagonal] = diagonal
-        else:
-            matrix.setdiag(diagonal)
-        matrix.eliminate_zeros()
-        try:
-            factors.append(approx_chol.factorize(matrix))
-        except ValueError as error:
-            raise Unsolved(
-                f"approx-chol refused the matrix: {error}. Use preconditioner='jacobi'."
-            ) from error
+    solvers, conditions = [], []
+    for network in networks_of(problem):
+        small, groups = network.shrunk(merges)
+        factor = _factor(small)
+        solvers.append(factor if groups is None else network.around(factor, groups))
+        if not problem.traits.regular:
+            # W⁻¹ times the masses is at least 1. On a component without an anchor, the factor gives mean zero.
+            growth = factor(small.masses)
+            conditions.append(2 * growth.max(initial=0) if (growth > 0.01).all() else np.inf)
+    if conditions:
+        require_conditioned(problem, problem.theta.new_tensor(conditions)[:, None, None])
 
     def apply(r: Tensor) -> Tensor:
         columns = r.mT.to("cpu", torch.float64).contiguous().numpy()
-        solved = [factor.matvec(c) for factor, part in zip(factors, columns, strict=True) for c in part]
+        solved = [solver(column) for solver, part in zip(solvers, columns, strict=True) for column in part]
         z = torch.from_numpy(np.stack(solved) if len(solved) > 1 else solved[0]).view(columns.shape)
-        return problem.free(z.mT.to(r).contiguous())
+        return z.mT.to(r).contiguous().mul_(problem.ones)
 
-    if not problem.traits.regular:
-        # W⁻¹ |W| 1 is at least 1 everywhere. On a component without an anchor the factor gives mean zero instead.
-        growth = apply(problem.free(problem.sizes.clone()))
-        floating = (growth < 0.01 * problem.ones()).any(-2, keepdim=True)
-        require_conditioned(problem, growth.amax(-2, keepdim=True).masked_fill(floating, torch.inf))
     return Preconditioner(apply, stride=1, faithful=True)
+
+
+def _factor(network: Network) -> Callable[[Array], Array]:
+    import approx_chol
+
+    if not len(network.leaks):
+        return np.copy
+    try:
+        return approx_chol.factorize(network.matrix()).matvec
+    except ValueError as error:
+        raise Unsolved(f"approx-chol refused the matrix: {error}. Use preconditioner='jacobi'.") from error

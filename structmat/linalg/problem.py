@@ -88,13 +88,14 @@ class Problem:
     def theta(self) -> Tensor:
         return self._parameters[0]
 
+    @cached_property
     def ones(self) -> Tensor:
         """1 at the free nodes and 0 at the fixed ones."""
         return self.free(self.theta.new_ones(self.count, self.n, 1))
 
     def noise(self) -> Tensor:
         """The same normal draws for each matrix, on each device and on each call."""
-        return self.ones() * cached(self.pattern._structure, _noise, self.n, self.device)[:, None]
+        return self.ones * cached(self.pattern._structure, _noise, self.n, self.device)[:, None]
 
     def free(self, x: Tensor) -> Tensor:
         """Zero the fixed nodes, in place."""
@@ -102,7 +103,8 @@ class Problem:
 
     def apply(self, x: Tensor, transpose: bool = False) -> Tensor:
         """W·x, for an x that is zero at the fixed nodes."""
-        return self.free(product(self.pattern._structure, self.backend, self.theta, x, -2, transpose))
+        y = product(self.pattern._structure, self.backend, self.theta, x, -2, transpose)
+        return y if self.fixed is None else y.mul_(self.ones)
 
     def apply_magnitudes(self, x: Tensor, transpose: bool = False) -> Tensor:
         """|W|·x; or, where the entries are not listed, a bound on it."""
@@ -118,7 +120,7 @@ class Problem:
     @cached_property
     def values(self) -> Tensor:
         """One an entry, in the order of `entries`. They are zero in the fixed nodes' rows and columns."""
-        free = self.ones()[..., 0]
+        free = self.ones[..., 0]
         pattern, values = scale_rows(self.pattern, self.theta, free, False, self.backend)
         return values if self.fixed is None else scale_cols(pattern, values, free, True, self.backend)[1]
 
@@ -130,13 +132,13 @@ class Problem:
     @cached_property
     def sizes(self) -> Tensor:
         """Each row's sum of magnitudes, with 1 at the fixed nodes."""
-        return self._or_one(self.apply_magnitudes(self.ones()))
+        return self._or_one(self.apply_magnitudes(self.ones))
 
     def _or_one(self, x: Tensor) -> Tensor:
         return x if self.fixed is None else x.masked_fill_(self.fixed[..., None], 1)
 
     def column_sizes(self) -> Tensor:
-        return self._or_one(self.apply_magnitudes(self.ones(), True))
+        return self._or_one(self.apply_magnitudes(self.ones, True))
 
     def dominance(self, by_columns: bool) -> Tensor:
         """As in `Traits`, for each matrix: `(matrices, 1, 1)`."""
@@ -146,7 +148,7 @@ class Problem:
     @cached_property
     def sums(self) -> Tensor:
         """Each row's sum, with 1 at the fixed nodes."""
-        return self._or_one(self.apply(self.ones()))
+        return self._or_one(self.apply(self.ones))
 
     @cached_property
     def _has_laplacian_signs(self) -> Tensor:
@@ -168,7 +170,7 @@ class Problem:
         everywhere = torch.ones_like(self.sizes)
         for transpose in (False, True):
             doubt = self.free(product(structure, self.backend, change, everywhere, -2, transpose, False))
-            margin = self.apply(self.ones(), transpose) - self.eps * doubt.abs()
+            margin = self.apply(self.ones, transpose) - self.eps * doubt.abs()
             exact = self._has_laplacian_signs & _all(margin >= -1e-14 * self.sizes)
             limits = limits.masked_fill(exact, CONDITION_LIMITS[torch.float64])
         return limits

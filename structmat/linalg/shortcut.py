@@ -35,7 +35,9 @@ class Shortcut:
         self.system, self.W, self.columns = equations.system, equations.W, equations.columns(b, dim)
         theta = equations.matrices()[0]
         self.kind, self.solver = _kind(theta, b, dim), self.system.solver(theta, None)
-        self.call = Call(self.system.pattern._structure, self.system.backend, -self.columns.inner, False, True)
+        self.call = Call(
+            self.system.pattern._structure, self.system.backend, -self.columns.inner, False, True
+        )
         with torch.enable_grad():
             self.negated = _Collect.apply(-theta)  # so that its gradient is the contraction itself
         self.collector = self.negated.grad_fn
@@ -87,6 +89,8 @@ class _Attach(Function):
             return gradient, columns.restore(adjoint), None
         adjoint = shortcut.solver.solve_columns(in_memory(g), columns.count, True)
         if saved and will_run(collector):
-            owed = collector.owed.get(backward_pass_id()) or collector.owed.setdefault(backward_pass_id(), _Owed())
+            owed = collector.owed.get(backward_pass_id()) or collector.owed.setdefault(
+                backward_pass_id(), _Owed()
+            )
             owed.add(shortcut.call, 0, adjoint, saved[0], _WAITING)
         return None, adjoint, None

@@ -127,7 +127,14 @@ class Sweeps:
         self.plan, self.factor, self.room = plan, factor, plan.n_slots + plan.widest
         self.matrices, self.entries = len(factor), factor.numel()
         addresses = factor.data_ptr(), plan.slots.data_ptr(), address(plan.table)
-        self.arguments = (*addresses, len(plan.table), len(plan.slots), plan.n_slots, plan.n_values, self.room)
+        self.arguments = (
+            *addresses,
+            len(plan.table),
+            len(plan.slots),
+            plan.n_slots,
+            plan.n_values,
+            self.room,
+        )
 
     def __call__(self, b: Tensor, columns: int, both_ways: bool) -> Tensor:
         """For b's values in the order of `(matrices, n, columns)`."""
