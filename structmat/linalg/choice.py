@@ -69,15 +69,13 @@ def _auto(problem: Problem, options: Options, columns: int) -> Solver:
         return Fallback(iterative, direct)
     on_card = _is_grid(problem) and problem.device.type != "cpu"
     if not (options.reused or on_card):
-        cost = costs.grid_cost(problem.pattern) if _is_grid(problem) else _superlu_cost(problem)
-        if cost is None:
-            return iterative()
-        if (seconds := cost.total(columns)) > costs.iterative_seconds(problem.pattern, columns):
+        seconds = factor_cost(problem).total(columns)
+        if seconds > costs.iterative_seconds(problem.pattern, columns):
             # Iterations get the time that a factorisation would take, so at worst that time is doubled.
-            allowance = max(200, int(seconds / costs.iteration_seconds(problem.pattern, columns) / 2))
+            allowance = max(200, seconds / costs.iteration_seconds(problem.pattern, columns) / 2)
             if options.maxiter is not None or allowance > 10_000:
                 return Fallback(iterative, direct)
-            brief = functools.partial(_iterative, problem, options._replace(maxiter=allowance))
+            brief = functools.partial(_iterative, problem, options._replace(maxiter=int(allowance)))
             return Fallback(brief, direct, iterative)
     with contextlib.suppress(Unsolved, *OUT_OF_MEMORY):
         return direct()
@@ -157,10 +155,12 @@ def _is_grid(problem: Problem) -> bool:
     return grid is not None and grid.n_nodes == problem.n and problem.is_listable and not problem.given.is_mps
 
 
-def _superlu_cost(problem: Problem) -> costs.Cost | None:
-    """`None` if even the entries do not fit."""
+def factor_cost(problem: Problem) -> costs.Cost:
+    """Of one matrix. It is infinite if even the entries do not fit."""
+    if _is_grid(problem):
+        return costs.grid_cost(problem.pattern)
     if 200 * problem.pattern._structure.n_terms > memory_size():
-        return None
+        return costs.Cost(np.inf, np.inf, np.inf)
     return costs.superlu_cost(problem.pattern)
 
 

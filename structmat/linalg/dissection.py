@@ -36,7 +36,7 @@ class Dissection(Factored):
         self.problem, self.plan = problem, cached(problem.pattern, Plan, problem.device)
         self.has_kernels = has_kernels(problem.device)
         values, plan = problem.symmetric_values, self.plan
-        self.factor = empty((problem.count, plan.n_values), values)
+        self.blocks = {g: empty((problem.count, g.count, g.pivots, g.size), values) for g in plan.groups}
         # The diagonal of L. Until then it holds the 1 of the padding's and the fixed nodes' rows.
         self.roots = 1 - self._to_slots(problem.ones)[..., 0]
         for part in self._parts():
@@ -51,17 +51,11 @@ class Dissection(Factored):
         step = max(1, group_values(self.problem.device) // self.plan.largest)
         return [slice(first, first + step) for first in range(0, self.problem.count, step)]
 
-    def _block(self, group: Group, part: slice = slice(None)) -> Tensor:
-        shape = (group.count, group.pivots, group.size)
-        return (
-            self.factor[part].narrow(1, group.first_value, shape[0] * shape[1] * shape[2]).unflatten(1, shape)
-        )
-
     def _eliminate(self, group: Group, part: slice) -> Tensor:
         """Factor a group and all below it. Returns its Schur complements, of which the upper triangles count."""
         updates, own = [self._eliminate(child, part) for child in group.children], group.pivots
         values, roots = self.problem.symmetric_values[part], self.roots[part, group.own_slots]
-        block = self._block(group, part)
+        block = self.blocks[group][part]
         if self.has_kernels:
             from .compiled import frontal
 
@@ -115,7 +109,7 @@ class Dissection(Factored):
     def _sweeps(self) -> Callable[[Tensor, int, bool], Tensor]:
         from .compiled.sweeps import Sweeps
 
-        return Sweeps(self.plan, self.factor)
+        return Sweeps(self.plan, self.blocks)
 
     def colour(self, noise: Tensor) -> Tensor:
         return self._substitute(noise, False)
@@ -129,12 +123,12 @@ class Dissection(Factored):
         work = self._to_slots(b)
         for group in reversed(self.plan.groups) if both_ways else ():
             own = work[:, group.own_slots]
-            change = self._block(group).mT @ own.unflatten(1, (group.count, -1))
+            change = self.blocks[group].mT @ own.unflatten(1, (group.count, -1))
             own.zero_()
             work.index_add_(1, group.slots.flatten(), change.flatten(1, 2))
         for group in self.plan.groups:
             known = work.index_select(1, group.slots.flatten()).unflatten(1, group.slots.shape)
-            work[:, group.own_slots] = (self._block(group) @ known).flatten(1, 2)
+            work[:, group.own_slots] = (self.blocks[group] @ known).flatten(1, 2)
         return work.index_select(1, self.plan.slots)
 
     def slogdet(self) -> tuple[Tensor, Tensor]:
@@ -172,7 +166,7 @@ class Dissection(Factored):
         """Show `keep` the inverse at each separator's rows and its front's columns, from the root down."""
 
         def descend(group: Group, part: slice, ring: Tensor) -> None:
-            block, own = self._block(group, part), group.pivots
+            block, own = self.blocks[group][part], group.pivots
             across = block[..., own:] @ ring
             rows = torch.cat([torch.cat([block[..., :own], across], -1) @ block.mT, across], -1)
             keep(group, part, rows)

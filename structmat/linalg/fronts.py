@@ -34,7 +34,6 @@ class Group:
     pivots: int
     ring: int
     first_slot: int
-    first_value: int  # of its part of the factor, `(count, pivots, size)`
     slots: Tensor  # (count, size): those of each front
     parents: Tensor  # (count, 1)
     above: Tensor  # (count, ring): the rows of the parent's front
@@ -75,16 +74,13 @@ class Plan:
         self._add(levels, np.zeros(1, np.int64), None, places, slots)
         #: Each node's slot.
         self.slots = torch.from_numpy(slots).to(device)
+        if self.n_slots >= 2**31:
+            raise MemoryError(
+                f"Nested dissection takes under 2**31 rows, not {self.n_slots}. Use method='iterative'."
+            )
         self.largest = max(group.count * group.size**2 for group in self.groups)
         self.flops = sum(2 * group.count * group.pivots * group.size**2 for group in self.groups)
         self.widest = max(group.size for group in self.groups)
-        #: One row a group, for the CPU's substitution.
-        self.table = np.array(
-            [
-                (g.count, g.pivots, g.size, g.first_value, g.slots.data_ptr() if device.type == "cpu" else 0)
-                for g in self.groups
-            ]
-        )
 
     def _add(self, levels: list[Level], boxes: Array, parent: Any, places: Array, slots: Array) -> Group:
         """Make one group of these boxes of `levels[0]`, and those below it.
@@ -116,9 +112,10 @@ class Plan:
         later = level.later[entry] + (level.later[entry] >= own[box, 0]) * (pivots - own[box, 0])
         spots = ((box * size + level.earlier[entry]) * size + later).astype(index_type(count * size**2))
 
-        tables = np.hstack([own_slots, ring_slots]), parents, above, places[level.entries[entry]], spots
+        front_slots, above = np.hstack([own_slots, ring_slots]).astype(np.int32), above.astype(np.int32)
+        tables = front_slots, parents, above, places[level.entries[entry]], spots
         tensors = (torch.from_numpy(table).to(self.device) for table in tables)
-        group = Group(count, pivots, ring, self.n_slots, self.n_values, *tensors, entry_starts, spans)  # type: ignore[arg-type,call-arg]
+        group = Group(count, pivots, ring, self.n_slots, *tensors, entry_starts, spans)  # type: ignore[arg-type,call-arg]
         self.groups.append(group)
         self.n_slots += count * pivots
         self.n_values += count * pivots * size

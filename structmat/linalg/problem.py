@@ -180,10 +180,10 @@ class Problem:
         """The values made exactly symmetric, and whether that changed each row by no more than rounding."""
         values, entries = self.values, split(self.pattern)[0]
         mirrors = cached(entries._structure, mirror_places, self.device)
-        mirrored = take(F.pad(values, (0, 1)), mirrors)
-        if can_inspect(values) and torch.equal(values, mirrored):
+        if can_inspect(values) and _equal_mirror_images(values, mirrors):
             return values, values.new_ones((), dtype=torch.bool)
-        gap, pivots, ones = mirrored - values, self.diagonal[..., 0].abs(), torch.ones_like(values)
+        gap = take(F.pad(values, (0, 1)), mirrors) - values
+        pivots, ones = self.diagonal[..., 0].abs(), torch.ones_like(values)
         ends = [scale(entries, ones, pivots, True, self.backend)[1] for scale in (scale_rows, scale_cols)]
         exact = self.limits > CONDITION_LIMITS[self.dtype]
         cancelled = torch.where(exact[..., 0], torch.finfo(torch.float64).eps, self.eps) * torch.minimum(
@@ -239,6 +239,14 @@ def take(values: Tensor, places: Tensor) -> Tensor:
     if len(values) == 1:
         return values[0].index_select(0, places)[None]
     return values.gather(1, places.long().expand(len(values), -1))
+
+
+def _equal_mirror_images(values: Tensor, mirrors: Tensor) -> bool:
+    """In pieces that stay in the cache."""
+    if len(mirrors) and mirrors.max() == len(mirrors):
+        return False
+    pieces = zip(values.split(1 << 17, 1), mirrors.split(1 << 17), strict=True)
+    return all(torch.equal(own, take(values, places)) for own, places in pieces)
 
 
 def _noise(_: Structure, size: int, device: torch.device) -> Tensor:

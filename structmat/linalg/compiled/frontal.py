@@ -16,7 +16,7 @@ from ..._util.memory import empty
 from ...simd.launch import Doubles, Indices, Lanes, Table, address, inline, kernel
 from ...simd.vectors import add, load, store, times, zeros
 from ..fronts import Group
-from .pointers import doubles_at, shifted, table_at
+from .pointers import doubles_at, indices_at, shifted, table_at
 
 # A product is made in tiles of 4 rows and this many columns, which run over into padding.
 TILE = 8
@@ -70,7 +70,7 @@ def _add_children(
         row = shifted(children, 7 * kind)
         spans, ring, step = table_at(row[0]), row[3], row[6]
         for child in range(spans[box], spans[box + 1]):
-            above = shifted(table_at(row[1]), child * ring)
+            above = shifted(indices_at(row[1]), child * ring)
             update = shifted(doubles_at(row[2]), matrix * row[4] + child * row[5])
             for i in range(ring):
                 if low <= above[i] < high:
@@ -218,7 +218,7 @@ def _restrict(
     fronts: Doubles,
     rings: Doubles,
     parents: Table,
-    above: Table,
+    above: Indices,
     boxes: int,
     size: int,
     count: int,

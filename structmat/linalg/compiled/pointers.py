@@ -20,7 +20,7 @@ def _pointer_to(element: Any) -> Any:
     return cast
 
 
-table_at, doubles_at = _pointer_to(types.int64), _pointer_to(types.float64)
+table_at, indices_at, doubles_at = map(_pointer_to, (types.int64, types.int32, types.float64))
 
 
 @intrinsic

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +12,8 @@ from ..._util.memory import empty
 from ...simd.launch import Doubles, Lanes, Table, address, inline, kernel
 from ...simd.vectors import add, limit, load, masked, store, times, width, zeros
 from ..factors import tile_columns
-from ..fronts import Plan
-from .pointers import shifted, table_at
+from ..fronts import Group, Plan
+from .pointers import doubles_at, indices_at, shifted
 
 
 @inline
@@ -85,13 +86,11 @@ def _substitute(
     b: Doubles,
     out: Doubles,
     work: Doubles,
-    factor: Doubles,
     node_slots: Table,
     table: Table,
     groups: int,
     n: int,
     n_slots: int,
-    n_values: int,
     room: int,
     columns: int,
     tiles: int,
@@ -111,9 +110,9 @@ def _substitute(
             store(x, node_slots[j] * w, load(b, origin + j * columns, part), lanes)
         for step in range(-groups if both_ways else 0, groups):
             row = shifted(table, 5 * (step if step >= 0 else -1 - step))
-            own, size, slots = row[1], row[2], table_at(row[4])
+            own, size, slots = row[1], row[2], indices_at(row[3])
             for box in range(row[0]):
-                at = matrix * n_values + row[3] + box * own * size
+                factor, at = doubles_at(row[4]), (matrix * row[0] + box) * own * size
                 if step < 0:
                     _forward(factor, at, own, size, shifted(slots, box * size), x, t, lanes)
                 else:
@@ -123,18 +122,16 @@ def _substitute(
 
 
 class Sweeps:
-    def __init__(self, plan: Plan, factor: Tensor) -> None:
-        self.plan, self.factor, self.room = plan, factor, plan.n_slots + plan.widest
-        self.matrices, self.entries = len(factor), factor.numel()
-        addresses = factor.data_ptr(), plan.slots.data_ptr(), address(plan.table)
-        self.arguments = (
-            *addresses,
-            len(plan.table),
-            len(plan.slots),
-            plan.n_slots,
-            plan.n_values,
-            self.room,
-        )
+    """Substitution with one factor, whose `blocks` are `(matrices, count, pivots, size)`, one a group."""
+
+    def __init__(self, plan: Plan, blocks: dict[Group, Tensor]) -> None:
+        self.blocks, self.room = blocks, plan.n_slots + plan.widest
+        self.matrices = len(blocks[plan.groups[0]])
+        self.entries = self.matrices * plan.n_values
+        rows = [(g.count, g.pivots, g.size, g.slots.data_ptr(), blocks[g].data_ptr()) for g in plan.groups]
+        self.plan, self.table = plan, np.array(rows, np.int64)
+        addresses = plan.slots.data_ptr(), address(self.table)
+        self.arguments = (*addresses, len(rows), len(plan.slots), plan.n_slots, self.room)
 
     def __call__(self, b: Tensor, columns: int, both_ways: bool) -> Tensor:
         """For b's values in the order of `(matrices, n, columns)`."""

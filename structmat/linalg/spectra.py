@@ -1,0 +1,202 @@
+"""`eigsh`: a few eigenpairs at one end of a symmetric operator's spectrum, and their derivatives."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .._util.checks import as_choice, as_int
+from .._util.modes import outside_graphs
+from .._util.torch_private import forward_mode_on
+from ..kernels import outer, product
+from ..operator import Operator
+from ..operator.arithmetic import broadcast_batches
+from .arguments import check_data, check_operator
+from .derivatives import all_first, primals
+from .tracing import NEEDS_VALUES, precise, readable, require_finite
+
+_FIRST_ORDER = "eigsh has only first derivatives. For higher ones, use torch.linalg.eigh(W.to_dense())."
+
+
+@outside_graphs
+def eigsh(
+    W: Operator, k: int, *, which: str = "smallest", mass: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """k eigenpairs of `W v = λ diag(mass) v` for a real symmetric W, with first derivatives in θ and `mass`.
+
+    It returns the values `(..., k)`, ascending, and the vectors `(..., n, k)`, with `Vᵀ diag(mass) V = I`. In each
+    vector, the first entry of at least half the largest magnitude is positive. At a repeated eigenvalue the
+    gradient is that of a loss which does not depend on the basis there.
+
+    Args:
+        W: a square operator, or a batch of them.
+        k: how many, from 1 to n.
+        which: `"smallest"` or `"largest"`, both algebraic.
+        mass: positive, `(..., n)`; by default ones.
+
+    Examples:
+        >>> L = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()
+        >>> sm.linalg.eigsh(L, 2, which="largest")[0]
+        tensor([1., 3.])
+    """
+    check_operator(W, "eigsh")
+    as_choice(which, "which", ("smallest", "largest"))
+    theta, n, k = W._values(), W.pattern.shape[0], as_int(k, "k", minimum=1)
+    if W.dtype.is_complex:
+        raise TypeError(
+            f"eigsh needs a real symmetric matrix, but theta is {W.dtype}. Use torch.linalg.eigh."
+        )
+    if k > n:
+        raise ValueError(f"k is {k}, but a matrix with {n} rows has only {n} eigenpairs. Pass a smaller k.")
+    if mass is None:
+        mass = theta.new_ones(n)
+    check_data(mass, "mass", W)
+    if mass.shape[-1:] != (n,):
+        raise ValueError(f"mass has shape {tuple(mass.shape)} but the matrix has {n} nodes. Pass (..., {n}).")
+    batch = broadcast_batches(theta.shape[:-1], mass.shape[:-1])
+    spectra = _Spectra(W, k, -1 if which == "largest" else 1)
+    return _Eigenpairs.apply(theta.expand(*batch, -1), mass.expand(*batch, -1), spectra)
+
+
+class _Spectra:
+    """One call's matrices. They are found inside a primitive, where `torch.func` has unwrapped θ."""
+
+    def __init__(self, W: Operator, k: int, sign: int) -> None:
+        self.pattern, self.backend, self.k, self.sign = W.pattern, W.backend, k, sign
+        self.pencils: list[Any] = []
+
+    def find(self, theta: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+        from .eigenpairs import Pencil
+
+        batch, n = theta.shape[:-1], mass.shape[-1]
+        theta, mass = (readable(t).reshape(math.prod(batch), t.shape[-1]) for t in (theta, mass))
+        if theta.is_meta:
+            raise NotImplementedError(NEEDS_VALUES)
+        require_finite(theta, "theta")
+        require_finite(mass, "mass")
+        if not (mass > 0).all():
+            raise ValueError(
+                f"mass must be positive, but is {float(mass.min()):g} at node {int(mass.argmin()) % n}. If it "
+                "holds degrees, drop the isolated nodes or add a small number."
+            )
+        values, vectors = theta.new_empty(len(theta), self.k), theta.new_empty(len(theta), n, self.k)
+        for number in range(len(theta)):
+            pencil = Pencil(self.pattern, self.backend, theta[number], mass[number], self.sign, self.k)
+            values[number], vectors[number] = pencil.values, pencil.vectors
+            pencil.keep_factors(len(theta))
+            self.pencils.append(pencil)
+        return values.view(*batch, self.k).detach(), vectors.view(*batch, n, self.k).detach()
+
+
+class _Eigenpairs(Function):
+    """With R the reduced resolvent, dλ = vᵀ (dW − λ dM) v and dv = −R (dW − λ dM) v − ½ V Vᵀ dM v.
+
+    There V has the vectors of v's own eigenvalue, and R inverts W − λM on all others.
+    """
+
+    @staticmethod
+    @outside_graphs
+    def forward(theta: Tensor, mass: Tensor, spectra: _Spectra) -> tuple[Tensor, Tensor]:
+        return spectra.find(theta, mass)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.spectra = inputs[2]
+        ctx.save_for_backward(*output)
+        ctx.save_for_forward(*output)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    @outside_graphs
+    def backward(ctx: Any, g_values: Tensor | None, g_vectors: Tensor | None) -> Any:
+        spectra, (values, vectors) = ctx.spectra, (precise(_Final.apply(t)) for t in ctx.saved_tensors)
+        dtype, left, scaling = ctx.saved_tensors[0].dtype, torch.zeros_like(vectors), 0
+        if g_values is not None:
+            left = vectors * g_values[..., None, :]
+        if g_vectors is not None:
+            resolved, same = _Resolve.apply(values, precise(g_vectors), spectra)
+            left, scaling = left - resolved, vectors @ (same * (vectors.mT @ precise(g_vectors))) / 2
+        dtheta = dmass = None
+        if ctx.needs_input_grad[0]:
+            # Half for each of two mirrored entries, should they have a parameter each.
+            ends = torch.cat([left, vectors], -1), torch.cat([vectors, left], -1)
+            dtheta = (outer(spectra.pattern._structure, spectra.backend, *ends, -2, left.ndim - 2) / 2).to(
+                dtype
+            )
+        if ctx.needs_input_grad[1]:
+            dmass = -((left * values[..., None, :] + scaling) * vectors).sum(-1).to(dtype)
+        return dtheta, dmass, None
+
+    @staticmethod
+    def jvp(ctx: Any, dtheta: Tensor | None, dmass: Tensor | None, _: None) -> tuple[Tensor, Tensor]:
+        with forward_mode_on():
+            spectra, (values, vectors) = ctx.spectra, (precise(_Final.apply(t)) for t in primals(ctx))
+            weighted = 0 * vectors if dmass is None else dmass[..., None] * vectors
+            change = -weighted * values[..., None, :]
+            for transpose in (False, True) if dtheta is not None else ():
+                structure, half = spectra.pattern._structure, precise(dtheta) / 2  # type: ignore[arg-type]
+                change = change + product(structure, spectra.backend, half, vectors, -2, transpose, False)
+            resolved, same = _Resolve.apply(values, change, spectra)
+            dvectors = -resolved - vectors @ (same * (vectors.mT @ weighted)) / 2
+            dtype = ctx.saved_tensors[0].dtype
+            return (vectors * change).sum(-2).to(dtype), dvectors.to(dtype)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
+        return _Eigenpairs.apply(*all_first(info, in_dims, *inputs[:2]), inputs[2]), (0, 0)
+
+
+class _Final(Function):
+    """The identity, which refuses to be differentiated."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """There is nothing to save."""
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(_FIRST_ORDER)
+
+    jvp = backward
+
+
+class _Resolve(_Final):
+    """R applied to each column, at that column's eigenvalue; and which pairs of eigenvalues are the same.
+
+    `values` says which of b's leading axes are the matrices'.
+    """
+
+    generate_vmap_rule = False
+
+    @staticmethod
+    @outside_graphs
+    def forward(values: Tensor, b: Tensor, spectra: _Spectra) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        b, k = readable(b), spectra.k
+        x, same = b.new_empty(b.shape), b.new_empty(*values.shape, k)
+        if spectra.pencils:
+            count = len(spectra.pencils)
+            parts = (
+                b.reshape(count, -1, *b.shape[-2:]),
+                x.view(count, -1, *b.shape[-2:]),
+                same.view(count, k, k),
+            )
+            for pencil, columns, out, flags in zip(spectra.pencils, *parts, strict=True):
+                out[:], flags[:] = pencil.resolve(columns), pencil.same
+        return x, same
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], values: Tensor, b: Tensor, spectra: _Spectra) -> Any:
+        if in_dims[0] is not None:
+            return _Resolve.apply(*all_first(info, in_dims, values, b), spectra), (0, 0)
+        axis = values.ndim - 1  # the same matrices for all: the mapped axis goes behind theirs
+        return _Resolve.apply(values, b.movedim(in_dims[1], axis), spectra), (axis, None)
