@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import structmat as sm
+from benchmarks import solve_jobs
 from structmat.linalg import costs, factorize, solve, system
 
 F64 = torch.float64
@@ -306,3 +307,9 @@ def test_solving_loads_no_compiler():
         print("torch._dynamo" in sys.modules)
     """
     assert run_python(code).strip() == "False"
+
+
+@pytest.mark.parametrize("job", solve_jobs.JOBS)
+def test_benchmark_jobs_run_at_toy_sizes(job, capsys):
+    solve_jobs.race(job, solve_jobs.JOBS[job]("cpu", F64, True), 0)
+    assert "target" in capsys.readouterr().out

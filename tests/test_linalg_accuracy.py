@@ -17,11 +17,17 @@ WAYS = {
     "direct": {"method": "direct"},
     "laplacian": {"method": "cg", "preconditioner": "laplacian"},
     "jacobi": {"method": "cg", "preconditioner": "jacobi"},
+    "merged": {"method": "cg"},
 }
 
 
+@pytest.fixture(autouse=True)
+def small_graphs_merge_too(monkeypatch):
+    monkeypatch.setattr(preconditioners, "MERGE_FROM", 0)
+
+
 def options_for(way):
-    if way == "laplacian":
+    if way in ("laplacian", "merged"):
         pytest.importorskip("approx_chol")
     return WAYS[way]
 

@@ -188,7 +188,8 @@ def test_steps(masked, method, device):
         return torch.cat([grad.flatten() for grad in grads])
 
     inputs = leaf(2, 1, grid.n_params, device=device), leaf(1, 2, 6, device=device)
-    for f in (run, gradients, func.jacfwd(run)):
+    close(*(func.jacfwd(run)(*inputs, at_once) for at_once in (True, False)), 1e-7)
+    for f in (run, gradients):
         check_step(lambda t, b, f=f: f(t, b, True), lambda t, b, f=f: f(t, b, False), *inputs, tolerance=1e-7)
 
 
@@ -210,3 +211,43 @@ def test_an_iterative_factorisation_keeps_its_options_and_factors_on_demand():
     assert twin._equations.system.made.info.method == "cg"
     with pytest.raises(ValueError, match="method must be one of"):
         factorize(heat(leaf(GRID.n_params)), method="lu")
+
+
+@pytest.mark.parametrize(
+    "pattern", [sm.grid((46, 45)), sm.grid((4, 5), symmetric=False), sm.banded(50, 0, 1)]
+)
+@pytest.mark.parametrize(("before", "after", "dim"), [((), (), None), ((1,), (), -1), ((), (3,), None)])
+def test_a_loop_of_solves_takes_the_shortcut(pattern, before, after, dim):
+    def loop(theta, b, reuses):
+        W = heat(theta, pattern, 1.0)
+        factors = factorize(W)
+        for _ in range(4):
+            b = (factors.solve(b, dim) if reuses else solve(W, b, dim=dim)).sin()
+        assert not reuses or factors._shortcut is not None
+        return b
+
+    def gradients(theta, b, reuses):
+        y = loop(theta, b, reuses).sum()
+        torch.autograd.grad(y, b, retain_graph=True)  # a pass that does not reach theta leaves nothing behind
+        first = torch.autograd.grad(y, theta, retain_graph=True)[0]
+        return first + torch.autograd.grad(y, theta, create_graph=True)[0]
+
+    inputs = leaf(pattern.n_params), leaf(*before, pattern.shape[0], *after)
+    check_step(lambda t, b: gradients(t, b, True), lambda t, b: gradients(t, b, False), *inputs)
+
+
+def test_the_shortcut_checks_as_much():
+    theta, b = torch.randn(GRID.n_params, requires_grad=True), torch.ones(30)
+    factors = factorize(heat(theta))
+    with torch.no_grad():
+        want = factors.solve(b)
+    close(x := factors.solve(b), want)
+    assert torch.autograd.grad(x[0] ** 2, theta)[0].isfinite().all()
+    for bad, error in (
+        (b / 0, ValueError),
+        (b.double(), TypeError),
+        (b.tolist(), TypeError),
+        (b[1:], ValueError),
+    ):
+        with pytest.raises(error):
+            factors.solve(bad)

@@ -45,6 +45,7 @@ class Dissection(Factored):
             require_anchored(problem)
             raise Unsolved("Nested dissection needs a positive definite matrix.")
         require_regular(problem, self.solve)
+        problem.trim()
 
     def _parts(self) -> list[slice]:
         """The matrices, as many at a time as make a group of a good size."""

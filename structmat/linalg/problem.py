@@ -65,6 +65,11 @@ class Problem:
         problem.numbers = self.numbers
         return problem
 
+    def trim(self) -> None:
+        """Free what only a factorisation needed."""
+        for name in ("values", "_symmetrised", "diagonal", "sizes", "sums"):
+            vars(self).pop(name, None)
+
     def which(self, matrix: int) -> str:
         """One of the matrices, as the subject of an error message."""
         name = f"Matrix {self.numbers[matrix]} of the batch" if self.numbers else "The matrix"

@@ -77,6 +77,7 @@ class Operator:
     @property
     def dtype(self) -> torch.dtype:
         """θ's dtype."""
+        conversions.refuse_scipy()
         return self._theta.dtype
 
     @property
@@ -413,6 +414,7 @@ class Operator:
         self._sources, self._origin = Sources(state["sources"]) if state.get("sources") else None, self._theta
 
     def __repr__(self) -> str:
+        conversions.refuse_scipy()  # its constructors replace the error of `__array__` by one that has this
         return (
             f"Operator(shape={tuple(self.shape)}, {self._pattern._structure.describe_size()}, "
             f"n_params={self._pattern.n_params}, "

@@ -1,4 +1,4 @@
-"""Numba kernels that merge a graph's tightly joined nodes, and smooth within the groups. The graph's weights are stored by rows."""
+"""Numba kernels that merge a graph's tightly joined nodes, and smooth within the groups. Weights are by rows."""
 
 from __future__ import annotations
 
