@@ -12,9 +12,11 @@ from torch.utils.checkpoint import checkpoint
 import structmat as sm
 from structmat.kernels import calls, prepared
 from structmat.kernels.choice import Chooser
+from structmat.kernels.library import compound
 from structmat.kernels.numba_backend import moves
 from structmat.kernels.numba_backend.values import Values
 from structmat.kernels.plan import Sizes
+from structmat.pattern import forms
 
 
 def full(rows, cols):
@@ -31,11 +33,40 @@ def full(rows, cols):
         (lambda: sm.convolution((224, 224), 256, 256, 3), "convolution"),
         (lambda: sm.kron(torch.eye(1000), full(300, 300)), "kronecker"),
         (lambda: sm.block_diag(*[full(64, 48)] * 50), "blocks"),
+        (lambda: sm.convolution((128, 96), 1, 1, 21, padding="same"), "fourier"),
+        (lambda: sm.block_diag(*[sm.convolution((224, 224), 128, 128, 3)] * 2), "parts"),
+        (lambda: sm.block([[sm.circulant(4096)] * 2] * 2), "parts"),
+        (lambda: sm.circulant(2048) + sm.random(2048, fan_in=2, seed=0), "parts"),
     ],
 )
 def test_layouts_also_after_pickling(make, layout):
     for p in (make(), make().T):
         assert chooser(p).layout_for(16) == chooser(pickle.loads(pickle.dumps(p))).layout_for(16) == layout
+
+
+@pytest.mark.parametrize("tall", [False, True])
+@pytest.mark.parametrize("fixed_first", [False, True])
+def test_kronecker_takes_the_order_with_less_in_between(tall, fixed_first, monkeypatch):
+    shapes, empty = [], compound.empty
+    monkeypatch.setattr(compound, "empty", lambda shape, like: shapes.append(shape) or empty(shape, like))
+    fixed, trained = torch.randn(40, 2), sm.triangular((3, 50), upper=True, unit=True)
+    pair = (fixed, trained) if tall else (fixed.T, trained.T)
+    p = sm.kron(*pair[:: 1 if fixed_first else -1])
+    check_form(p, "numba", "cpu", (), (5, None), "matvec")
+    assert {rows * cols for rows, cols in shapes} == {5 * 2 * 3}
+
+
+def test_parts_keep_their_layouts(monkeypatch):
+    monkeypatch.setattr(forms, "LARGE_PART", 4096)
+    conv, ring = sm.convolution(71, 4, 5, 3), sm.circulant(70)
+    inner = sm.block([[ring.freeze(torch.arange(70) < 3, 0.5), sm.triangular((70, 9), unit=True)]])
+    p = sm.block_diag(conv.T, sm.symmetric(3), inner, conv + conv)
+    for q in (p, pickle.loads(pickle.dumps(p.T))):
+        for form in FORMS:
+            check_form(q, "numba", "cpu", *form)
+        assert list(chooser(q).plans) == ["parts"]
+    monkeypatch.undo()
+    assert p == sm.block_diag(conv.T, sm.symmetric(3), inner, conv + conv)
 
 
 def test_a_huge_circulant_and_its_degrees(backend, device):
@@ -49,11 +80,12 @@ def test_a_huge_circulant_and_its_degrees(backend, device):
     )
 
 
-def test_small_degrees_are_not_left_to_the_fft():
+@pytest.mark.parametrize("within", [lambda p: p, lambda p: sm.kron(torch.eye(1), p)])
+def test_small_degrees_are_not_left_to_the_fft(within):
     p = sm.toeplitz(1500, range(-1499, 1))
     theta = torch.logspace(0, -12, 1500)
     assert chooser(p).layout_for(1) == "fourier"
-    close(sm.Operator(p, theta).normalize("row").degree(), torch.ones(1500), 1e-4)
+    close(sm.Operator(within(p), theta).normalize("row").degree(), torch.ones(1500), 1e-4)
 
 
 def test_convolution_against_torch(device):

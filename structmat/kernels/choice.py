@@ -12,13 +12,14 @@ from torch import Tensor
 
 from .._util.modes import uses_tf32
 from .._util.torch_private import plain_tensors
-from ..pattern.forms import Convolution, Kronecker
+from ..pattern.algebra import joined_later
+from ..pattern.forms import Assembled, Convolution, Kronecker, has_own_layout
 from ..pattern.resident import Resident
 from ..pattern.storage import Deferred, Listed, Placed, Runs, Store, are_ones
 from ..pattern.structure import Structure
 from .layouts import SMALL, Diagonals, Panels, find_diagonals, find_panels, panel_cost
 from .library.blocks import BlockPlan, Blocks, find_blocks
-from .library.compound import Factor, KroneckerPlan, SumPlan
+from .library.compound import Factor, KroneckerPlan, PartsPlan, Piece, SumPlan
 from .library.convolution import ConvolutionPlan
 from .library.fourier import FourierPlan, Stencil, find_stencil
 from .plan import Kernels, Plan, Rates, Sizes
@@ -88,6 +89,9 @@ class Chooser:
             form.in_channels * form.out_channels > FEW_CHANNELS or max(form.strides) > 1
         ):
             return "convolution"
+        if isinstance(form, Assembled):  # stencils on the same nodes add up to one
+            on_one_image = form.in_runs and all(part.shape == self.shape for part, *_ in form.parts)
+            return None if on_one_image and self.stencil is not None else "parts"
         return "kronecker" if isinstance(form, Kronecker) else None
 
     @cached_property
@@ -176,6 +180,8 @@ class Chooser:
             return KroneckerPlan(
                 factors[1 - form.fixed], factors[form.fixed], _is_identity(form.factors[form.fixed])
             )
+        if name == "parts":
+            return PartsPlan(self._pieces(cast(Assembled, self.terms)))
         if name == "fourier":
             assert self.stencil is not None
             plan, rest = (
@@ -202,6 +208,23 @@ class Chooser:
                 return kernels.runs(runs, shape, n_params)
             return kernels.on_theta(kernels.runs(runs, shape, slots.size), slots, n_params)
         return kernels.rows(self.store, shape, n_params)
+
+    def _pieces(self, form: Assembled) -> list[Piece]:
+        """One for each part with a layout of its own, and one for all the others together."""
+        parts = [part for part in form.parts if has_own_layout(part[0])]
+        rest = joined_later([part for part in form.parts if not has_own_layout(part[0])])
+        if rest.n_terms:
+            parts.append((Structure(self.shape, self.n_params, rest), 0, 0, 0))
+        choosers = {part: Chooser(part.mirror or part, self.kernels) for part, *_ in parts}
+        return [
+            Piece(
+                choosers[part].plan,
+                (slice(row, row + part.shape[0]), slice(col, col + part.shape[1])),
+                slice(param, param + part.n_params),
+                part.mirror is not None,
+            )
+            for part, row, col, param in parts
+        ]
 
 
 def _is_identity(s: Structure) -> bool:

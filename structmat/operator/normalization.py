@@ -15,8 +15,9 @@ from ..kernels.plan import accumulator
 from ..pattern import Pattern
 from ..pattern.algebra import magnitudes
 from ..pattern.entries import has_single_terms, splits_into_runs
+from ..pattern.forms import is_described
 from ..pattern.resident import Resident
-from ..pattern.storage import COL, ROW
+from ..pattern.storage import COL, PARAM, ROW, Listed, Runs
 from ..pattern.structure import Structure
 from .arithmetic import Matrix, add_diagonal, entries, homogeneous, row_sums, scale
 
@@ -28,10 +29,10 @@ def laplacian(pattern: Pattern, theta: Tensor, normalization: str | None, backen
     if normalization is not None and theta.dtype != accumulator(theta.dtype):
         pattern, values = laplacian(pattern, theta.float(), normalization, backend)
         return pattern, values.to(theta.dtype)
-    if normalization is not None and cached(pattern._structure, _may_use_fourier):
-        pattern, theta = entries(pattern, theta, backend)
-    d = row_sums(pattern._structure, theta, backend)
-    if normalization is not None:
+    if normalization is None:
+        d = row_sums(pattern._structure, theta, backend)
+    else:
+        d = _sums(pattern, theta, False, backend)
         divide = _both_sides if normalization == "sym" else _rows
         pattern, theta = divide(pattern, theta, d, False, backend)
         d = (d != 0).to(d.dtype)
@@ -56,8 +57,6 @@ def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: s
         return scale(
             pattern, theta, _inverse(row_sums(pattern._structure, theta, backend)), ROW, True, backend
         )
-    if not keep and cached(pattern._structure, _may_use_fourier):
-        (pattern, theta), keep = entries(pattern, theta, backend), True
     sums = _sums(pattern, theta, kind == "abs", backend)
     if kind == "sym":
         return _both_sides(pattern, theta, sums, keep, backend)
@@ -66,10 +65,17 @@ def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: s
 
 def _may_use_fourier(s: Structure) -> bool:
     """An FFT's rounding would swamp a small degree, so such degrees are summed from the entries."""
-    return s.n_terms > 8 * max(s.n_params, *s.shape) and splits_into_runs(s)
+    if s.n_terms <= s.n_params or isinstance(s.terms, Listed | Resident):
+        return False
+    if is_described(s):
+        return True
+    runs = s.store
+    return isinstance(runs, Runs) and bool(runs.length[runs.step[PARAM] == 0].sum() > 8 * max(s.shape))
 
 
 def _sums(pattern: Pattern, theta: Tensor, of_magnitudes: bool, backend: str) -> Tensor:
+    if cached(pattern._structure, _may_use_fourier):
+        pattern, theta = entries(pattern, theta, backend)
     if of_magnitudes:
         return row_sums(cached(pattern._structure, magnitudes), theta.abs(), backend)
     return row_sums(pattern._structure, theta, backend)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from .._util.arrays import Array, find_pairs, number_groups, ragged_range, sort_order
 from .._util.checks import as_int
-from .forms import Transposed
+from .forms import Assembled, Part, Transposed, has_own_layout, is_described
 from .resident import Resident
 from .storage import (
     COL,
@@ -50,31 +51,38 @@ def assemble(
     shape: tuple[int, int], parts: Sequence[tuple[Structure, int, int]], disjoint: bool
 ) -> Structure:
     """Structures placed at `(row, col)`, with their parameters one after another."""
-    placed: list[tuple[Store, int, int, int]] = []
-    n_params = 0
-    for part, row, col in parts:
-        terms = part.terms
-        if isinstance(terms, Placed) and not (row or col or n_params):
-            placed += terms.parts
-        else:
-            placed.append((part.store, row, col, n_params))
-        n_params += part.n_params
-    n_terms, constants = sum(p.n_terms for p, _, _ in parts), any(p.has_constants for p, _, _ in parts)
-    runs = [len(store.length) for store, *_ in placed if isinstance(store, Runs)]
-    require_terms(
-        *(
-            (sum(runs), "Joining these runs", 160)
-            if len(runs) == len(placed)
-            else (n_terms, "Joining these patterns")
-        )
-    )
-    distinct = disjoint and all(part.distinct for part, _, _ in parts)
+    firsts = [0, *itertools.accumulate(part.n_params for part, _, _ in parts)]
+    located = [(*part, first) for part, first in zip(parts, firsts, strict=False)]
     return Structure(
         shape,
-        as_int(n_params, "The number of parameters"),
-        Placed(tuple(placed), n_terms, constants),
-        distinct,
+        as_int(firsts[-1], "The number of parameters"),
+        _kept_apart(located) if any(has_own_layout(part) for part, _, _ in parts) else joined_later(located),
+        disjoint and all(part.distinct for part, _, _ in parts),
     )
+
+
+def joined_later(parts: Sequence[Part]) -> Placed:
+    placed: list[tuple[Store, int, int, int]] = []
+    for part, row, col, param in parts:
+        if isinstance(part.terms, Placed) and not (row or col or param):
+            placed += part.terms.parts
+        else:
+            placed.append((part.store, row, col, param))
+    Placed.require_room([store for store, *_ in placed])
+    return Placed(
+        tuple(placed), sum(part.n_terms for part, *_ in parts), any(part.has_constants for part, *_ in parts)
+    )
+
+
+def _kept_apart(parts: Sequence[Part]) -> Assembled:
+    flat: list[Part] = []
+    for part, row, col, param in parts:
+        if isinstance(part.terms, Assembled):
+            flat += [(inner, row + i, col + j, param + k) for inner, i, j, k in part.terms.parts]
+        else:
+            flat.append((part, row, col, param))
+    Placed.require_room([part.store for part, *_ in flat if not is_described(part)])
+    return Assembled(flat)
 
 
 def with_diagonal(s: Structure, shared: bool) -> Structure:

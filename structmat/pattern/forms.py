@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,8 +12,13 @@ import numpy as np
 from .._util.arrays import Array
 from .._util.checks import as_int, as_shape
 from .._util.memory import require_memory
-from .storage import Deferred, Listed, Runs, Store, require_terms
+from .storage import PARAM, Deferred, Listed, Placed, Runs, Store, require_terms
 from .structure import Structure
+
+#: A structure, with its first row, column and parameter in a larger one.
+Part = tuple[Structure, int, int, int]
+#: From this many terms on, a part repays a plan of its own.
+LARGE_PART = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +50,10 @@ class Convolution(Deferred):
     def structure(self) -> Structure:
         shape = as_int(self.shape[0], "The output size"), as_int(self.shape[1], "The input size")
         require_memory(100 * max(self.kernel), f"A kernel of size {self.kernel}", "Use a smaller one.")
-        return Structure(shape, as_int(math.prod(self.weight_shape), "The number of weights"), self, True)
+        result = Structure(shape, as_int(math.prod(self.weight_shape), "The number of weights"), self, True)
+        if self.in_channels == self.out_channels == 1 and self.outputs == self.sizes:
+            result.image = self.sizes, (False,) * len(self.sizes)
+        return result
 
     def _reach(self, axis: int, taps: Array) -> tuple[Array, Array, Array]:
         """For these taps: the input under output 0, the first output that reads inside, and how many do."""
@@ -107,6 +116,44 @@ class Kronecker(Deferred):
             np.maximum.outer(p.params, q.params).ravel(),  # the fixed factor's are all -1
             np.multiply.outer(p.coefs, q.coefs).ravel(),
         )
+
+
+class Assembled(Deferred):
+    """A sum or a block matrix with parts that would lose their layout if all the terms were joined."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = tuple(parts)
+        self.n_terms = sum(part.n_terms for part, *_ in parts)
+        self.has_constants = any(part.has_constants for part, *_ in parts)
+
+    @property
+    def in_runs(self) -> bool:
+        terms = (part.terms for part, *_ in self.parts)
+        return all(isinstance(t, Runs) or (isinstance(t, Deferred) and t.in_runs) for t in terms)
+
+    def make(self) -> Store:
+        parts = tuple((part.store, row, col, param) for part, row, col, param in self.parts)
+        Placed.require_room([store for store, *_ in parts])
+        return Placed(parts, self.n_terms, self.has_constants).make()
+
+
+def is_described(s: Structure) -> bool:
+    return isinstance((s.mirror or s).terms, Convolution | Kronecker | Assembled)
+
+
+def has_own_layout(s: Structure) -> bool:
+    """Whether it is large, and either a builder's form or a wide stencil."""
+    if s.n_terms < LARGE_PART or not s.n_params:
+        return False
+    if is_described(s):
+        return True
+    runs = s.terms
+    return (
+        isinstance(runs, Runs)
+        and s.n_terms >= 64 * max(s.shape)
+        and runs.is_diagonal
+        and not runs.step[PARAM].any()
+    )
 
 
 class Transposed(Deferred):

@@ -10,7 +10,7 @@ from typing import Any
 from .._util.arrays import Array
 from .._util.checks import Labels, as_int, as_integers, as_labels, as_mask, as_reals, as_shape, check_range
 from .algebra import transpose
-from .forms import Convolution, Kronecker, Transposed
+from .forms import Assembled, Convolution, Kronecker, Part, Transposed
 from .geometry import Geometry
 from .resident import Resident
 from .storage import CONSTANT, Deferred, Listed, Runs, Store, are_ones, ones
@@ -90,7 +90,9 @@ def _terms_state(terms: Store | Deferred | Resident) -> dict[str, Any]:
         return {"convolution": dataclasses.astuple(terms)}
     if isinstance(terms, Kronecker):
         return {"kronecker": ([to_state(factor, Notes(), True) for factor in terms.factors], terms.fixed)}
-    if isinstance(terms, Transposed) and isinstance(terms.terms, Convolution | Kronecker):
+    if isinstance(terms, Assembled):
+        return {"parts": [(to_state(part, Notes(), True), *place) for part, *place in terms.parts]}
+    if isinstance(terms, Transposed) and isinstance(terms.terms, Convolution | Kronecker | Assembled):
         return {**_terms_state(terms.terms), "transposed": True}
     store = terms.joined() if isinstance(terms, Deferred | Resident) else terms
     names = ("start", "step", "length") if isinstance(store, Runs) else ("rows", "cols", "params")
@@ -106,12 +108,28 @@ def _structure(state: dict[str, Any]) -> Structure:
     elif "kronecker" in state:
         (left, right), fixed = state["kronecker"]
         structure = Kronecker(_structure(left), _structure(right), fixed).structure()
+    elif "parts" in state:
+        whole = (shape[1], shape[0]) if state.get("transposed") else shape
+        parts = [_part(*saved, limits=(*whole, n_params)) for saved in state["parts"]]
+        structure = Structure(whole, n_params, Assembled(parts), bool(state["distinct"]))
     else:
         return Structure(shape, n_params, _store(state), bool(state["distinct"])).validate()
     structure = transpose(structure) if state.get("transposed") else structure
     if (structure.shape, structure.n_params) != (shape, n_params):
         raise ValueError(f"The saved pattern's form does not fit its shape {shape}. Save the pattern again.")
     return structure
+
+
+def _part(state: dict[str, Any], *place: Any, limits: tuple[int, int, int]) -> Part:
+    part = _structure(state)
+    row, col, param = (as_int(first, "A part's place", minimum=0) for first in place)
+    if (
+        row + part.shape[0] > limits[0]
+        or col + part.shape[1] > limits[1]
+        or param + part.n_params > limits[2]
+    ):
+        raise ValueError("A part of the saved pattern lies outside it. Save the pattern again.")
+    return part, row, col, param
 
 
 def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:

@@ -231,6 +231,14 @@ class Placed(Deferred):
     n_terms: int
     has_constants: bool
 
+    @staticmethod
+    def require_room(stores: Sequence[Store]) -> None:
+        runs = [len(store.length) for store in stores if isinstance(store, Runs)]
+        if len(runs) == len(stores):
+            require_terms(sum(runs), "Joining these runs", 160)
+        else:
+            require_terms(sum(store.n_terms for store in stores), "Joining these patterns")
+
     @property
     def in_runs(self) -> bool:
         return all(isinstance(store, Runs) for store, *_ in self.parts)
