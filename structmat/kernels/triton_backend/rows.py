@@ -16,6 +16,8 @@ from ..plan import Plan, Sizes
 from .launch import (
     FEW_FEATURES,
     LANES,
+    WARP,
+    WARPS,
     ceil_div,
     gather_items,
     held,
@@ -141,7 +143,8 @@ class RowPlan(Plan):
             out.zero_()
             return
         lanes = power_of_two(sizes.features, LANES)
-        terms, blocks = gather_items(lanes), sizes.batch * ceil_div(sizes.features, lanes)
+        terms = min(gather_items(lanes), WARPS * WARP)  # with several a thread, the loop gets barriers
+        blocks = sizes.batch * ceil_div(sizes.features, lanes)
         tiles = ceil_div(self.n_dots, terms)
         cached = CACHED_BYTES // (self.shape[1] * lanes * x.element_size())  # if none, no cut would help
         most = max(cached or blocks, ceil_div(blocks, self._most_chunks(sizes)))
