@@ -81,6 +81,7 @@ def test_requests_that_cannot_fit():
             lambda: sm.block_diag(*[small] * 5000),
             lambda: sm.block_diag(small, wide),
             lambda: wide.tie_orbits([torch.arange(30_000)]),
+            lambda: sm.Operator(sm.circulant(10**5), torch.ones(10**5)).normalize("row"),
             lambda: sm.random(10**10, fan_in=0, seed=0),
             lambda: sm.random(10**9, density=0, symmetric=True, seed=0),
             lambda: sm.convolution((300, 300), 16, 16, 3, share=False),

@@ -53,6 +53,7 @@ def _number(s: Structure, axis: int) -> tuple[Store | Resident, Any]:
         return entries.transposed() if axis else entries, entry
     store = s.store
     if isinstance(store, Runs) and splits_into_runs(s):
+        require_terms(s.nnz, "One value an entry", 4)
         if not s.distinct:
             return diagonal_union(store)
         first = offsets_of(store.length)[:-1]
