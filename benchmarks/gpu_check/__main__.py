@@ -16,16 +16,20 @@ from .report import Report
 
 #: The most of the time that the tests and the demo may take. The races get the rest.
 TEST_SHARE = 0.4
+#: The default limits. A first rehearsal spends minutes on compiling the CPU's kernels.
+SECONDS, REHEARSAL_SECONDS = 450, 1200
 
 
-def check(report, args, deadline):
+def check(report, args):
+    deadline = report.start + (SECONDS if args.seconds is None else args.seconds)
     with pool.Pool(f"{__package__}.contest", args.workers) as workers:
         report.extend(workers.ask("survey", args.device, args.toy, deadline=deadline))
         if report.machine is None:
             report.extend([Problem(FAILED, "the whole check", "torch or the device cannot be used")])
             return
-        share = TEST_SHARE if report.machine.on_gpu else 0.6  # a first run on a CPU compiles its kernels
-        until = time.monotonic() + share * (deadline - time.monotonic())
+        if args.seconds is None and not report.machine.on_gpu:
+            deadline = report.start + REHEARSAL_SECONDS
+        until = time.monotonic() + TEST_SHARE * (deadline - time.monotonic())
         report.extend(commands.tests_and_demo(report.machine, until, args.only))
         if "race" in args.only:
             report.extend(workers.race(report.machine, args.cases or report.machine.cases, deadline))
@@ -36,7 +40,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--device", help="by default cuda if there is a GPU, and otherwise cpu")
     parser.add_argument("--toy", action="store_true", help="toy sizes and few tests, as always on a CPU")
-    parser.add_argument("--seconds", type=float, default=450, help="stop and report after this long")
+    parser.add_argument("--seconds", type=float, help=f"stop and report after this long; on a GPU, {SECONDS}")
     parser.add_argument("--out", type=Path, default=ROOT / "out", help="the folder for gpu-check.md")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="run only these parts")
     parser.add_argument("--cases", nargs="+", metavar="NAME", help="race only these workloads and jobs")
@@ -46,7 +50,7 @@ def main(arguments=None):
     args = parser.parse_args(arguments)
     report = Report(args.out / "gpu-check.md")
     try:
-        check(report, args, time.monotonic() + args.seconds)
+        check(report, args)
     except (Exception, KeyboardInterrupt):
         report.extend([Problem(FAILED, "the check itself", traceback.format_exc())])
     report.finish()

@@ -10,7 +10,7 @@ from .findings import FAILED, NOT_RUN, Problem, problem
 
 MOST_WORKERS = 8
 #: The most seconds to build, plan and compile one case, and to check and time it.
-PREPARE, RACE = 120, 45
+PREPARE, RACE = 180, 45
 
 
 def serve(module, connection):
