@@ -28,10 +28,7 @@ grid = sm.grid((side, side))
 def diffuse(log_weights, heat):
     """The heat after one unit of time."""
     L = sm.Operator(grid, log_weights.exp()).laplacian()
-    step = sm.linalg.factorize((L / steps).add_diagonal(1.0))
-    for _ in range(steps):
-        heat = step.solve(heat)
-    return heat
+    return sm.linalg.factorize((L / steps).add_diagonal(1.0)).solve(heat, steps=steps)
 
 
 # The hidden metric: a ring that insulates, and a band that conducts only from left to right.

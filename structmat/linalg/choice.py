@@ -20,7 +20,7 @@ from ..pattern import Pattern
 from ..pattern.storage import COL, ROW, Runs, require_terms
 from ..pattern.structure import Structure
 from . import costs
-from .combined import OUT_OF_MEMORY, Fallback, Pieces
+from .combined import OUT_OF_MEMORY, ByWidth, Fallback, Pieces
 from .problem import Problem
 from .solver import Factored, Options, Solver, Unsolved
 from .tracing import NEEDS_VALUES
@@ -31,6 +31,8 @@ METHODS = ("auto", "triangular", "direct", "iterative", "cg", "bicgstab", "gmres
 MAX_FACTOR_ENTRIES = 10**8
 # On a CPU, fewer nodes than this in a batch are factored sooner by SuperLU.
 DISSECT_FROM = 2000
+# At these sizes its sparser factor also repays its making, in a loop of solves with several right-hand sides.
+_SPARSER_PAYS = range(2000, 8000)
 # A triangle with at least this share of n² entries is solved as a dense one.
 DENSE_SHARE = 1 / 8
 
@@ -56,14 +58,14 @@ def make_solver(problem: Problem, options: Options, columns: int = 1) -> Solver:
         return _auto(problem, options, columns)
     # The real form of a complex triangle has 2×2 blocks on its diagonal, so it is factored.
     if method in ("direct", "triangular"):
-        return _direct(problem, insist=True)
+        return _direct(problem, options.reused, insist=True)
     return _iterative(problem, options)
 
 
 def _auto(problem: Problem, options: Options, columns: int) -> Solver:
     """The method that should be sooner done, and the other if it fails. The batch's size plays no part."""
     options = options._replace(method="iterative", lenient=options.lenient or options.rtol is None)
-    direct = functools.partial(_direct, problem, insist=False)
+    direct = functools.partial(_direct, problem, options.reused, insist=False)
     iterative = functools.partial(_iterative, problem, options)
     if options.preconditioner != "auto":
         return Fallback(iterative, direct)
@@ -97,11 +99,18 @@ class _Way(NamedTuple):
     memory: int
 
 
-def _direct(problem: Problem, insist: bool) -> Factored:
+def _direct(problem: Problem, reused: bool, insist: bool) -> Factored:
     """Factors that take up to half of the memory, or all of it if the caller insists."""
     if _is_grid(problem) and (problem.device.type != "cpu" or problem.count * problem.n >= DISSECT_FROM):
         with contextlib.suppress(Unsolved):
-            return _in_pieces(problem, _dissection(problem, insist), insist)
+            factors = _in_pieces(problem, _dissection(problem, insist), insist)
+            if reused and problem.device.type == "cpu" and problem.count * problem.n in _SPARSER_PAYS:
+                return ByWidth(factors, functools.partial(_superlu, problem, True))
+            return factors
+    return _superlu(problem, insist)
+
+
+def _superlu(problem: Problem, insist: bool) -> Factored:
     resolve("numba", "cpu")
     from .direct import Direct
 

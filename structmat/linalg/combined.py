@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,31 @@ class Fallback(Solver):
             self.place, self.current, self.info = place, solver, solver.info
             return x
         raise next((error for error in reversed(failures) if isinstance(error, Unsolved)), failures[0])
+
+
+class ByWidth(Factored):
+    """One factorisation, and for several right-hand sides at a time another, which is made when first needed."""
+
+    def __init__(self, first: Factored, make_second: Callable[[], Factored]) -> None:
+        self.first, self.second = first, functools.cache(make_second)
+
+    def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
+        return (self.first if b.shape[-1] == 1 else self.second()).solve(b, transpose)
+
+    def solve_columns(self, b: Tensor, count: int, transpose: bool) -> Tensor:
+        return (self.first if count == 1 else self.second()).solve_columns(b, count, transpose)
+
+    def slogdet(self) -> tuple[Tensor, Tensor]:
+        return self.first.slogdet()
+
+    def inverse_entries(self) -> Tensor:
+        return self.first.inverse_entries()
+
+    def inverse_diagonal(self) -> Tensor:
+        return self.first.inverse_diagonal()
+
+    def colour(self, noise: Tensor) -> Tensor:
+        return self.first.colour(noise)
 
 
 class Pieces(Factored):

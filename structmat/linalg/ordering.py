@@ -102,7 +102,8 @@ def _coordinates(grid: Geometry, rows: Array, cols: Array) -> list[tuple[Array, 
         return straight
     # Without diagonal neighbours a slanted cut has as many nodes as a straight one, and encloses twice the area.
     a, b = (pixels[axis] for axis in axes[:2])
-    return [(a + b, 4), (a - b, 4), *straight[2:]]
+    least = 4 if len(a) < 8000 else 3  # a factor that fits the cache is read sooner in larger pieces
+    return [(a + b, least), (a - b, least), *straight[2:]]
 
 
 def _paths(coordinates: list[tuple[Array, int]]) -> tuple[Array, int]:

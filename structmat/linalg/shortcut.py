@@ -21,7 +21,7 @@ from . import derivatives
 from .equations import Equations
 
 # Beyond this many values in b, the general way costs no more.
-_LARGEST = 1 << 15
+_LARGEST = 1 << 16
 
 
 def _kind(theta: Tensor, b: Tensor, dim: Any) -> tuple[Any, ...]:

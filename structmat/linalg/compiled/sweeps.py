@@ -17,8 +17,13 @@ from .pointers import doubles_at, indices_at, shifted
 
 
 @inline
+def _add_at(x: Any, place: int, value: Any, lanes: Any) -> None:
+    store(x, place, add(load(x, place, lanes), value), lanes)
+
+
+@inline
 def _forward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
-    """t = blockᵀ · (x at the pivots), which replaces x at the pivots and is added to it on the ring."""
+    """blockᵀ · (x at the pivots) replaces x at the pivots and is added to it on the ring."""
     w, first = width(lanes), slots[0]
     if w == 1:
         for j in range(size):
@@ -33,22 +38,29 @@ def _forward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: A
             a = x[first + i]
             for j in range(size):
                 t[j] += a * factor[at + i * size + j]
-    else:
+        for j in range(own):
+            x[first + j] = 0.0
         for j in range(size):
-            store(t, j * w, zeros(lanes), lanes)
-        for i in range(0, own - 1, 2):
-            u, v, p = load(x, (first + i) * w, lanes), load(x, (first + i + 1) * w, lanes), at + i * size
-            for j in range(i, size):
-                total = add(load(t, j * w, lanes), times(factor[p + j], u))
-                store(t, j * w, add(total, times(factor[p + size + j], v)), lanes)
-        if own % 2:
-            u, p = load(x, (first + own - 1) * w, lanes), at + (own - 1) * size
-            for j in range(own - 1, size):
-                store(t, j * w, add(load(t, j * w, lanes), times(factor[p + j], u)), lanes)
-    for j in range(own):
-        store(x, (first + j) * w, load(t, j * w, lanes), lanes)
-    for j in range(own, size):
-        store(x, slots[j] * w, add(load(x, slots[j] * w, lanes), load(t, j * w, lanes)), lanes)
+            x[slots[j]] += t[j]
+        return
+    for i in range(own):
+        store(t, i * w, load(x, (first + i) * w, lanes), lanes)
+        store(x, (first + i) * w, zeros(lanes), lanes)
+    for j in range(0, size, 4):
+        # Past the last column, that column is computed again, and dropped.
+        j1, j2, j3 = min(j + 1, size - 1), min(j + 2, size - 1), min(j + 3, size - 1)
+        s0 = s1 = s2 = s3 = zeros(lanes)
+        for i in range(min(own, j + 4)):
+            y, p = load(t, i * w, lanes), at + i * size
+            s0, s1 = add(s0, times(factor[p + j], y)), add(s1, times(factor[p + j1], y))
+            s2, s3 = add(s2, times(factor[p + j2], y)), add(s3, times(factor[p + j3], y))
+        _add_at(x, slots[j] * w, s0, lanes)
+        if j + 1 < size:
+            _add_at(x, slots[j1] * w, s1, lanes)
+        if j + 2 < size:
+            _add_at(x, slots[j2] * w, s2, lanes)
+        if j + 3 < size:
+            _add_at(x, slots[j3] * w, s3, lanes)
 
 
 @inline
