@@ -19,7 +19,7 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--quick", action="store_true", help="a small image and few iterations")
 parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the figure")
 args = parser.parse_args()
-shrink, iterations = (20, 30) if args.quick else (5, 150)
+shrink, iterations = (25, 30) if args.quick else (8, 300)
 torch.manual_seed(0)
 
 photo = transform.downscale_local_mean(data.coffee() / 255, (shrink, shrink, 1))
@@ -32,16 +32,23 @@ i, j = grid.endpoints(args.device)
 contrast = (grid.flatten(image)[:, i] - grid.flatten(image)[:, j]).norm(dim=0)
 
 
-def fiedler(log_affinities):
-    """The vector, with the sign that agrees with the mask, and the cosine between the two."""
+def modes(log_affinities, count):
+    """The Fiedler vector and those after it, and the cosine between each and the mask."""
     W = sm.Operator(grid, log_affinities.exp() + 1e-6)
-    vector = sm.linalg.eigsh(W.laplacian(), 2, mass=W.degree())[1][:, 1]
-    cosine = torch.cosine_similarity(vector - vector.mean(), inside - inside.mean(), 0)
-    return vector * cosine.sign(), cosine.abs()
+    degrees = W.degree()
+    vectors = sm.linalg.eigsh(W.laplacian(), count + 1, mass=degrees)[1][:, 1:]
+    centred = inside - degrees @ inside / degrees.sum()
+    return vectors, (degrees * centred) @ vectors / (degrees @ centred**2).sqrt()
+
+
+def fiedler(log_affinities):
+    """With the sign that agrees with the mask."""
+    vectors, cosines = modes(log_affinities, 1)
+    return vectors[:, 0] * cosines.sign()
 
 
 def agreement(log_affinities):
-    return float(((fiedler(log_affinities)[0] > 0) == inside.bool()).double().mean())
+    return float(((fiedler(log_affinities) > 0) == inside.bool()).double().mean())
 
 
 # The baseline may look at the mask too, to choose its one number.
@@ -67,8 +74,9 @@ def learned():
 
 optimiser = torch.optim.Adam(network.parameters(), lr=0.005)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, iterations)
-for _ in (bar := trange(iterations)):
-    loss = 1 - fiedler(learned())[1]
+for step in (bar := trange(iterations)):
+    # At first the mask lies in later vectors, so the loss starts with several and ends with Fiedler's alone.
+    loss = 1 - modes(learned(), max(1, 8 - 12 * step // iterations))[1].square().sum()
     optimiser.zero_grad()
     loss.backward()
     torch.nn.utils.clip_grad_norm_(
@@ -87,7 +95,7 @@ axes[0].set_title("photograph and mask")
 for ax, name, values in zip(
     axes[1:], ("fixed", "learned"), (-sharpness * contrast, learned().detach()), strict=True
 ):
-    vector = grid.unflatten(fiedler(values)[0]).cpu()
+    vector = grid.unflatten(fiedler(values)).cpu()
     print(f"{name:8} affinities: the cut agrees with the mask on {agreement(values):.1%} of the pixels")
     ax.imshow(vector, cmap="RdBu_r", vmin=-vector.abs().max(), vmax=vector.abs().max())
     ax.contour(vector, [0], colors="black", linewidths=1)
