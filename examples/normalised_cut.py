@@ -19,7 +19,7 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--quick", action="store_true", help="a small image and few iterations")
 parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the figure")
 args = parser.parse_args()
-shrink, iterations = (25, 30) if args.quick else (8, 300)
+shrink, iterations = (20, 50) if args.quick else (8, 200)
 torch.manual_seed(0)
 
 photo = transform.downscale_local_mean(data.coffee() / 255, (shrink, shrink, 1))
