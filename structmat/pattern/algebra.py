@@ -91,8 +91,7 @@ def with_diagonal(s: Structure, shared: bool) -> Structure:
     n_params = s.n_params + (1 if shared else length)
     if isinstance(terms, Resident):
         return Structure(s.shape, n_params, terms.with_diagonal(length, s.n_params, shared))
-    if isinstance(terms, Listed):
-        require_terms(s.n_terms + length, "Adding this diagonal")
+    if isinstance(terms, Listed) and s.n_terms + length <= 1 << 16:  # a small graph is joined faster at once
         nodes = np.arange(length)
         params = np.full(length, s.n_params) if shared else nodes + s.n_params
         return Structure(s.shape, n_params, concatenate([terms, Listed(nodes, nodes, params, ones(length))]))
