@@ -1,6 +1,5 @@
 """torch.compile, torch.export and ONNX."""
 
-import onnxruntime
 import pytest
 import torch
 from helpers import LAYOUTS, check_step, close, dense, leaf, path, run_python
@@ -163,6 +162,8 @@ def test_exported_program_runs_without_structmat(tmp_path):
 
 
 def run_onnx(model, example, x):
+    import onnxruntime
+
     program = torch.onnx.export(model, (example,), dynamic_shapes=[{0: "batch"}], verbose=False).model_proto
     assert {node.domain for node in program.graph.node} == {""}
     session = onnxruntime.InferenceSession(program.SerializeToString(), providers=["CPUExecutionProvider"])

@@ -1,6 +1,7 @@
 """The Triton kernels at work: on a GPU with `--device cuda`, or in the interpreter with `--backend triton`."""
 
 import dataclasses
+import importlib
 
 import networkx as nx
 import numpy as np
@@ -14,6 +15,7 @@ import structmat as sm
 from structmat.kernels import calls
 from structmat.kernels.plan import Sizes
 from structmat.kernels.triton_backend import launch, rows, sums, sweeps, values
+from structmat.pattern.resident import Resident
 
 
 class Memory:
@@ -384,3 +386,28 @@ def test_extremes_of_values_that_are_not_finite(device, monkeypatch):
     dtheta, dx = torch.autograd.grad(y, (theta, x), torch.ones_like(y))
     assert dx.nonzero().tolist() == [[0, 2], [4, 0], [6, 1], [8, 0], [8, 1], [8, 2]]
     assert dtheta[[1, 2, 3, 5, 6, 7, 8]].tolist() == [0, 0, 0, 0, 5, 0, 0]  # a loser's inf or NaN stays out
+
+
+def test_a_graph_on_the_device_is_planned_there(device, large_tiles, monkeypatch):
+    """Node 0 is a hub, whose row is a tree of pieces."""
+    monkeypatch.setattr(
+        importlib.import_module("structmat.builders.graph"), "stays_on_device", lambda _: True
+    )
+    monkeypatch.setattr(Resident, "joined", lambda _: pytest.fail("the terms went to the host"))
+    leaves = torch.randperm(149) + 1
+    index = torch.cat([torch.stack([leaves, 0 * leaves]), torch.tensor([[0, 3, 3], [7, 3, 9]])], 1)
+    graphs = sm.graph(index.to(device)), sm.graph(index.numpy())
+
+    def layer(graph, backend):
+        def f(theta, x):
+            W = sm.Operator(graph, theta.exp(), backend=backend)
+            return W @ (W.add_diagonal(x[0, 0].exp()).normalize("sym") @ x)
+
+        return f
+
+    check_step(
+        layer(graphs[0], "triton"),
+        layer(graphs[1], "scatter"),
+        leaf(152, device=device),
+        leaf(150, 8, device=device),
+    )

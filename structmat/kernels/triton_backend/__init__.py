@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from ...pattern.resident import Resident
 from ...pattern.storage import PARAM, Runs, Store
 from ..layouts import Panels, PanelStyle, Slots
 from ..library.blocks import BlockPlan
@@ -13,6 +14,7 @@ from ..plan import Extremes, Kernels, Plan, Rates, RowTable
 from .extremes import GpuExtremes
 from .half_panels import HalfPanelPlan
 from .launch import INTERPRETED, run_probe
+from .resident import ResidentRows
 from .rows import RowPlan
 from .sweeps import SweepPlan
 from .tables import OnCard, Tables
@@ -72,6 +74,9 @@ class GpuKernels(Kernels):
 
     def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
         return RowPlan(self.tables, store.listed(), shape, n_params)
+
+    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
+        return ResidentRows(self.tables, terms, shape, n_params)
 
     def runs(self, runs: Runs, shape: tuple[int, int], n_params: int) -> Plan:
         return SweepPlan(self.tables, runs, shape, n_params)

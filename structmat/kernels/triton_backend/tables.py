@@ -35,6 +35,13 @@ class Tables:
         self.streams = set()
         return tensor
 
+    def adopt(self, index: Tensor, bound: int) -> Tensor:
+        """Indices up to `bound` that were computed on the device, on the stream that is current."""
+        tensor = index.to(torch.int32 if index_type(bound) is np.int32 else torch.int64).contiguous()
+        self.tensors.append(tensor)
+        self.streams = set()
+        return tensor
+
     def indices(self, array: Array) -> Tensor:
         return self.keep(array.astype(index_type(int(array.max(initial=0)))))
 
