@@ -1,7 +1,7 @@
-"""Random-walker segmentation of a whole photograph and of a volume, by contrast and with learned edge weights.
+"""Random-walker segmentation of a whole photograph and of a volume, by contrast and with learned weights.
 
 A pixel's probability of being foreground solves a Laplace equation whose seeded pixels are fixed. A small CNN
-learns to predict the weights, through that solve, on small crops. It is then applied to the whole image, and
+learns the weights, through that solve, on small crops. It is then applied to the whole image, and
 scored on the half that it never saw. The walkers see noise and few seeds.
 
 The photograph is of coins, and its reference is a watershed of the clean image. The volume is synthetic.
@@ -53,7 +53,7 @@ def wrong(probability, labels):
     return ((probability > 0.5) != labels.bool()).double()
 
 
-def train(crop, grid, axes):
+def train(crop, grid, axes, beta):
     """A function from a grid and an image to weights: the contrast formula, on an image that the CNN corrects."""
     layer = torch.nn.Conv2d if axes == 2 else torch.nn.Conv3d
     network = torch.nn.Sequential(
@@ -66,9 +66,9 @@ def train(crop, grid, axes):
     torch.nn.init.zeros_(network[-1].weight)
 
     def weights(grid, image):
-        return contrast_weights(grid, image + network(image[None].float() - 0.4)[0], 100) + 1e-6
+        return contrast_weights(grid, image + network(image[None].float() - 0.4)[0], beta) + 1e-6
 
-    optimiser = torch.optim.Adam(network.parameters(), lr=0.01)
+    optimiser = torch.optim.Adam(network.parameters(), lr=0.003)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, iterations)
     for _ in (bar := trange(iterations)):
         view, target, marked = crop()
@@ -98,7 +98,7 @@ def segment(name, clean, truth, size, panels, *conditions):
 
     views = [crop() for _ in range(2 if args.quick else 8)]
     beta = min((10, 30, 60, 130, 250, 500, 1000), key=errors)
-    learned = train(crop, small, truth.ndim)
+    learned = train(crop, small, truth.ndim, beta / 2)
     image, labels, seeds = observe(clean, truth, *conditions)
     shown = (truth.shape[0] // 2,) * (truth.ndim - 2)  # of a volume, the middle slice
     panels[0].imshow(image[shown].cpu(), cmap="gray")
