@@ -189,3 +189,13 @@ def test_a_pattern_can_be_built_inside_a_transform():
         return sm.Operator(sm.graph(torch.tensor([[0, 1], [1, 2]]) + 0, symmetric=True), theta).degree().sum()
 
     close(func.grad(f)(torch.ones(2)), [2, 2])
+
+
+def test_backward_through_a_forward_jacobian():
+    p = path()
+
+    def jacobian_of(matrix):
+        return func.jacfwd(lambda t, x: (matrix(t) @ x).sin(), (0, 1))
+
+    ours, theirs = jacobian_of(lambda t: sm.Operator(p, t)), jacobian_of(lambda t: dense(p, t))
+    check_step(lambda *a: torch.cat(ours(*a), 1), lambda *a: torch.cat(theirs(*a), 1), leaf(2), leaf(3))

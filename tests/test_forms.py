@@ -192,7 +192,7 @@ def test_prepared_lays_out_and_gathers_once(counts):
 
 @pytest.mark.parametrize("n", [6, 33])
 def test_prepared_in_every_kind_of_backward_pass(n, monkeypatch):
-    monkeypatch.setattr(prepared, "_WAITING", 0)
+    monkeypatch.setattr(prepared, "WAITING", 0)
     monkeypatch.setattr(prepared, "_WAITING_PER_PARAM", 1)
     p = sm.symmetric(n)
     theta, x = leaf(p.n_params), leaf(n)

@@ -188,8 +188,7 @@ def test_steps(masked, method, device):
         return torch.cat([grad.flatten() for grad in grads])
 
     inputs = leaf(2, 1, grid.n_params, device=device), leaf(1, 2, 6, device=device)
-    close(*(func.jacfwd(run)(*inputs, at_once) for at_once in (True, False)), 1e-7)
-    for f in (run, gradients):
+    for f in (run, gradients, func.jacfwd(run)):
         check_step(lambda t, b, f=f: f(t, b, True), lambda t, b, f=f: f(t, b, False), *inputs, tolerance=1e-7)
 
 

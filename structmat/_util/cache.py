@@ -29,7 +29,8 @@ class Cache:
 
     def __init__(self, owner: Owner, sizes: tuple[int, ...]) -> None:
         self.owner, self.key = weakref.ref(owner), registry.enrol(owner)
-        self.sizes = sizes
+        #: How compiled code knows the owner: a tensor of shape `(0, key, *sizes)`.
+        self.handle = registry.carrier(self.key, *sizes)
         self.entries: dict[Recipe, Any] = {}
         #: The owner that this one was derived from, weakly, and how.
         self.origin: tuple[weakref.ref[Owner], Recipe] | None = None
@@ -39,14 +40,8 @@ class Cache:
         """For compiled code, to which a recipe is an attribute.
 
         A graph's guards read that attribute of each new owner, which makes the value here. So one graph
-        serves every pattern. The attribute `handle`, a tensor of shape `(0, key, *sizes)`, is how compiled
-        code knows the owner. It too is made on demand.
+        serves every pattern.
         """
-        if name == "handle":
-            if torch.compiler.is_dynamo_compiling():
-                _make_handles()
-                return self.handle
-            return self.__dict__.setdefault(name, registry.carrier(self.key, *self.sizes))
         if name not in _traced:
             raise AttributeError(name)
         return self.__dict__.setdefault(name, _follow(self.owner(), _traced[name]))
@@ -181,12 +176,6 @@ def _attribute(owner: Owner, route: tuple[Recipe, ...]) -> str:
     _traced[name] = route
     getattr(owner._cache, name)
     return name
-
-
-@run_while_tracing
-def _make_handles() -> bool:
-    """For all owners, since without a handle a trace cannot say which one it means."""
-    return all(owner._cache.handle is not None for owner in registry.everything() if "_cache" in vars(owner))
 
 
 @run_while_tracing

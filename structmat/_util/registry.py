@@ -33,10 +33,6 @@ def find(key: int) -> Any:
         ) from None
 
 
-def everything() -> list[Any]:
-    return [item for reference in _alive.valuerefs() if (item := reference()) is not None]
-
-
 def carrier(*numbers: int) -> Tensor:
     """A tensor without elements, whose sizes after the first are `numbers`.
 

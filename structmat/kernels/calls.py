@@ -50,14 +50,13 @@ class Call:
     θ's batch axes are the first axes of x, and `dim` (negative) is x's node axis.
     """
 
-    __slots__ = ("backend", "bound", "constants", "dim", "structure", "transpose")
+    __slots__ = ("backend", "constants", "dim", "structure", "transpose")
 
     def __init__(
         self, structure: Structure | Key, backend: str, dim: int, transpose: bool, constants: bool
     ) -> None:
         self.structure, self.backend, self.dim = structure, backend, dim
         self.transpose, self.constants = transpose, constants
-        self.bound: Bound | None = None
 
     @staticmethod
     def of(key: int, n_rows: int, n_cols: int, n_params: int, *rest: Any) -> Call:
@@ -109,7 +108,6 @@ class Call:
             bound = chooser.bound[key] = Bound(
                 shape, x.dtype, device, plan, sizes, tuple(self.output_shape(x)), counts, widens, heads
             )
-        self.bound = bound
         return bound
 
 
@@ -179,7 +177,7 @@ def run_backward(
         return theta.new_zeros(theta.shape), run_product(
             theta, g, call.but(not call.transpose, call.constants)
         )
-    bound = call.bound or call.bind(x, theta.dim() - 1)
+    bound = call.bind(x, theta.dim() - 1)
     theta, g, x = _ready(theta, bound, 0), _ready(g, bound, 2), _ready(x, bound, 1)
     plan = _prepared(bound.plan, plans) if plans else bound.plan
     dtheta, dx = empty(theta.shape, x), empty(bound.shape, x)

@@ -25,11 +25,11 @@ from .plan import Plan, accumulator
 from .scatter import TermTensors, terms_on
 
 # What waits is contracted once it is this many times as large as θ, or has this many elements if that is more.
-_WAITING_PER_PARAM, _WAITING = 8, 1 << 22
+_WAITING_PER_PARAM, WAITING = 8, 1 << 22
 _SMALL_MATRIX = 1 << 19
 
 
-class _Owed:
+class Owed:
     """The gradient that one backward pass has yet to give to θ."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class _Owed:
         return self.total
 
 
-class _Collect(Function):
+class Collect(Function):
     @staticmethod
     def forward(ctx: Any, theta: Tensor) -> Tensor:
         ctx.owed, ctx.shape = {}, theta.shape  # by backward pass
@@ -63,7 +63,7 @@ class _Collect(Function):
 
     @staticmethod
     def backward(ctx: Any, given: Tensor | None) -> Tensor | None:
-        total = ctx.owed.pop(backward_pass_id(), _Owed()).settle()
+        total = ctx.owed.pop(backward_pass_id(), Owed()).settle()
         if total is None:
             return given
         return total.view(ctx.shape) if given is None else given + total.view(ctx.shape)
@@ -91,9 +91,9 @@ class _Product(Function):
         if theta is not None:
             dx = calls.run_product(theta, g, call.but(not call.transpose, True), ctx.plans)
         if x is not None:
-            owed = ctx.collector.owed.setdefault(backward_pass_id(), _Owed())
+            owed = ctx.collector.owed.setdefault(backward_pass_id(), Owed())
             pair = (x.detach(), g) if call.transpose else (g, x.detach())
-            owed.add(call, ctx.batch_ndim, *pair, max(_WAITING, _WAITING_PER_PARAM * size))
+            owed.add(call, ctx.batch_ndim, *pair, max(WAITING, _WAITING_PER_PARAM * size))
         return dtheta, dx, None, None, None
 
 
@@ -158,7 +158,7 @@ class Prepared:
                 ):
                     self.forms[key] = _Dense.apply(theta, structure), None
                 else:
-                    self.forms[key] = _Collect.apply(theta), {}
+                    self.forms[key] = Collect.apply(theta), {}
         theta, plans = self.forms[key]
         if plans is None:
             return (

@@ -16,7 +16,7 @@ from torch.autograd import Function
 from .._util.modes import are_plain, in_memory, outside_graphs
 from .._util.torch_private import backward_pass_id, only_reverse_mode, will_run
 from ..kernels.calls import Call
-from ..kernels.prepared import _WAITING, _Collect, _Owed
+from ..kernels.prepared import WAITING, Collect, Owed
 from . import derivatives
 from .equations import Equations
 
@@ -39,7 +39,7 @@ class Shortcut:
             self.system.pattern._structure, self.system.backend, -self.columns.inner, False, True
         )
         with torch.enable_grad():
-            self.negated = _Collect.apply(-theta)  # so that its gradient is the contraction itself
+            self.negated = Collect.apply(-theta)  # so that its gradient is the contraction itself
         self.collector = self.negated.grad_fn
 
     @staticmethod
@@ -90,7 +90,7 @@ class _Attach(Function):
         adjoint = shortcut.solver.solve_columns(in_memory(g), columns.count, True)
         if saved and will_run(collector):
             owed = collector.owed.get(backward_pass_id()) or collector.owed.setdefault(
-                backward_pass_id(), _Owed()
+                backward_pass_id(), Owed()
             )
-            owed.add(shortcut.call, 0, adjoint, saved[0], _WAITING)
+            owed.add(shortcut.call, 0, adjoint, saved[0], WAITING)
         return None, adjoint, None
