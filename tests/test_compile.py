@@ -214,3 +214,9 @@ def test_a_pair_of_patterns_is_not_taken_for_another():
     for q in (p.T, p, sm.random(5, fan_in=2, seed=1), sm.random(5, fan_in=2, seed=2), p.T):
         A, B = sm.Operator(p, torch.rand(10)), sm.Operator(q, torch.rand(10))
         close(f(A, B), A.to_dense() + B.to_dense())
+
+
+def test_products_keep_their_side_under_a_default_device():
+    W, x = sm.Operator(sm.triangular(3), torch.rand(6)), torch.rand(3)
+    with torch.device("cpu"):
+        close(traced(lambda x: (W @ x, x @ W))(x), (W.to_dense() @ x, x @ W.to_dense()))

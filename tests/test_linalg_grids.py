@@ -29,6 +29,11 @@ def heat(grid, theta):
     return sm.Operator(grid, theta.exp()).laplacian().add_diagonal(0.5)
 
 
+def one_by_one(f, matrices):
+    """torch's batched LU fails on MKL once any test has called `set_num_threads`."""
+    return f(matrices) if matrices.dim() == 2 else torch.stack([f(matrix) for matrix in matrices])
+
+
 def check_everything(make, theta, fixed):
     n = fixed.shape[-1]
     eye = torch.eye(n, dtype=F64, device=theta.device)
@@ -40,10 +45,10 @@ def check_everything(make, theta, fixed):
 
     def theirs(theta, b):
         matrix = torch.where(fixed[..., None], eye, make(theta).to_dense())
-        return torch.linalg.solve(matrix, b) * matrix.logdet()[..., None, None]
+        return one_by_one(torch.inverse, matrix) @ b * one_by_one(torch.logdet, matrix)[..., None, None]
 
     check_step(ours, theirs, theta, leaf(*theta.shape[:-1], n, 1, device=theta.device), tolerance=1e-9)
-    inverse = torch.where(fixed[..., None], eye, make(theta).to_dense()).inverse()
+    inverse = one_by_one(torch.inverse, torch.where(fixed[..., None], eye, make(theta).to_dense()))
     close(factorize(make(theta), fixed=fixed).inverse_diagonal(), inverse.diagonal(0, -2, -1) * ~fixed)
 
 

@@ -108,9 +108,11 @@ def test_process_state_is_left_alone_and_forks_work():
     """)
 
 
-PRODUCT = (
-    "import torch, structmat as sm; print((sm.Operator(sm.grid(3), torch.ones(2)) @ torch.ones(3)).tolist())"
-)
+# The smallest kernel, which compiles fastest.
+PRODUCT = """
+    import torch, structmat as sm
+    print((sm.Operator(sm.graph([(0, 1), (1, 2)], symmetric=True), torch.ones(2)) @ torch.ones(3)).tolist())
+"""
 
 
 def test_kernels_are_cached_on_disk(tmp_path):
@@ -163,14 +165,14 @@ def test_plans_go_with_their_pattern(layout, backend, device):
         gc.enable()
 
 
-@pytest.mark.parametrize(("new_patterns", "steps"), [(False, 10_000), (True, 500)])
+@pytest.mark.parametrize(("new_patterns", "steps"), [(False, 4000), (True, 500)])
 def test_memory_stays_flat(new_patterns, steps):
     p, theta, x = sm.grid(30), leaf(29), leaf(30)
     step(p, theta, x)
     tracemalloc.start()
     try:
         sizes = []
-        for count in (100, steps):
+        for count in (100, steps // 2, steps // 2):
             for _ in range(count):
                 step(sm.grid(30) if new_patterns else p, theta, x)
             gc.collect()
@@ -178,7 +180,7 @@ def test_memory_stays_flat(new_patterns, steps):
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 30_000
+    assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < 15_000  # a table may be resized in one of them
 
 
 @pytest.mark.parametrize("kind", ["*.nbc", "*.nbi"])

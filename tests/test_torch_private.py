@@ -93,7 +93,7 @@ def test_missing_thread_pool_is_said_once():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):
-                sm.Operator(sm.grid(3), torch.ones(2)) @ torch.ones(3)
+                sm.Operator(sm.graph([(0, 1), (1, 2)]), torch.ones(2)) @ torch.ones(3)
         print(sum("one thread" in str(w.message) for w in caught))
     """
     assert run_python(code).strip() == "1"

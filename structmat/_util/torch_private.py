@@ -111,6 +111,11 @@ def trace_name() -> str:
     return str(torch._guards.CompileContext.current_compile_id())
 
 
+def reflected_matmul(right: Any, left: Any) -> Any:
+    """As `Tensor.__rmatmul__`, which Dynamo cannot trace while a default device is set."""
+    return torch.matmul(left, right)
+
+
 @run_while_tracing
 def keep_operand_order() -> bool:
     """Dynamo turns `W @ x` into the reflected method on `(x, W)`, but has none listed for `@`.
@@ -123,7 +128,7 @@ def keep_operand_order() -> bool:
     from torch._dynamo.variables.builtin import BUILTIN_TO_TENSOR_RFN_MAP
 
     if operator.matmul not in BUILTIN_TO_TENSOR_RFN_MAP:
-        BUILTIN_TO_TENSOR_RFN_MAP[operator.matmul] = Tensor.__rmatmul__
+        BUILTIN_TO_TENSOR_RFN_MAP[operator.matmul] = reflected_matmul
         InstructionTranslator.current_tx().speculation_log.clear()
         raise RestartAnalysis(restart_reason="structmat listed the reflected form of @")
     return True

@@ -14,7 +14,7 @@ from .._util.memory import require_memory
 from ..kernels import product
 from ..pattern import Pattern
 from ..pattern.geometry import Offset
-from ..pattern.multiply import multiply
+from ..pattern.multiply import multiply, require_factor_fits
 from ..pattern.state import Notes, common_labels
 from ..pattern.storage import PARAM, Runs, Store
 from ..pattern.structure import Structure
@@ -25,6 +25,7 @@ def compose(a: Matrix, b: Matrix, backend: str) -> Matrix:
     """A·B. Its values are one product, in which B's θ stands in x's place."""
     (left, theta), (right, x) = a, homogeneous(*b)
     if cached(right._structure, _shares_along_runs):
+        cached(right._structure, require_factor_fits)
         right, x = entries(right, x, backend)
     batch = broadcast_batches(theta.shape[:-1], x.shape[:-1])
     if theta.dim() > 1:

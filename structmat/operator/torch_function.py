@@ -8,12 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._util.torch_private import keep_operand_order
+from .._util.torch_private import keep_operand_order, reflected_matmul
 
-_MATMUL = (operator.matmul, torch.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__)
+_MATMUL = (
+    operator.matmul,
+    torch.matmul,
+    Tensor.matmul,
+    Tensor.__matmul__,
+    Tensor.__rmatmul__,
+    reflected_matmul,
+)
 _MUL = (operator.mul, torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
 _DIV = (operator.truediv, torch.div, Tensor.div, Tensor.__truediv__, Tensor.__rtruediv__)
-_REFLECTED = (Tensor.__rmatmul__, Tensor.__rmul__, Tensor.__rtruediv__)
+_REFLECTED = (reflected_matmul, Tensor.__rmatmul__, Tensor.__rmul__, Tensor.__rtruediv__)
 _COUNTERPARTS = {
     **dict.fromkeys(["solve", "solve_ex", "solve_triangular", "triangular_solve"], "sm.linalg.solve(W, b)"),
     **dict.fromkeys(

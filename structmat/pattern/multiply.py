@@ -49,6 +49,12 @@ def multiply(a: Structure, b: Structure) -> tuple[Store, Structure]:
     return entries, Structure((entries.n_terms, b.n_params), a.n_params, helper).validate()
 
 
+def require_factor_fits(s: Structure) -> bool:
+    """For a factor that is about to get one value an entry."""
+    _require_room(s.n_terms, 16)
+    return True
+
+
 def _require_room(count: float, each: int) -> None:
     require_memory(
         count * each, "The entries of this product of operators", "Apply them in turn: A @ (B @ x)."
