@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 import structmat as sm
 from structmat.kernels import calls, prepared
 from structmat.kernels.choice import Chooser
-from structmat.kernels.library import compound
 from structmat.kernels.numba_backend import moves
 from structmat.kernels.numba_backend.values import Values
 from structmat.kernels.plan import Sizes
+from structmat.kernels.torch_layouts import compound
 from structmat.pattern import forms
 
 

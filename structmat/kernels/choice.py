@@ -18,11 +18,11 @@ from ..pattern.resident import Resident
 from ..pattern.storage import Deferred, Listed, Placed, Runs, Store, are_ones
 from ..pattern.structure import Structure
 from .layouts import SMALL, Diagonals, Panels, find_diagonals, find_panels, panel_cost
-from .library.blocks import BlockPlan, Blocks, find_blocks
-from .library.compound import Factor, KroneckerPlan, PartsPlan, Piece, SumPlan
-from .library.convolution import ConvolutionPlan
-from .library.fourier import FourierPlan, Stencil, find_stencil
 from .plan import Kernels, Plan, Rates, Sizes
+from .torch_layouts.blocks import BlockPlan, Blocks, find_blocks
+from .torch_layouts.compound import Factor, KroneckerPlan, PartsPlan, Piece, SumPlan
+from .torch_layouts.convolution import ConvolutionPlan
+from .torch_layouts.fourier import FourierPlan, Stencil, find_stencil
 
 # Runs need no memory for their terms. Another layout must be this much faster, and may take this many
 # values, or this many a parameter.

@@ -9,8 +9,8 @@ from ...pattern.storage import Listed, Runs, Store
 from ...simd.widths import tile_width
 from ..gathered import Gathered
 from ..layouts import Panels, Slots
-from ..library.panels import PanelPlan
 from ..plan import Extremes, Kernels, Plan, Rates, RowTable
+from ..torch_layouts.panels import PanelPlan
 from .extremes import CpuExtremes
 from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan

@@ -9,8 +9,8 @@ import torch
 from ...pattern.resident import Resident
 from ...pattern.storage import PARAM, Runs, Store
 from ..layouts import Panels, PanelStyle, Slots
-from ..library.blocks import BlockPlan
 from ..plan import Extremes, Kernels, Plan, Rates, RowTable
+from ..torch_layouts.blocks import BlockPlan
 from .extremes import GpuExtremes
 from .half_panels import HalfPanelPlan
 from .launch import INTERPRETED, run_probe
