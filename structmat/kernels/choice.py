@@ -151,7 +151,9 @@ class Chooser:
             )
         area = 0 if self.panels is None else self.panels.offsets[-1]
         if self.panels is not None:
-            each = rates.panel_value + (0 if untied and n == area else rates.reorder) + width * rates.blas
+            # A mask's θ is spread into its panels at about the speed of a copy.
+            copied = untied and (n == area or isinstance(self.store, Listed))
+            each = rates.panel_value + (0 if copied else rates.reorder) + width * rates.blas
             costs["panels"] = panel_cost(self.panels) * each + (2 + len(self.panels.blocks)) * rates.call
         if not (wide_nodes and isinstance(self.store, Listed)) and self.diagonals is not None:
             runs, slots = self.diagonals
