@@ -161,6 +161,11 @@ class Operator:
             check_theta(self._pattern, theta)
         return theta
 
+    def _in_double(self) -> arithmetic.Matrix:
+        """The matrix as solvers take it: in double precision, differentiably."""
+        theta = self._values()
+        return self._pattern, theta.to(torch.promote_types(theta.dtype, torch.float64))
+
     def __matmul__(self, x: Any) -> Any:
         """`torch.matmul(W.to_dense(), x)`. With an operator for x, the operator with the product's entries."""
         if isinstance(x, Operator):
@@ -275,8 +280,12 @@ class Operator:
         """
         as_choice(normalization, "normalization", (None, "sym", "rw"))
         require_square(self._pattern.shape, "laplacian")
+        return self._laplacian(normalization)
+
+    def _laplacian(self, normalization: str | None, at_columns: normalizations.Spread = None) -> Operator:
+        """Also for some rows of a matrix, whose own nodes are the first columns."""
         return self._derive(
-            normalizations.laplacian(self._pattern, self._values(), normalization, self.backend)
+            normalizations.laplacian(self._pattern, self._values(), normalization, self.backend, at_columns)
         )
 
     def normalize(self, kind: str, *, keep_order: bool = False) -> Operator:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -22,19 +23,25 @@ from ..pattern.structure import Structure
 from .arithmetic import Matrix, add_diagonal, entries, homogeneous, row_sums, scale
 
 KINDS = ("row", "col", "sym", "abs", "softmax", "edge_softmax")
+#: From one value per row to one per column, where the matrix is only some rows of a square one.
+Spread = Callable[[Tensor], Tensor] | None
 _NO_SHIFT = 20  # up to this size, scores' exponentials and the inverses of their sums are moderate
 
 
-def laplacian(pattern: Pattern, theta: Tensor, normalization: str | None, backend: str) -> Matrix:
+def laplacian(
+    pattern: Pattern, theta: Tensor, normalization: str | None, backend: str, at_columns: Spread
+) -> Matrix:
     if normalization is not None and theta.dtype != accumulator(theta.dtype):
-        pattern, values = laplacian(pattern, theta.float(), normalization, backend)
+        pattern, values = laplacian(pattern, theta.float(), normalization, backend, at_columns)
         return pattern, values.to(theta.dtype)
     if normalization is None:
         d = row_sums(pattern._structure, theta, backend)
     else:
         d = _sums(pattern, theta, False, backend)
-        divide = _both_sides if normalization == "sym" else _rows
-        pattern, theta = divide(pattern, theta, d, False, backend)
+        if normalization == "sym":
+            pattern, theta = _both_sides(pattern, theta, d, False, backend, at_columns)
+        else:
+            pattern, theta = _rows(pattern, theta, d, False, backend)
         d = (d != 0).to(d.dtype)
     pattern, theta = homogeneous(pattern, theta)
     return add_diagonal(pattern, -theta, d)
@@ -120,10 +127,12 @@ def _rows(
     return scale(pattern, theta, _inverse(sums), ROW, keep, backend)
 
 
-def _both_sides(pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backend: str) -> Matrix:
+def _both_sides(
+    pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backend: str, at_columns: Spread = None
+) -> Matrix:
     """D^(-1/2) W D^(-1/2)."""
     if not sums.is_complex() and _are_moderate(sums.detach()):  # and so all are positive
-        return _scaled_twice(pattern, theta, sums.rsqrt(), keep, backend)
+        return _scaled_twice(pattern, theta, sums.rsqrt(), keep, backend, at_columns)
     if not sums.is_complex() and can_inspect(sums) and bool((sums < 0).any()):
         node = int((sums < 0).nonzero()[0, -1])
         raise ValueError(
@@ -133,16 +142,19 @@ def _both_sides(pattern: Pattern, theta: Tensor, sums: Tensor, keep: bool, backe
     sizes, zero = _sizes(sums), sums == 0
     scales = _power_of_two(sizes, -0.5)
     return _scaled_twice(
-        pattern, theta, (sums * scales * scales + zero).rsqrt() * (scales * ~zero), keep, backend
+        pattern, theta, (sums * scales * scales + zero).rsqrt() * (scales * ~zero), keep, backend, at_columns
     )
 
 
-def _scaled_twice(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:
+def _scaled_twice(
+    pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str, at_columns: Spread
+) -> Matrix:
+    of_columns = factors if at_columns is None else at_columns(factors)
     # θ's released order is that of the runs if they stay runs, and otherwise column-major.
     if keep or cached(pattern._structure, splits_into_runs):
         pattern, theta = scale(pattern, theta, factors, ROW, keep, backend)
-        return scale(pattern, theta, factors, COL, True, backend)
-    pattern, theta = scale(pattern, theta, factors, COL, False, backend)
+        return scale(pattern, theta, of_columns, COL, True, backend)
+    pattern, theta = scale(pattern, theta, of_columns, COL, False, backend)
     return scale(pattern, theta, factors, ROW, True, backend)
 
 
