@@ -28,7 +28,7 @@ docs: .venv/dev-installed
 test-torch-scatter: .venv/dev-installed
 	$(BIN)/python -m pip install setuptools wheel ninja
 	$(BIN)/python -m pip install --no-build-isolation torch-scatter==2.1.2
-	$(BIN)/python -m pytest -q tests/test_contract.py tests/test_dtypes.py tests/test_backends.py --backend torch_scatter
+	$(BIN)/python -m pytest -q tests/kernels/test_contract.py tests/kernels/test_dtypes.py tests/kernels/test_backends.py --backend torch_scatter
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -58,10 +58,9 @@ def check_step(ours, theirs, *inputs, tolerance=None):
 
 def run_python(code, *, env=None, cwd=None, timeout=600):
     """Run code in a fresh interpreter, and return what it printed."""
-    path = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
         cwd=cwd,
         capture_output=True,
         text=True,

@@ -11,12 +11,12 @@ import sys
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from helpers import ROOT
 
 import structmat as sm
+from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# test_distributed.py starts that example with torchrun.
+# distributed/test_data_parallel.py starts that example with torchrun.
 SCRIPTS = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem != "distributed")
 
 
@@ -59,7 +59,7 @@ def test_reference_lists_every_export():
 
 def test_support_table_names_real_tests():
     named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/pytorch.md").read_text(encoding="utf-8")))
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").glob("test_*.py"))
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     assert named and named <= set(re.findall(r"^def (test_\w+)", source, re.MULTILINE))
 
 

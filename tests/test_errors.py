@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import path
 
 import structmat as sm
+from tests.helpers import path
 
 P, GRID = path(), sm.grid((2, 3))
 W, ones = sm.Operator(P, torch.ones(2)), torch.ones

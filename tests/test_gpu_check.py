@@ -32,7 +32,7 @@ def problems(findings):
 def test_a_case_that_raises_crashes_or_hangs_costs_only_itself(monkeypatch):
     monkeypatch.setattr(pool, "RACE", 1.5)
     cases = ["raises", "crashes", "hangs", "needs a package", "fine"]
-    with pool.Pool("gpu_check_cases", 2) as workers:
+    with pool.Pool("tests.gpu_check_cases", 2) as workers:
         findings = list(workers.race(CPU, cases, time.monotonic() + 200))
         late = problems(workers.race(CPU, ["one", "two"], time.monotonic()))
     assert [found.case for found in findings if isinstance(found, Timing)] == ["crashes", "hangs", "fine"]
@@ -54,7 +54,7 @@ def test_there_is_a_report_when_time_runs_out_at_once(tmp_path):
 
 def test_only_an_absent_package_excuses_an_error():
     assert problem("a", "/bin/python: No module named absent_runner").kind == NOT_RUN
-    for name in ("torch._renamed", "structmat.gone", "helpers"):
+    for name in ("torch._renamed", "structmat.gone", "tests.gone"):
         assert problem("a", f"ModuleNotFoundError: No module named '{name}'").kind == FAILED
 
 

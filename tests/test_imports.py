@@ -4,7 +4,7 @@ import ast
 import graphlib
 import importlib.util
 
-from helpers import ROOT
+from tests.helpers import ROOT
 
 LEVELS = {
     "_util": 0,

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import torch
-from helpers import close, leaf
 
 import structmat as sm
+from tests.helpers import close, leaf
 
 
 def test_dataframe_columns_go_by_name():

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric as pyg
-from helpers import check_step, close, leaf
 
 import structmat as sm
 from structmat.pattern.resident import Resident
+from tests.helpers import check_step, close, leaf
 
 N, HEADS, WIDTH = 30, 2, 8
 

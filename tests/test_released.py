@@ -5,9 +5,9 @@ import pickletools
 
 import pytest
 import torch
-from helpers import ROOT, close
 
 import structmat as sm
+from tests.helpers import ROOT, close
 
 GRID = sm.Operator(sm.grid((2, 3)), torch.arange(1.0, 8.0))
 GRAPH = sm.Operator(sm.graph(torch.tensor([[2, 0, 1, 1, 0], [0, 1, 2, 0, 2]])), torch.arange(1.0, 6.0))

@@ -15,7 +15,7 @@ from pathlib import Path
 from . import ROOT
 from .findings import FAILED, NOT_RUN, Problem, Summary, problem
 
-TOY_TESTS = ["tests/test_backends.py", "tests/test_triton_cuda.py", "--backend=scatter"]
+TOY_TESTS = ["tests/kernels/test_backends.py", "tests/kernels/test_triton_cuda.py", "--backend=scatter"]
 
 
 class Command:

@@ -4,8 +4,6 @@ import importlib.util
 import re
 from typing import NamedTuple
 
-from . import ROOT
-
 FAILED, PEER_FAILED, NOT_RUN = "Failures", "Peers that failed", "Not run"
 
 
@@ -44,6 +42,6 @@ class Problem(NamedTuple):
 def problem(where, text, kind=FAILED):
     """An error's text as a finding. It is no failure if its cause is a package that is not installed."""
     for name in re.findall(r"No module named '?(\w+)", text):
-        if not ((ROOT / "tests" / f"{name}.py").exists() or importlib.util.find_spec(name)):
+        if not importlib.util.find_spec(name):
             return Problem(NOT_RUN, where, f"needs the package {name}")
     return Problem(kind, where, text)

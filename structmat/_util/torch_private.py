@@ -1,7 +1,7 @@
 """Every private torch name that structmat uses, each with its reason.
 
 None is looked up at import, so a rename in torch breaks one feature and not `import structmat`.
-`tests/test_torch_private.py` checks each one's behaviour, and that no other file has any.
+`tests/util/test_torch_private.py` checks each one's behaviour, and that no other file has any.
 """
 
 from __future__ import annotations

@@ -1,0 +1,130 @@
+"""Each CPU layout and vector width, whether or not the cost model would pick it."""
+
+import pytest
+import torch
+
+import structmat as sm
+from structmat._util import arrays
+from structmat.kernels.choice import Chooser
+from structmat.kernels.numba_backend.rows import can_spread
+from structmat.simd.registers import REGISTER
+from structmat.simd.widths import lanes_for
+from tests.helpers import PATTERNS, chooser, leaf
+from tests.kernels.test_contract import FORMS, check_form
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Plans made from now on take this layout, and fail if they cannot."""
+    return lambda layout: monkeypatch.setattr(Chooser, "layout_for", lambda *_: layout)
+
+
+def possible(name):
+    found = chooser(PATTERNS[name]())
+    return sorted(
+        {
+            "rows",
+            found.layout_for(1),
+            found.layout_for(64),
+            *found.costs(found.kernels.rates(torch.float32), 64),
+        }
+        - {"listed"}
+    )
+
+
+CASES = [(name, layout) for name in PATTERNS for layout in possible(name)]
+
+
+def test_each_layout_has_its_share_of_the_cases():
+    assert all(sum(layout == wanted for _, layout in CASES) >= 8 for wanted in ("runs", "rows", "panels"))
+
+
+@pytest.mark.parametrize(("name", "layout"), CASES)
+def test_every_layout(name, layout):
+    pattern = PATTERNS[name]()
+    chooser(pattern).layout_for = lambda *_: layout
+    for form in FORMS:
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+    assert list(chooser(pattern).plans) == [layout] * (0 not in pattern.shape)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        PATTERNS["general"],
+        PATTERNS["karate"],
+        lambda: sm.random((400, 170), density=0.9, seed=0),
+        lambda: sm.random(1200, density=0.05, seed=0).tie(torch.randint(7, (72_000,))),
+    ],
+)
+def test_64_bit_indices(make, force, monkeypatch):
+    force("rows")
+    monkeypatch.setattr(arrays, "NARROW_INDICES", 0)
+    pattern = make()
+    for form in (FORMS[0], FORMS[1], FORMS[5]):
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+    assert chooser(pattern).plans["rows"].by_row.wide
+
+
+@pytest.mark.parametrize("layout", ["runs", "rows"])
+@pytest.mark.parametrize("features", [9, 17, 33, 65, 104])
+def test_awkward_numbers_of_features(features, layout, force):
+    force(layout)
+    pattern = sm.grid((4, 19)) + sm.grid((4, 19), share=True)
+    check_form(pattern, "numba", "cpu", (), (2, None, features), "left", torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tiles_fill_every_unmasked_register(dtype):
+    for features in range(2, 3000):
+        width, masked = lanes_for(features, dtype)
+        register, tiles = min(width, REGISTER // dtype.itemsize), -(-features // width)
+        assert width % register == 0 and features // tiles >= width - masked * register
+
+
+def test_segments_of_every_length(force):
+    force("runs")
+    for n in range(1, 140):
+        check_form(sm.banded(n, 1, 1), "numba", "cpu", (), (3, None), "matvec", torch.float32)
+
+
+def test_overlapping_vectors_count_an_infinity_once(force):
+    force("runs")
+    pattern, theta = sm.diagonals(75, [0]), leaf(75, dtype=torch.float32)
+    x = torch.ones(3, 75).index_fill_(1, torch.tensor([60]), torch.inf)
+    (gradient,) = torch.autograd.grad(sm.Operator(pattern, theta).matvec(x).sum(), theta)
+    assert torch.equal(gradient, x.sum(0))
+
+
+def test_narrow_backward_pass_leaves_theta_in_order(force):
+    force("rows")
+    pattern = sm.random((400, 170), density=0.8, seed=0)
+    assert can_spread(pattern.nnz, pattern.shape)
+    for form in (FORMS[0], FORMS[1], FORMS[3], FORMS[4], FORMS[6], FORMS[7], FORMS[8]):
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+    check_form(pattern, "numba", "cpu", *FORMS[4])
+    assert "by_col" not in vars(chooser(pattern).plans["rows"])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_few_parameters_on_many_entries(scaled):
+    free = sm.random(1200, density=0.05, seed=0)
+    pattern = (free.scale(torch.randn(free.n_params)) if scaled else free).tie(
+        torch.randint(7, (free.n_params,))
+    )
+    for form in (FORMS[0], FORMS[6]):
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
+
+
+def test_batch_repacked_in_pieces(monkeypatch):
+    monkeypatch.setattr("structmat.kernels.numba_backend.rows.REPACK_BYTES", 1)
+    for needs in ((True, True), (True, False), (False, True)):
+        check_form(PATTERNS["sparse"](), "numba", "cpu", (), (3, 67, None), "matvec", torch.float32, needs)
+
+
+@pytest.mark.parametrize("repeats", [0, 5])
+def test_many_terms_in_any_order(repeats):
+    keys = torch.randperm(3000 * 2000)[:600_000]
+    keys = torch.cat([keys, keys[:repeats]])
+    pattern = sm.Pattern((3000, 2000), keys // 2000, keys % 2000)
+    check_form(pattern, "numba", "cpu", *FORMS[4], torch.float32)

@@ -1,0 +1,207 @@
+"""On a device, a step after the first touches no CPU tensor and reads no value back. Meta stands in for it."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+import torch
+import triton
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import structmat as sm
+from structmat.kernels import calls
+from structmat.kernels.plan import Sizes
+from structmat.kernels.triton_backend import launch, tables
+from tests.helpers import PATTERNS, chooser, choosers, close, pattern_named
+
+META = torch.device("meta")
+
+
+def assert_on_device(what, *values):
+    for tensor in tree_leaves(values):
+        assert not isinstance(tensor, torch.Tensor) or tensor.is_meta, f"{what} got a CPU tensor"
+
+
+class StaysOnDevice(TorchDispatchMode):
+    """Reading a value back fails on meta by itself. This catches copies to it, and mixed arguments."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert_on_device(function, args, kwargs)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Records each Triton launch in place of running it."""
+    seen = []
+
+    def record(kernel, *args, grid, **constants):
+        assert_on_device(kernel, args)
+        assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor)) and grid[0] > 0
+        seen.append(dict(zip(kernel.arg_names, args, strict=False)) | constants)
+
+    monkeypatch.setattr(triton.JITFunction, "run", record)
+    return seen
+
+
+def call_for(pattern, backend, dim, transpose=False):
+    return calls.Call(pattern._structure, backend, dim, transpose, True)
+
+
+@pytest.mark.parametrize("backend_name", ["triton", "scatter"])
+@pytest.mark.parametrize("name", PATTERNS)
+def test_only_the_first_call_copies(name, backend_name, launches, monkeypatch):
+    pattern = pattern_named(name)
+    for dtype, batch, features in [(torch.float32, 700, 1), (torch.bfloat16, 1, 32)]:
+        theta = torch.empty(2, pattern.n_params, dtype=dtype, device=META)
+        first = theta.new_empty(1, batch, pattern.shape[1], features)
+        calls.run_product(theta[:1], first, call_for(pattern, backend_name, -2))
+        with monkeypatch.context() as patch, StaysOnDevice():
+            patch.setattr(torch, "from_numpy", lambda _: pytest.fail("a table was made after the first call"))
+            for transpose in (False, True):
+                call = call_for(pattern, backend_name, -2, transpose)
+                x = theta.new_empty(2, batch, pattern.shape[not transpose], features)
+                y = calls.run_product(theta, x, call)
+                dtheta, dx = calls.run_backward(theta, y, x, call)
+                assert (dtheta.shape, dx.shape, y.dtype, y.device) == (theta.shape, x.shape, dtype, META)
+
+
+def test_fake_tensors_train_without_a_plan():
+    pattern = sm.grid((4, 5))
+    with FakeTensorMode():
+        theta = torch.empty(pattern.n_params, requires_grad=True)
+        y = sm.Operator(pattern, theta).laplacian("sym") @ torch.empty(20, 3)
+        assert torch.autograd.grad(y.sum(), theta)[0].shape == theta.shape
+    assert not choosers(pattern)
+
+
+@pytest.mark.parametrize(
+    ("make", "layout"),
+    [
+        (lambda: sm.grid((512, 512)), "runs"),
+        (lambda: sm.banded(5000, 20, 20), "runs"),
+        (lambda: pattern_named("band mask"), "runs"),
+        (lambda: sm.triangular(2048), "panels"),
+        (lambda: sm.toeplitz(6000), "fourier"),
+        (lambda: sm.block_diag(*[sm.triangular(64)] * 100), "blocks"),
+        (lambda: sm.random(1024, density=0.5, seed=0), "panels"),
+        (lambda: sm.random(2000, density=0.01, seed=0), "rows"),
+    ],
+)
+def test_layouts(make, layout):
+    assert chooser(make(), "triton", META).layout_for(256) == layout
+
+
+def test_a_layers_layout_follows_width_dtype_and_tf32():
+    one, five = (chooser(sm.random(2048, density=d, seed=0), "triton", META) for d in (0.01, 0.05))
+    assert five.layout_for(2048, torch.float32) == five.layout_for(1, torch.bfloat16) == "rows"
+    assert (one.layout_for(2048, torch.bfloat16), five.layout_for(2048, torch.bfloat16)) == ("rows", "panels")
+    x = torch.empty(0, device=META)
+    exact = five.plan(Sizes(1, 2048, 1), x)
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        assert five.layout_for(2048) == "panels" and five.plan(Sizes(1, 2048, 1), x) is not exact
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"unit": True}, {"unit": True, "upper": True}, {"diagonal": -1}], ids=str
+)
+def test_a_triangle_is_a_few_aligned_panels(options):
+    panels = chooser(sm.triangular(8192, **options), "triton", META).panels
+    assert 4 <= len(panels.blocks) <= 8 and not (panels.blocks % 8).any() and not (panels.offsets % 8).any()
+
+
+def test_a_sparse_layers_panels_need_little_table():
+    pattern = sm.random(1024, density=0.1, seed=0)
+    plan = chooser(pattern, "triton", META).plan(
+        Sizes(1, 4096, 1), torch.empty(0, dtype=torch.half, device=META)
+    )
+    assert pattern.nnz < sum(table.nbytes for table in plan.tables.tensors) < 8 * pattern.nnz
+
+
+def test_dots_gather_from_what_the_cache_holds(launches):
+    pattern = sm.random(16384, fan_in=40, seed=0)
+    x = torch.empty(2048, 16384, device=META)
+    calls.run_outer(x, x, call_for(pattern, "triton", -1), 0)
+    (dots,) = launches
+    assert dots["span"] * dots["LANES"] * x[0].nbytes == 16 << 20
+
+
+def test_a_packed_batch_is_padded(launches):
+    pattern = pattern_named("karate")
+    for batch in (1, 3, 16, 100):
+        x = torch.empty(batch, 34, device=META)
+        calls.run_product(x.new_empty(pattern.n_params), x, call_for(pattern, "triton", -1))
+    assert [launch["features"] for launch in launches] == [1, 4, 16, 112]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiling_plans_before_the_first_run(dynamic):
+    """`reduce-overhead` would put the tables in its graph's pool."""
+    pattern, other, planned = sm.grid((4, 5)), sm.random(20, fan_in=2, seed=0), []
+
+    def compiler(graph, inputs):
+        planned.append([len(c.chosen) for p in (pattern, other) for c in choosers(p)])
+        return graph
+
+    def f(theta, x):
+        return other.dot(sm.Operator(pattern, theta, backend="scatter") @ x, x, backend="scatter")
+
+    torch.compiler.reset()
+    inputs = torch.randn(pattern.n_params), torch.randn(20, 3)
+    close(torch.compile(f, backend=compiler, fullgraph=True, dynamic=dynamic)(*inputs), f(*inputs))
+    assert planned == [[1, 1]] == [[len(c.chosen) for p in (pattern, other) for c in choosers(p)]]
+
+
+def test_tables_are_allocated_by_another_thread(monkeypatch):
+    """A graph's pool takes the allocations of the thread that warms it up, and of no other."""
+    monkeypatch.setattr(tables, "to_tensor", lambda array, device: threading.current_thread())
+    assert tables.Tables(torch.device("cuda", 0)).indices(np.arange(3)) is not threading.current_thread()
+
+
+def test_a_large_grid_has_no_index_for_each_term():
+    pattern = sm.grid((2048, 2048))
+    plan = chooser(pattern, "triton", META).plan(Sizes(1, 1, 1), torch.empty(0, device=META))
+    assert sum(table.nbytes for table in plan.tables.tensors) < pattern.nnz / 4
+
+
+@pytest.mark.parametrize("name", ["general", "grid"])
+def test_offsets_widen_with_the_tensors(name, launches):
+    pattern = pattern_named(name)
+    theta = torch.empty(pattern.n_params, device=META)
+    for elements, bits in [(2**20, 32), (2**31, 64)]:
+        x = theta.new_empty(pattern.shape[1], elements // pattern.shape[1])
+        calls.run_product(theta, x, call_for(pattern, "triton", -2))
+        assert launches.pop()["INDEX"].primitive_bitwidth == bits
+
+
+def test_too_many_programs_is_an_error(launches):
+    pattern = sm.grid(3)
+    theta = torch.empty(launch.MAX_PROGRAMS + 1, 2, device=META)
+    with pytest.raises(ValueError, match="Split the batch"):
+        calls.run_product(theta, theta.new_empty(len(theta), 3), call_for(pattern, "triton", -1))
+
+
+def test_launches_go_to_the_plans_card(monkeypatch):
+    current = [torch.device("cuda", 0)]
+
+    @contextlib.contextmanager
+    def select(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: type("Stream", (), {"cuda_stream": 0}))
+    with tables.Tables(torch.device("cuda", 1)).in_use():
+        assert current[-1].index == 1
+    assert current[-1].index == 0
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="once before capturing"):
+        chooser(sm.grid(3), "triton", "cuda:1").plan(Sizes(1, 1, 1), torch.empty(0))

@@ -1,0 +1,252 @@
+"""The rule of `auto`, preconditioners, null spaces, reports and repeated steps."""
+
+import pickle
+
+import pytest
+import torch
+from torch import func
+from torch.linalg import LinAlgError
+
+import structmat as sm
+from structmat.linalg import choice, combined, costs, factorize, solve
+from tests.helpers import check_step, close, leaf
+
+F64 = torch.float64
+GRID = sm.grid((5, 6))
+# A triangle, a path, and a node on its own.
+PARTS = sm.graph([(0, 1), (1, 2), (0, 2), (3, 4), (4, 5), (5, 6)], n_nodes=8, symmetric=True)
+
+
+def heat(theta, grid=GRID, shift=0.1):
+    return sm.Operator(grid, theta.exp()).laplacian().add_diagonal(shift)
+
+
+def method_for(W, **options):
+    b = torch.randn(W.shape[-1], dtype=F64)
+    x, info = solve(W, b[:, None], return_info=True, **options)
+    close(W @ x, b[:, None].expand_as(x), 1e-8)
+    return info.method
+
+
+def test_auto_weighs_time():
+    def on(pattern, *batch):
+        return heat(leaf(*batch, pattern.n_params), pattern, 1.0)
+
+    assert method_for(on(sm.grid((70, 70)))) == method_for(on(sm.grid((70, 70)), 3)) == "direct"
+    assert method_for(on(sm.grid((44, 44, 44)))) == "cg"
+    assert method_for(on(sm.random(4000, density=0.002, symmetric=True, seed=0))) == "cg"
+    assert method_for(on(sm.banded(90, 0, 1))) == "triangular"
+
+
+def test_auto_falls_back(monkeypatch):
+    W = heat(leaf(GRID.n_params))
+    with monkeypatch.context() as patch:
+        patch.setattr(choice, "MAX_FACTOR_ENTRIES", 10)
+        assert method_for(W) == "cg"
+    monkeypatch.setattr(costs, "iterative_seconds", lambda *_: 0)
+    assert method_for(W) == "cg" and method_for(W, maxiter=2) == "direct"
+    monkeypatch.setattr(choice, "MAX_FACTOR_ENTRIES", 10)
+    with pytest.raises(LinAlgError, match="did not converge"):
+        method_for(W, maxiter=2)
+
+
+@pytest.mark.parametrize("dissect_from", [0, 10**9])
+def test_a_batch_that_does_not_fit_is_taken_in_pieces(dissect_from, monkeypatch):
+    monkeypatch.setattr(choice, "DISSECT_FROM", dissect_from)
+    monkeypatch.setattr(choice, "memory_size", lambda: 300_000)
+    theta = leaf(40, GRID.n_params)
+
+    def ours(theta, b):
+        factors = factorize(heat(theta))
+        pieces = factors._equations.system.made
+        assert isinstance(pieces, combined.Pieces) and len(pieces.kept) < len(pieces.parts)
+        return factors.solve(b)[..., 0] * factors.logdet()[:, None] + factors.inverse_diagonal().detach()
+
+    def theirs(theta, b):
+        inverse = heat(theta).to_dense().inverse()
+        return (inverse @ b)[..., 0] * -inverse.logdet()[:, None] + inverse.diagonal(0, 1, 2).detach()
+
+    check_step(ours, theirs, theta, leaf(30, 1))
+    with pytest.raises(LinAlgError, match="Matrix 37 of the batch"):
+        solve(heat(theta, shift=(torch.arange(40) != 37)[:, None].double()), leaf(30))
+
+
+@pytest.mark.parametrize("method", ["auto", "cg", "bicgstab", "gmres"])
+@pytest.mark.parametrize(("shape", "dim"), [((30,), None), ((30, 2), None), ((2, 3, 30), -1)])
+def test_a_callers_preconditioner(shape, dim, method, device):
+    theta, b = leaf(GRID.n_params, device=device), leaf(*shape, device=device)
+    exact = factorize(heat(theta))
+
+    def precondition(r):
+        assert (r.shape, r.dtype) == (b.shape, b.dtype)
+        return exact.solve(r, dim)
+
+    def ours(theta, b):
+        x, info = solve(heat(theta), b, dim=dim, method=method, preconditioner=precondition, return_info=True)
+        assert info.iterations == 1
+        return x
+
+    check_step(ours, lambda t, b: solve(heat(t), b, dim=dim), theta, b)
+    if method == "cg":
+        close(func.jacrev(ours, 1)(theta, b), func.jacrev(lambda b: solve(heat(theta), b, dim=dim))(b))
+
+
+def test_approximate_cholesky_saves_iterations(device):
+    pytest.importorskip("approx_chol")
+    grid = sm.grid((12, 12, 12))
+    W, b = heat(2 * leaf(grid.n_params, device=device), grid, 1e-3), leaf(12**3, device=device)
+    counts = [
+        solve(W, b, method="cg", preconditioner=name, return_info=True)[1].iterations
+        for name in ("auto", "laplacian", "jacobi")
+    ]
+    assert counts[0] == counts[1] < counts[2] / 4
+
+
+@pytest.mark.parametrize("method", ["cg", "bicgstab", "gmres"])
+def test_iterations_seldom_wait(method, monkeypatch):
+    grid, waits = sm.grid((30, 30)), []
+    W, b = heat(leaf(grid.n_params), grid, 0.02).detach(), torch.randn(900, dtype=F64)
+    for name in ("__bool__", "item", "tolist", "__float__"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda t, read=read: waits.append(1) or read(t))
+    _, info = solve(W, b, method=method, preconditioner="jacobi", return_info=True)
+    assert len(waits) < 30 + info.iterations / 8 < info.iterations / 2
+
+
+@pytest.mark.parametrize("method", ["direct", "gmres"])
+def test_info(method, device):
+    W, b = heat(leaf(GRID.n_params, device=device)).detach(), leaf(30, 2, device=device).detach()
+    fixed = torch.arange(30, device=device) < 4
+    x, info = solve(W, b, fixed=fixed, method=method, rtol=1e-4, return_info=True)
+    sizes = (b - W @ (b * fixed[:, None]))[4:].norm(dim=0)
+    assert info.residual == pytest.approx(float(((b - W @ x)[4:].norm(dim=0) / sizes).max()), abs=1e-14)
+    assert (info.method, info.iterations == 0) == (method, method == "direct") and info.residual <= 1e-4
+
+
+def pseudo_inverse(theta):
+    """Adding the projector on the null space, and taking it away again, keeps the gradient simple."""
+    blocks = torch.block_diag(*(theta.new_ones(size, size) / size for size in (3, 4, 1)))
+    return (sm.Operator(PARTS, theta.exp()).laplacian().to_dense() + blocks).inverse() - blocks, blocks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("method", ["direct", "cg", "factorize"])
+def test_nullspace(method, dtype, device):
+    theta = leaf(2, 6, dtype=dtype, device=device)
+    b = leaf(8, 3, dtype=dtype, device=device)
+    b = (b - pseudo_inverse(theta)[1] @ b).detach().requires_grad_()
+
+    def ours(theta, b):
+        L = sm.Operator(PARTS, theta.exp()).laplacian()
+        if method == "factorize":
+            return factorize(L, nullspace="constant").solve(b)
+        return solve(L, b, nullspace="constant", method=method, x0=b.detach())
+
+    check_step(
+        ours, lambda t, b: pseudo_inverse(t)[0] @ b, theta, b, tolerance=1e-4 if dtype != F64 else 1e-9
+    )
+    with pytest.raises(ValueError, match="sum to zero.*node 3.*of size 4"):
+        ours(theta, b + 1e-3 * torch.tensor([0, 0, 0, 1, 0, 0, 0, 0], device=device)[:, None])
+
+
+def test_nullspace_follows_the_values_and_the_fixed_nodes(device):
+    L = sm.Operator(sm.grid(4), torch.tensor([2.0, 0, 1], device=device)).laplacian()
+    b = torch.tensor([2.0, -2, 3, -3], device=device)
+    close(solve(L, b, nullspace="constant"), [0.5, -0.5, 1.5, -1.5])
+    close(solve(L, b, nullspace="constant", fixed=[True, False, False, False]), [2, 1, 1.5, -1.5])
+    directed = sm.Operator(sm.grid(2, symmetric=False), torch.tensor([1.0, 2], device=device)).laplacian()
+    with pytest.raises(ValueError, match="not symmetric"):
+        solve(directed, b[:2], nullspace="constant")
+
+
+def test_an_intrinsic_field(device):
+    def ours(theta):
+        factors = factorize(sm.Operator(PARTS, theta.exp()).laplacian(), nullspace="constant")
+        return factors.logdet() + factors.inverse_diagonal()
+
+    def theirs(theta):
+        inverse, blocks = pseudo_inverse(theta)
+        return inverse.diagonal() - (inverse + blocks).logdet()
+
+    check_step(ours, theirs, leaf(6, device=device))
+
+
+@pytest.mark.parametrize("method", ["direct", "iterative"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_steps(masked, method, device):
+    grid = sm.grid((2, 3), symmetric=False)
+    fixed = torch.arange(6, device=device) == 2 if masked else None
+
+    def run(theta, b, at_once):
+        factors = factorize(heat(theta, grid, 1.0), fixed=fixed, method=method)
+        if at_once:
+            return factors.solve(b, -1, steps=3)
+        return factors.solve(factors.solve(factors.solve(b, -1), -1), -1)
+
+    def gradients(theta, b, at_once):
+        grads = torch.autograd.grad(run(theta, b, at_once).square().sum(), (theta, b), create_graph=True)
+        return torch.cat([grad.flatten() for grad in grads])
+
+    inputs = leaf(2, 1, grid.n_params, device=device), leaf(1, 2, 6, device=device)
+    for f in (run, gradients, func.jacfwd(run)):
+        check_step(lambda t, b, f=f: f(t, b, True), lambda t, b, f=f: f(t, b, False), *inputs, tolerance=1e-7)
+
+
+def test_steps_are_one_node():
+    W, b = heat(leaf(GRID.n_params)), leaf(30)
+    factors = factorize(W)
+    inputs = [node for node, _ in factors.solve(b, steps=50).grad_fn.next_functions if node]
+    assert inputs[0] is W.theta.grad_fn and inputs[1].variable is b
+    close(factors.solve(b, steps=0), b)
+    with pytest.raises(ValueError, match="steps"):
+        factors.solve(b, steps=-1)
+
+
+def test_an_iterative_factorisation_keeps_its_options_and_factors_on_demand():
+    theta = leaf(6).detach()
+    factors = factorize(sm.Operator(PARTS, theta.exp()).laplacian(), method="iterative", nullspace="constant")
+    inverse, twin = pseudo_inverse(theta)[0], pickle.loads(pickle.dumps(factors))
+    close((twin.solve(inverse), twin.inverse_diagonal()), (inverse @ inverse, inverse.diagonal()), 1e-8)
+    assert twin._equations.system.made.info.method == "cg"
+    with pytest.raises(ValueError, match="method must be one of"):
+        factorize(heat(leaf(GRID.n_params)), method="lu")
+
+
+@pytest.mark.parametrize(
+    "pattern", [sm.grid((46, 45)), sm.grid((4, 5), symmetric=False), sm.banded(50, 0, 1)]
+)
+@pytest.mark.parametrize(("before", "after", "dim"), [((), (), None), ((1,), (), -1), ((), (3,), None)])
+def test_a_loop_of_solves_takes_the_shortcut(pattern, before, after, dim):
+    def loop(theta, b, reuses):
+        W = heat(theta, pattern, 1.0)
+        factors = factorize(W)
+        for _ in range(4):
+            b = (factors.solve(b, dim) if reuses else solve(W, b, dim=dim)).sin()
+        assert not reuses or factors._shortcut is not None
+        return b
+
+    def gradients(theta, b, reuses):
+        y = loop(theta, b, reuses).sum()
+        torch.autograd.grad(y, b, retain_graph=True)  # a pass that does not reach theta leaves nothing behind
+        first = torch.autograd.grad(y, theta, retain_graph=True)[0]
+        return first + torch.autograd.grad(y, theta, create_graph=True)[0]
+
+    inputs = leaf(pattern.n_params), leaf(*before, pattern.shape[0], *after)
+    check_step(lambda t, b: gradients(t, b, True), lambda t, b: gradients(t, b, False), *inputs)
+
+
+def test_the_shortcut_checks_as_much():
+    theta, b = torch.randn(GRID.n_params, requires_grad=True), torch.ones(30)
+    factors = factorize(heat(theta))
+    with torch.no_grad():
+        want = factors.solve(b)
+    close(x := factors.solve(b), want)
+    assert torch.autograd.grad(x[0] ** 2, theta)[0].isfinite().all()
+    for bad, error in (
+        (b / 0, ValueError),
+        (b.double(), TypeError),
+        (b.tolist(), TypeError),
+        (b[1:], ValueError),
+    ):
+        with pytest.raises(error):
+            factors.solve(bad)

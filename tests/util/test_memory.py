@@ -1,0 +1,119 @@
+"""Repeated algebra keeps memory flat, and what cannot fit is refused before it is tried."""
+
+import sys
+
+import pytest
+import torch
+
+import structmat as sm
+from structmat._util import memory
+from tests.helpers import choosers, run_python
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets ulimit -v")
+
+
+def ones(p):
+    return sm.Operator(p, torch.ones(p.n_params))
+
+
+def test_derivations_reach_a_fixed_point():
+    for p in (sm.random(40, fan_in=3, seed=0), sm.grid((5, 6), symmetric=False, periodic=True)):
+        assert p.T.T is p
+        W, seen = ones(p), []
+        for _ in range(6):
+            W = W.normalize("row").normalize("col").normalize("sym")
+            seen.append(W.pattern)
+        assert seen[-1] is seen[1]
+
+
+def test_a_transpose_shares_its_plans():
+    p = sm.random((30, 40), fan_in=3, seed=0)
+    ones(p).T @ torch.ones(30)
+    assert (
+        len(choosers(p)) == 1 and choosers(p)[0] in p._cached().values() and not p.T._structure._cache.entries
+    )
+
+
+def test_a_long_sum_on_every_step_is_planned_once():
+    parts = [ones(sm.random(9, fan_in=2, seed=seed)) for seed in range(20)]
+    keys = [sum(parts[1:], parts[0]).pattern._cache.key for _ in range(5)]
+    assert keys[-1] == keys[-2]
+
+
+@linux
+def test_resident_memory_stays_flat():
+    run_python("""
+        import torch, structmat as sm
+        from benchmarks.timing import resident
+        peak = lambda: resident("VmHWM") / 1e6
+        ones = lambda p: sm.Operator(p, torch.ones(p.n_params))
+        p, parts = sm.random(20_000, fan_in=10, seed=0), [sm.random(500, fan_in=2, seed=s) for s in range(250)]
+
+        def repeat(W, step, count):
+            for k in range(count):
+                W = step(W, k)
+            return W.degree()
+
+        loops = [
+            (p, lambda W, k: W.normalize("row").normalize("col"), 20),
+            (p, lambda W, k: torch.tensor(0.999) * W, 1000),
+            (parts[0], lambda W, k: W + ones(parts[k]), 250),
+            (parts[1], lambda W, k: (V := W + ones(parts[k])) * V.degree().sum().sign(), 120),
+            (p, lambda W, k: W.add_diagonal(1.0), 40),
+        ]
+        for start, step, count in loops:
+            repeat(ones(start), step, 3)
+            before = peak()
+            repeat(ones(start), step, count)
+            assert peak() - before < 160, (count, peak() - before)
+    """)
+
+
+@linux
+def test_requests_that_cannot_fit():
+    run_python(
+        """
+        import resource, pytest, torch, structmat as sm
+        resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))
+        small, wide = sm.random(1000, fan_in=100, seed=0), sm.circulant(30_000)
+        for request in [
+            lambda: sm.triangular(3).select([2] * 15000, [0] * 15000),
+            lambda: sm.Pattern(10**12, [], []).select(None, [0]),
+            lambda: sm.block_diag(*[small] * 5000),
+            lambda: sm.block_diag(small, wide),
+            lambda: wide.tie_orbits([torch.arange(30_000)]),
+            lambda: sm.Operator(sm.circulant(10**5), torch.ones(10**5)).normalize("row"),
+            lambda: sm.random(10**10, fan_in=0, seed=0),
+            lambda: sm.random(10**9, density=0, symmetric=True, seed=0),
+            lambda: sm.convolution((300, 300), 16, 16, 3, share=False),
+            lambda: sm.linalg.logdet(sm.Operator(wide, torch.ones(30_000))),
+        ]:
+            with pytest.raises(MemoryError, match="would need"):
+                request()
+        from benchmarks.timing import resident
+        assert resident("VmHWM") < 1e9
+    """
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "file"), [("0::/a/b", "a/memory.max"), ("4:cpu,memory:/a", "memory/a/memory.limit_in_bytes")]
+)
+def test_control_groups(line, file, tmp_path):
+    for name, text in {
+        "proc/self/cgroup": line,
+        f"sys/fs/cgroup/{file}": "123456\n",
+        "sys/fs/cgroup/memory.max": "max\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory._machine_size(tmp_path) == 123456
+
+
+def test_messages_do_not_walk_the_terms():
+    huge = sm.symmetric(100_000).laplacian()
+    assert "terms=20000000000" in repr(huge) and "terms=" in repr(
+        sm.Operator(huge, torch.empty(huge.n_params, device="meta"))
+    )
+    with pytest.raises(ValueError, match="20000000000 terms"):
+        sm.Operator(huge, torch.ones(3))
