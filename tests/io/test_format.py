@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import structmat as sm
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures/383ead8"
 MASK = [[1, 1, 1], [0, 1, 1]]
 LABELS = ("a", 7, (0, "b"), 2.5, "é")
 PATTERNS = {
