@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .arrays import Array
-from .torch_private import is_mapped, plain_tensors
+from .torch_private import depends_on_traced_input, is_mapped, plain_tensors
 
 Labels = tuple[Hashable, ...]
 
@@ -63,6 +63,11 @@ def as_array(value: Any, name: str) -> Array:
             raise ValueError(f"{name} is on the meta device and has no values. Create it with device='cpu'.")
         if is_mapped(value):
             raise ValueError(f"{name} cannot be mapped by vmap: a pattern is fixed. Map over theta instead.")
+        if depends_on_traced_input(value):
+            raise ValueError(
+                f"{name} is traced as an input or has no values, but a traced or exported program holds one fixed "
+                "pattern. Build the pattern beforehand, or use torch.compile, which builds it on each call."
+            )
         with plain_tensors():
             value = value if value.layout == torch.strided else widened(value).to_dense()
             return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,9 +12,9 @@ from torch import Tensor
 from .torch_private import (
     has_storage,
     is_lazy_zero,
+    never_traced,
     only_reverse_mode,
     run_while_tracing,
-    trace_products_of_objects,
     under_dispatch_mode,
 )
 
@@ -47,18 +45,12 @@ def can_inspect(tensor: Tensor) -> bool:
 
 
 def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
-    """`torch.compiler.disable`, without importing Dynamo for those who do not compile."""
-    disabled: list[Callable[P, T]] = []
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not (torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules):
-            return function(*args, **kwargs)
-        if not disabled:
-            disabled.append(torch.compiler.disable(function))
-        return disabled[0](*args, **kwargs)
-
-    return wrapper
+    """For a function that reads values or builds a pattern: `torch.compile` breaks its graph at each call."""
+    return never_traced(
+        function,
+        f"structmat's {function.__qualname__} reads values or builds a pattern, which no graph can hold. Call it "
+        "outside the compiled function and pass its result in, or compile without fullgraph=True.",
+    )
 
 
 def in_memory(tensor: Tensor) -> Tensor:
@@ -75,17 +67,6 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     kind = tensor.device.type
     enabled = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if enabled else contextlib.nullcontext()
-
-
-_taught: list[bool] = []
-
-
-def teach_dynamo() -> None:
-    """Before `A @ B` can be traced. It does nothing for those who have not loaded Dynamo."""
-    if torch.compiler.is_dynamo_compiling():
-        trace_products_of_objects()
-    elif not _taught and "torch._dynamo" in sys.modules:
-        _taught.append(trace_products_of_objects())
 
 
 def uses_tf32() -> bool:

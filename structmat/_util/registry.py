@@ -29,7 +29,7 @@ def find(key: int) -> Any:
     except KeyError:
         raise RuntimeError(
             "A compiled graph uses a pattern or an operator that no longer exists in this process. Keep a "
-            "reference to it until backward has run, and use torch.export to move a model elsewhere."
+            "reference to it while the graph is in use, and use torch.export to move a model elsewhere."
         ) from None
 
 
@@ -42,3 +42,10 @@ def carrier(*numbers: int) -> Tensor:
     shape, strides = (0, *numbers), (0,) * (1 + len(numbers))
     with plain_tensors():
         return torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
+
+
+def keeper(key: int, device: torch.device) -> Tensor:
+    """A tensor whose memory keeps the item alive. A graph saves it for backward, as it cannot save the item."""
+    tensor = torch.empty(1, dtype=torch.uint8, device=device)
+    vars(tensor.untyped_storage())["item"] = find(key)
+    return tensor

@@ -105,6 +105,55 @@ def run_while_tracing(function: Callable[..., T]) -> Callable[..., T]:
     return function
 
 
+def never_traced(function: Any, reason: str) -> Any:
+    """`torch.compiler.disable`, without its 2 s import and with no cost per call."""
+    if not hasattr(function, "__wrapped__"):  # a wrapper shares its code with other functions
+        with contextlib.suppress(AttributeError):
+            frames = torch._C._dynamo.eval_frame
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+            function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
+            return function
+    return torch.compiler.disable(function, reason=reason)
+
+
+def depends_on_traced_input(tensor: Tensor) -> bool:
+    """Whether a program is being recorded in which this tensor may change with the inputs."""
+    if torch._C._get_tracing_state():  # torch.jit.trace
+        found = _ancestors(
+            torch._C._get_value_trace(tensor).node(),  # type: ignore[attr-defined]
+            lambda node: [value.node() for value in node.inputs()],
+            lambda node: [
+                (u.user, u.user.schema()) for v in node.outputs() for u in v.uses() if not u.offset
+            ],
+        )
+        return any(node.kind() == "prim::Param" for node in found)
+    if not under_dispatch_mode():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    slot = (mode := get_proxy_mode()) and get_proxy_slot(
+        tensor, mode.tracer, None
+    )  # make_fx and torch.export
+    found = _ancestors(
+        slot and slot.proxy.node,
+        lambda node: node.all_input_nodes,
+        lambda node: [
+            (u, str(getattr(u.target, "_schema", ""))) for u in node.users if u.args[:1] == (node,)
+        ],
+    )
+    return torch._subclasses.fake_tensor.is_fake(tensor) or any(node.op == "placeholder" for node in found)
+
+
+def _ancestors(start: Any, inputs: Callable[[Any], Any], uses: Callable[[Any], Any]) -> set[Any]:
+    """The nodes behind `start`, with their views and changes in place, whose schemas have `Tensor(a`."""
+    found, new = set(), {start} - {None}
+    while new:
+        found.add(node := new.pop())
+        new |= {*inputs(node), *(user for user, schema in uses(node) if "Tensor(a" in schema)} - found
+    return found
+
+
 @run_while_tracing
 def trace_name() -> str:
     """Names the graph being traced, to tell what was made in it from what came from outside."""
@@ -149,16 +198,30 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-@run_while_tracing
-def trace_products_of_objects() -> bool:
-    """Dynamo has no rule for `@` between two Python objects, such as operators, so it is given one."""
+def _trace_products_of_objects() -> None:
     from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
 
     def call_matmul(self: Any, tx: Any, a: Any, b: Any) -> Any:
-        ours = isinstance(a, UserDefinedObjectVariable) and a.python_type().__module__ == "structmat.operator"
+        ours = isinstance(a, UserDefinedObjectVariable) and issubclass(a.python_type(), TracedMatmul)
         return a.call_method(tx, "__matmul__", [b], {}) if ours else None
 
     if not hasattr(BuiltinVariable, "call_matmul"):
         BuiltinVariable.call_matmul = call_matmul  # type: ignore[attr-defined]
         BuiltinVariable.call_function_handler_cache.clear()
-    return True
+
+
+class _AbsentAttribute:
+    def __get__(self, *_: Any) -> None:
+        if torch._guards.TracingContext.try_get() is not None:
+            _trace_products_of_objects()
+        raise AttributeError("__dataclass_fields__")
+
+
+class TracedMatmul:
+    """A base for objects between which `torch.compile` traces `@`, for which Dynamo has no rule of its own.
+
+    No code of ours runs in `A @ B` before that rule is needed. But Dynamo asks of each object that it meets
+    whether it is a dataclass, so the rule is added then, and only in a process that compiles such an object.
+    """
+
+    __dataclass_fields__ = _AbsentAttribute()

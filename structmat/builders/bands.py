@@ -9,11 +9,13 @@ import numpy as np
 from .._util.arrays import Array, offsets_of
 from .._util.checks import as_flag, as_int, as_integers, as_shape, is_scalar, require_square
 from .._util.memory import require_memory
+from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.storage import Runs, Store, concatenate
 from ..pattern.structure import Structure
 
 
+@outside_graphs
 def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = False) -> Pattern:
     """Free diagonals. θ runs diagonal after diagonal, as given.
 
@@ -38,6 +40,7 @@ def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = F
     return Pattern._of(Structure(shape, numbers[-1], store, True))
 
 
+@outside_graphs
 def banded(shape: int | tuple[int, int], lower: int, upper: int) -> Pattern:
     """The main diagonal with `lower` diagonals below it and `upper` above. θ runs from the lowest up.
 
@@ -51,6 +54,7 @@ def banded(shape: int | tuple[int, int], lower: int, upper: int) -> Pattern:
     )
 
 
+@outside_graphs
 def toeplitz(shape: int | tuple[int, int], offsets: Any = None) -> Pattern:
     """One parameter a diagonal (offset = col − row), as given, or else for all diagonals, ascending.
 
@@ -65,6 +69,7 @@ def toeplitz(shape: int | tuple[int, int], offsets: Any = None) -> Pattern:
     )
 
 
+@outside_graphs
 def circulant(n: int, offsets: Any = None) -> Pattern:
     """One parameter a wrapped diagonal (offset = col − row, modulo `n`), as given, or else 0 to n − 1.
 

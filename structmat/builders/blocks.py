@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._util.checks import Labels, as_reals, as_shape, warn_if_trained
+from .._util.modes import outside_graphs
 from ..pattern import Pattern, algebra
 from ..pattern.forms import Kronecker
 from ..pattern.matrices import entries_of
@@ -18,6 +19,7 @@ from ..pattern.storage import CONSTANT, Listed
 from ..pattern.structure import Structure
 
 
+@outside_graphs
 def kron(a: Any, b: Any) -> Pattern:
     """The Kronecker product of a pattern and a fixed matrix, in either order, on the pattern's θ.
 
@@ -42,6 +44,7 @@ def _factor(factor: Any) -> Structure:
     return Structure(shape, 0, Listed(rows, cols, np.full(len(rows), CONSTANT), coefs), True)
 
 
+@outside_graphs
 def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
     """A block matrix, where `None` is an empty block. θ is the blocks' θ, row by row.
 
@@ -62,6 +65,7 @@ def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
     return _assemble(placed, len(rows_of_blocks), len(rows_of_blocks[0]) if rows_of_blocks else 0)
 
 
+@outside_graphs
 def block_diag(*patterns: Pattern) -> Pattern:
     """The patterns along the diagonal, with their θ one after another.
 

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._util.checks import as_choice, as_flag, as_int, is_scalar
+from .._util.modes import outside_graphs
 from ..pattern import Pattern, algebra
 from ..pattern.forms import Convolution
 
 
+@outside_graphs
 def convolution(
     input_shape: int | Sequence[int],
     in_channels: int,

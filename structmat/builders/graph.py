@@ -23,7 +23,8 @@ from .._util.checks import (
     check_range,
     is_scalar,
 )
-from .._util.torch_private import has_storage, plain_tensors
+from .._util.modes import outside_graphs
+from .._util.torch_private import depends_on_traced_input, has_storage, plain_tensors
 from ..pattern import Pattern
 from ..pattern.matrices import is_networkx, is_sparse
 from ..pattern.resident import Resident, stays_on_device
@@ -34,6 +35,7 @@ from ..pattern.structure import Structure
 Ends = Array | list[Hashable]  # one end of every edge: integers, or names
 
 
+@outside_graphs
 def graph(
     edges: Any,
     *,
@@ -164,6 +166,7 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
         or not edges.shape[1]
         or edges.is_meta
         or not has_storage(edges)
+        or depends_on_traced_input(edges)
     ):
         return None
     with plain_tensors():

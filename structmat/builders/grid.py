@@ -12,6 +12,7 @@ import numpy as np
 
 from .._util.checks import as_array, as_flag, as_int, as_integers, as_mask, is_scalar
 from .._util.memory import require_memory
+from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.geometry import Geometry, Offset
 from ..pattern.state import Notes
@@ -21,6 +22,7 @@ from ..pattern.structure import Structure
 _NEIGHBOUR_COUNTS = {2: {4: 1, 8: 2}, 3: {6: 1, 18: 2, 26: 3}}
 
 
+@outside_graphs
 def grid(
     shape: int | Sequence[int],
     *,

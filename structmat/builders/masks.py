@@ -8,12 +8,14 @@ import numpy as np
 
 from .._util.arrays import Array, find_pairs
 from .._util.checks import as_flag, as_integers, as_mask, check_range, require_square
+from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.matrices import entries_of
 from ..pattern.storage import Listed, mirrored, ones
 from ..pattern.structure import Structure
 
 
+@outside_graphs
 def from_mask(mask: Any, *, symmetric: bool = False) -> Pattern:
     """One parameter for each non-zero of a mask, row-major.
 
@@ -47,6 +49,7 @@ def from_entries(shape: tuple[int, int], rows: Array, cols: Array, symmetric: bo
     return Pattern._of(Structure(shape, len(rows), mirrored(terms) if symmetric else terms, True))
 
 
+@outside_graphs
 def from_index_map(ids: Any) -> Pattern:
     """The pattern in which `ids[i, j]` is the parameter of entry `(i, j)`, and -1 means no entry.
 

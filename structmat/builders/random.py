@@ -13,10 +13,12 @@ import numpy as np
 from .._util.arrays import Array, group_starts, offsets_of
 from .._util.checks import as_flag, as_int, as_shape, require_square
 from .._util.memory import require_memory
+from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from .masks import from_entries
 
 
+@outside_graphs
 def random(
     shape: int | tuple[int, int],
     *,

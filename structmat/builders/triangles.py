@@ -7,11 +7,13 @@ import numpy as np
 from .._util.arrays import offsets_of
 from .._util.checks import as_flag, as_int, as_shape
 from .._util.memory import require_memory
+from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.storage import COL, CONSTANT, ROW, Runs, Store, concatenate
 from ..pattern.structure import Structure
 
 
+@outside_graphs
 def triangular(
     shape: int | tuple[int, int], *, upper: bool = False, diagonal: int = 0, unit: bool = False
 ) -> Pattern:
@@ -40,6 +42,7 @@ def triangular(
     return Pattern._of(Structure(shape, rows.n_terms, store, True))
 
 
+@outside_graphs
 def symmetric(n: int, *, skew: bool = False) -> Pattern:
     """A full symmetric matrix, or with `skew` one where Wᵀ = −W. θ is the upper triangle, row-major.
 

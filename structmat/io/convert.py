@@ -15,7 +15,8 @@ from torch import Tensor
 
 from .._util.arrays import Array, number_groups, to_tensor
 from .._util.checks import as_array, check_range, warn_if_trained, widened
-from .._util.torch_private import plain_tensors, stored_entries
+from .._util.modes import outside_graphs
+from .._util.torch_private import stored_entries
 from ..builders.graph import graph
 from ..builders.masks import from_entries
 from ..operator import Operator
@@ -32,6 +33,7 @@ __all__ = ["as_operator"]
 _FOR_FILES = re.compile(r"(?<=\. )[^.]*(\b(source|format|missing|decimal|index|skip_rows)=|pick one).*")
 
 
+@outside_graphs
 def as_operator(
     source: Any,
     *,
@@ -222,8 +224,7 @@ def _from_tensor(source: Tensor) -> Matrix:
     if source.layout == torch.strided:
         present = source != 0
         places = (present.flatten(0, -3).any(0) if batch else present).nonzero(as_tuple=True)
-        with plain_tensors():  # also inside torch.func.grad
-            rows, cols = (np.array(as_array(place, "source")) for place in places)
+        rows, cols = (np.array(as_array(place, "source")) for place in places)
         return from_entries(shape, rows, cols, False), source[..., places[0], places[1]]
 
     if source.dense_dim():

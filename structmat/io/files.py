@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._util.checks import as_choice
+from .._util.modes import outside_graphs
 from ..operator import DTYPES, Operator
 from . import arrays, disk, frames, graphs, matrix_market, native, write_csv
 from .request import Request
@@ -58,6 +59,7 @@ _FOREIGN = (
 )
 
 
+@outside_graphs
 def read(
     path: str | os.PathLike[str],
     *,
@@ -183,6 +185,7 @@ def _cast(W: Operator, dtype: torch.dtype | None) -> Operator:
     return Operator(W.pattern, theta)
 
 
+@outside_graphs
 def write(path: str | os.PathLike[str], W: Operator, *, format: str | None = None) -> None:
     """Save an operator in the format that the suffix names. A failure leaves an existing file as it was.
 

@@ -28,6 +28,7 @@ class Key(NamedTuple):
     key: int
     shape: tuple[int, int]
     n_params: int
+    keeper: Tensor | None  # the backward graph takes it as an input, and so keeps the structure alive
 
 
 class Bound(NamedTuple):
@@ -61,12 +62,12 @@ class Call:
     @staticmethod
     def of(key: int, n_rows: int, n_cols: int, n_params: int, *rest: Any) -> Call:
         """The inverse of `numbers`."""
-        return Call(Key(key, (n_rows, n_cols), n_params), *rest)
+        return Call(Key(key, (n_rows, n_cols), n_params, rest[4] if rest[4:] else None), *rest[:4])
 
     def numbers(self) -> tuple[Any, ...]:
         s = self.structure
-        key = s.key if isinstance(s, Key) else s._cache.key
-        return key, *s.shape, s.n_params, self.backend, self.dim, self.transpose, self.constants
+        key, keeper = (s.key, s.keeper) if isinstance(s, Key) else (s._cache.key, None)
+        return key, *s.shape, s.n_params, self.backend, self.dim, self.transpose, self.constants, keeper
 
     def but(self, transpose: bool, constants: bool) -> Call:
         return Call(self.structure, self.backend, self.dim, transpose, constants)

@@ -174,7 +174,7 @@ class _Outer(Function):
 # The operators get the reverse rules too: `is_grads_batched` and traced graphs call them without a Function.
 torch.library.register_autograd(
     "structmat::product",
-    lambda ctx, g: (*product_grads(ctx, g), *[None] * 8),
+    lambda ctx, g: (*product_grads(ctx, g), *[None] * 9),
     setup_context=lambda ctx, inputs, output: save_factors(
         ctx, inputs[0], inputs[1], Call.of(*inputs[2:]), inputs[0].ndim - 1
     ),
@@ -182,7 +182,7 @@ torch.library.register_autograd(
 )
 torch.library.register_autograd(
     "structmat::outer",
-    lambda ctx, h: (*_outer_grads(ctx, h), *[None] * 9),
+    lambda ctx, h: (*_outer_grads(ctx, h), *[None] * 10),
     setup_context=lambda ctx, inputs, output: save_factors(
         ctx, inputs[0], inputs[1], Call.of(*inputs[3:]), inputs[2]
     ),

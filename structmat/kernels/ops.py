@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from .._util import registry
 from . import calls
 from .calls import Call
 
 _CALL = (
     "SymInt key, SymInt n_rows, SymInt n_cols, SymInt n_params, "
-    "str backend, int dim, bool transpose, bool constants"
+    "str backend, int dim, bool transpose, bool constants, Tensor? keeper=None"
 )
 library = torch.library.Library("structmat", "FRAGMENT")
 
@@ -40,4 +41,10 @@ backward_op = define(
     f"(Tensor theta, Tensor g, Tensor x, {_CALL}) -> (Tensor, Tensor)",
     lambda theta, g, x, *call: calls.run_backward(theta, g, x, Call.of(*call)),
     lambda theta, g, x, *call: (theta.new_empty(theta.shape), x.new_empty(x.shape)),
+)
+keeper_op = define(
+    "keeper",
+    "(SymInt key, Device device) -> Tensor",
+    registry.keeper,
+    lambda key, device: torch.empty(1, dtype=torch.uint8, device=device),
 )

@@ -104,7 +104,8 @@ class _Dense(Function):
     def forward(ctx: Any, theta: Tensor, structure: Structure) -> Tensor:
         ctx.structure, (places, terms) = structure, cached(structure, _dense_places, theta.device)
         values = terms.values(theta.to(accumulator(theta.dtype)))
-        return values.new_zeros(structure.shape).put_(places, values, not structure.distinct).to(theta.dtype)
+        flat = values.new_zeros(math.prod(structure.shape))
+        return flat.scatter_add_(0, places, values).view(structure.shape).to(theta.dtype)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:

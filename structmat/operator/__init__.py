@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._util.cache import cached
 from .._util.checks import as_choice, as_flag, require_square, require_version, warn_if_trained
-from .._util.modes import is_exporting, teach_dynamo
+from .._util.modes import is_exporting
+from .._util.torch_private import TracedMatmul
 from ..kernels import resolve
 from ..kernels.prepared import Prepared
 from ..pattern import Pattern
@@ -28,7 +29,7 @@ STATE_VERSION = 1
 Scalar = int | float | complex | Tensor
 
 
-class Operator:
+class Operator(TracedMatmul):
     """The matrix `W[row, col] += coef * theta[param]`, which is never formed.
 
     It is cheap, so make one on each step. It follows `theta` as that trains. The methods that compute
@@ -57,7 +58,6 @@ class Operator:
         self._pattern, self._theta, self._backend = pattern, theta, backend
         self._sources: Sources | Snapshots | None = None
         self._origin = theta  # the tensor that θ follows
-        teach_dynamo()
 
     @property
     def pattern(self) -> Pattern:
@@ -77,7 +77,6 @@ class Operator:
     @property
     def dtype(self) -> torch.dtype:
         """θ's dtype."""
-        conversions.refuse_scipy()
         return self._theta.dtype
 
     @property
@@ -404,6 +403,12 @@ class Operator:
             "use W.to_dense(), and for differentiable solves and eigenpairs use sm.linalg."
         )
 
+    # SciPy's iterative methods take any object with `shape` and `matvec`, and then ask it for this.
+    rmatvec = property(__array__)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "rmatvec"]
+
     def __getstate__(self) -> dict[str, Any]:
         """Plain data. A copy made together with its sources watches their copies."""
         sources = None if self._sources is None else self._sources.settled().leaves()
@@ -423,7 +428,6 @@ class Operator:
         self._sources, self._origin = Sources(state["sources"]) if state.get("sources") else None, self._theta
 
     def __repr__(self) -> str:
-        conversions.refuse_scipy()  # its constructors replace the error of `__array__` by one that has this
         return (
             f"Operator(shape={tuple(self.shape)}, {self._pattern._structure.describe_size()}, "
             f"n_params={self._pattern.n_params}, "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -190,20 +189,6 @@ def to_networkx(pattern: Pattern, theta: Tensor) -> Any:
     edges = zip(cols.tolist(), rows.tolist(), values.tolist(), strict=True)
     graph.add_weighted_edges_from((sources[u], targets[v], weight) for u, v, weight in edges)
     return graph
-
-
-def refuse_scipy() -> None:
-    """Raise if SciPy called the function that calls this.
-
-    It has no protocol through which to object, and would fail with a complaint about torch's dtypes.
-    """
-    if not torch.compiler.is_compiling() and sys._getframe(2).f_globals.get("__name__", "").startswith(
-        "scipy."
-    ):
-        raise TypeError(
-            "SciPy does not take an Operator. Pass W.to_linear_operator() to its iterative methods, and "
-            "W.to_scipy() to the others. For gradients, use sm.linalg.solve or sm.linalg.eigsh."
-        )
 
 
 def to_linear_operator(pattern: Pattern, theta: Tensor, backend: str) -> Any:

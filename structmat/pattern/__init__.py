@@ -65,6 +65,7 @@ class Pattern(OnGrid, Owner):
     _structure: Structure
     _dot: ClassVar[Callable[..., Tensor]]  # supplied by the operator package, which may use the kernels
 
+    @outside_graphs
     def __init__(
         self,
         shape: int | tuple[int, int],
@@ -149,12 +150,14 @@ class Pattern(OnGrid, Owner):
         return self._notes.param_labels
 
     @property
+    @outside_graphs
     def terms(self) -> Terms:
         """`(rows, cols, params, coefs)` as fresh CPU tensors: the parameter-to-entry index map."""
         terms = self._structure.store.listed()
         return Terms(*map(to_tensor, (terms.rows, terms.cols, terms.params, terms.coefs)))
 
     @property
+    @outside_graphs
     def edge_params(self) -> Tensor:
         """For a pattern from `graph`: each input edge's parameter, or -1 if it was dropped or frozen."""
         if self._notes.edge_params is None:
@@ -198,16 +201,19 @@ class Pattern(OnGrid, Owner):
         require_square(self.shape, "incidence")
         return cached(self, _incidence)
 
+    @outside_graphs
     def index_map(self) -> Tensor:
         """The dense int64 matrix of parameter numbers, with -1 where there is no parameter."""
         return torch.from_numpy(index_maps.index_map(self._structure))
 
+    @outside_graphs
     def params_from(self, matrix: Any) -> Tensor:
         """The θ whose W is nearest, by least squares, to a dense, torch sparse or SciPy matrix."""
         if is_table(matrix):
             matrix = aligned(matrix, self.row_labels, self.col_labels)
         return index_maps.nearest_params(self._structure, matrix)
 
+    @outside_graphs
     def with_labels(self, rows: Any, cols: Any = None) -> Pattern:
         """The same pattern with node names. A square pattern's columns take `rows` unless `cols` is given."""
         rows = None if rows is None else as_labels(rows, "rows", self.shape[0])
@@ -236,17 +242,20 @@ class Pattern(OnGrid, Owner):
             return cached(self, _literal_selection, as_literal(rows), as_literal(cols))
         return _selected(self, rows, cols)
 
+    @outside_graphs
     def scale(self, factors: Any) -> Pattern:
         """Parameter `k`'s terms times the fixed number `factors[k]`, on the same θ."""
         factors = as_reals(factors, "factors", self.n_params, "a parameter")
         scaled = algebra.remap(self._structure, np.arange(self.n_params), factors, self.n_params)
         return Pattern._of(scaled, self._notes)
 
+    @outside_graphs
     def tie(self, labels: Any) -> Pattern:
         """Share parameters: one label (a number, a string or a tuple) each, numbered in sorted label order."""
         names, params = number_labels(labels, self.n_params)
         return self._renumbered(algebra.remap(self._structure, params, None, len(names)), params, names)
 
+    @outside_graphs
     def tie_orbits(self, permutations: Iterable[Any]) -> Pattern:
         """Tie what the node permutations map onto each other, so that W commutes with them.
 
@@ -267,10 +276,12 @@ class Pattern(OnGrid, Owner):
                 )
         return self._renumbered(*algebra.tie_orbits(self._structure, checked))
 
+    @outside_graphs
     def untie(self) -> Pattern:
         """One parameter an entry, row-major."""
         return derived(self, algebra.untie, False)
 
+    @outside_graphs
     def freeze(self, mask: Any, values: Any) -> Pattern:
         """Turn the parameters where `mask` is true into constants. The rest keep their order.
 
@@ -284,6 +295,7 @@ class Pattern(OnGrid, Owner):
         structure = algebra.remap(self._structure, params, factors, int((~frozen).sum()))
         return self._renumbered(structure, params, names)
 
+    @outside_graphs
     def prune(self, mask: Any) -> Pattern:
         """Remove the parameters where `mask` is true, and their terms. The rest keep their order."""
         gone = as_param_mask(mask, self.n_params)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._util.arrays import to_tensor
 from .._util.checks import warn_if_trained
+from .._util.modes import outside_graphs
 from .geometry import Geometry, Offset
 from .state import Notes
 
@@ -28,6 +29,7 @@ class OnGrid:
         """For a grid: the neighbour offsets, in θ's order."""
         return self._grid("offsets").offsets
 
+    @outside_graphs
     def symmetries(self) -> list[Tensor]:
         """For a grid: the flips and rotations that map it onto itself, as node permutations."""
         return [to_tensor(permutation) for permutation in self._grid("symmetries").symmetries()]

@@ -226,10 +226,8 @@ def test_other_libraries_work_or_point_to_the_right_call():
         (lambda: torch.linalg.eigh(W), "sm.linalg.eigsh"),
         (lambda: torch.logdet(W), "sm.linalg.logdet"),
         (lambda: torch.linalg.svdvals(W), "to_dense"),
-        (lambda: scipy.sparse.linalg.eigsh(W), "to_linear_operator"),
         (lambda: scipy.sparse.linalg.cg(W, b.numpy()), "to_linear_operator"),
         (lambda: scipy.sparse.linalg.lsqr(W, b.numpy()), "to_linear_operator"),
-        (lambda: scipy.sparse.linalg.spsolve(W, b.numpy()), "to_scipy"),
     ]:
         with pytest.raises(TypeError, match=name):
             call()

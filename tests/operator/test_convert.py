@@ -1,9 +1,16 @@
 """`as_operator` and the four exports."""
 
+import dataclasses
+import inspect
+import traceback
+
 import networkx as nx
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.optimize
 import scipy.sparse as sp
+import scipy.sparse.linalg
 import torch
 
 import structmat as sm
@@ -271,3 +278,15 @@ BATCH = sm.Operator(path(), torch.ones(2, 2))
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_scipy_is_pointed_to_the_conversions_and_may_print_an_operator():
+    W, b = sm.Operator(sm.grid(3), torch.ones(2)), np.ones(3)
+    for solve in (scipy.sparse.linalg.gmres, scipy.linalg.solve):
+        with pytest.raises(TypeError, match="to_scipy.*to_linear_operator"):
+            solve(W, b)
+    with pytest.raises(ValueError) as caught:
+        scipy.sparse.csr_array(W)
+    assert "to_scipy" in "".join(traceback.format_exception(caught.value))
+    assert repr(W) in str(scipy.optimize.OptimizeResult(operator=W))
+    assert "matvec" in dict(inspect.getmembers(W)) and not dataclasses.is_dataclass(W)
