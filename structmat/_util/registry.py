@@ -16,7 +16,7 @@ _keys = itertools.count(1_000_000_007)
 _alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def enrol(item: Any) -> int:
+def register(item: Any) -> int:
     """A key that names `item` for as long as something else keeps it alive."""
     key = next(_keys)
     _alive[key] = item
@@ -33,7 +33,7 @@ def find(key: int) -> Any:
         ) from None
 
 
-def carrier(*numbers: int) -> Tensor:
+def numbers_as_shape(*numbers: int) -> Tensor:
     """A tensor without elements, whose sizes after the first are `numbers`.
 
     Dynamo compiles again for each value of an integer that it reaches through a module or a global, but

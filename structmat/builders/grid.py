@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._util.checks import as_array, as_flag, as_int, as_integers, as_mask, is_scalar
-from .._util.memory import require_memory
+from .._util.memory import memory_size, require_memory
 from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.geometry import Geometry, Offset
@@ -125,6 +125,7 @@ def _given_offsets(offsets: Any, ndim: int, symmetric: bool, self_loops: bool) -
 
 
 def _structure(grid: Geometry) -> Structure:
+    _require_room(grid)
     parts: list[Store] = []
     first = 0
     for k, offset in enumerate(grid.offsets):
@@ -142,6 +143,18 @@ def _structure(grid: Geometry) -> Structure:
     return Structure((grid.n_nodes, grid.n_nodes), grid.n_params, concatenate(parts), distinct)
 
 
+def _require_room(grid: Geometry) -> None:
+    """For the runs of all offsets together. They are counted only if as many runs as terms would not fit."""
+    each, offsets = 250 if grid.symmetric else 140, range(len(grid.offsets))
+    if each * sum(grid.counts) > memory_size():
+        if grid.masked:
+            count = sum(len(runs.length) for k in offsets for runs in _masked_runs(grid, k))
+        else:
+            count = sum(n_runs for k in offsets for _, _, n_runs in _regions(grid, k))
+        what = f"A grid of shape {grid.shape} with {len(offsets):,} offsets"
+        require_memory(each * count, what, "Use a smaller grid or fewer offsets.")
+
+
 def _masked_runs(grid: Geometry, k: int) -> Iterator[Runs]:
     ids, present, count = grid.node_ids(), grid.has_neighbour(k), grid.counts[k]
     params = np.zeros(count, dtype=np.int64) if grid.share else np.arange(count)
@@ -149,23 +162,28 @@ def _masked_runs(grid: Geometry, k: int) -> Iterator[Runs]:
     yield diagonal_runs(terms, 0 if grid.share else 1)
 
 
-def _box_runs(grid: Geometry, k: int) -> Iterator[Runs]:
-    """Offset `k`'s runs, with parameters from 0: one family for each way of wrapping around."""
-    if not grid.counts[k]:
-        return
-    shape, box, ndim = grid.shape, grid.boxes[k], len(grid.shape)
-    node_strides = [math.prod(shape[axis + 1 :]) for axis in range(ndim)]
-    param_strides = [math.prod(high - low for low, high in box[axis + 1 :]) for axis in range(ndim)]
+def _regions(grid: Geometry, k: int) -> Iterator[tuple[tuple[tuple[int, int, int], ...], int, int]]:
+    """A box of pixels for each way in which offset `k` wraps around, the axis of its runs, and their number."""
+    shape = grid.shape
     spans = []  # for each axis, ranges (low, high) over which the neighbour is a fixed step away
-    for size, step, wraps, (low, high) in zip(shape, grid.offsets[k], grid.periodic, box, strict=True):
-        turn = step % size
+    for size, step, wraps, (low, high) in zip(
+        shape, grid.offsets[k], grid.periodic, grid.boxes[k], strict=True
+    ):
+        turn = step % max(size, 1)
         options = [(0, size - turn, turn), (size - turn, size, turn - size)] if wraps else [(low, high, step)]
         spans.append([option for option in options if option[1] > option[0]])
     for region in itertools.product(*spans):
         # Trailing axes that are covered whole lie end to end, so one run passes through all of them.
-        inner = max((axis for axis in range(ndim) if region[axis][:2] != (0, shape[axis])), default=0)
-        count = math.prod(high - low for low, high, _ in region[:inner])
-        require_memory(400 * count, f"A grid of shape {shape}", "Use a smaller grid.")
+        inner = max((axis for axis, size in enumerate(shape) if region[axis][:2] != (0, size)), default=0)
+        yield region, inner, math.prod(high - low for low, high, _ in region[:inner])
+
+
+def _box_runs(grid: Geometry, k: int) -> Iterator[Runs]:
+    """Offset `k`'s runs, with parameters from 0."""
+    shape, box, ndim = grid.shape, grid.boxes[k], len(grid.shape)
+    node_strides = [math.prod(shape[axis + 1 :]) for axis in range(ndim)]
+    param_strides = [math.prod(high - low for low, high in box[axis + 1 :]) for axis in range(ndim)]
+    for region, inner, _ in _regions(grid, k):
         heads = [
             np.arange(low, high if axis < inner else low + 1) for axis, (low, high, _) in enumerate(region)
         ]

@@ -7,13 +7,13 @@ import io
 import itertools
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .._util.arrays import Array
+from .._util.threads import map_in_threads
 from .columns import names_columns
 from .labels import tidy
 from .numbers import is_number
@@ -55,9 +55,10 @@ class Sheet(NamedTuple):
         while len(edges) == 1 or edges[-1] < len(text):  # pieces that fit the cache, and end outside quotes
             stop = text.find("\n", edges[-1] + _PIECE) + 1 or len(text)
             edges.append(len(text) if quotes and text.count('"', edges[-1], stop) % 2 else stop)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            pieces = pool.map(lambda a, b: self._piece(a, b, width, labels, options), edges, edges[1:])
-            frame = pd.concat(pieces, ignore_index=True)
+        pieces = map_in_threads(
+            torch.get_num_threads(), lambda a, b: self._piece(a, b, width, labels, options), edges, edges[1:]
+        )
+        frame = pd.concat(pieces, ignore_index=True)
         frame.index += start
         last = frame.iloc[:, width - 1 :]
         blank = (last.isna() | (last == "")).to_numpy()
@@ -116,13 +117,13 @@ class Sheet(NamedTuple):
 
 
 def _are_plain(columns: list[Array], data: bytes, sep: str) -> bool:
-    """Whether these are integers of up to 18 digits, and no cell starts with a plus or a padding zero."""
+    """Whether these are integers of up to 18 digits, and no cell is -0 or starts with a plus or a padding zero."""
     if any(column.dtype != np.int64 or column.view(np.uint64).max(initial=0) >= 10**18 for column in columns):
         return False
     codes = np.frombuffer(b"\n" + data, np.uint8)
     opens = (codes[:-2] <= ord('"')) | (codes[:-2] == sep.encode()[-1])
     leads = (codes[1:-1] == ord("0")) | (codes[1:-1] == ord("+"))
-    return not (opens & leads & (codes[2:] - ord("0") < 10)).any()
+    return not (re.search(rb"-0+(?![.\d])", data) or (opens & leads & (codes[2:] - ord("0") < 10)).any())
 
 
 def _open_quote(line: int) -> ValueError:

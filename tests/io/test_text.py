@@ -427,3 +427,10 @@ def test_a_long_label_far_down_is_whole(read, length):
     names = [f"n{i}" for i in range(300)] + ["x" * (length - 1) + end for end in "ab"] + ["é" * length]
     W = read("".join(f"{name},n0,1\n" for name in names))
     assert W.pattern.row_labels == tuple(names)
+
+
+@pytest.mark.parametrize("zero", ["-0", "-00", "+0", "00"])
+@pytest.mark.parametrize("line", ["{},{},{}\n", '"{}";"{}";{}\n', "{} {} {}\n"])
+def test_each_spelling_of_zero_is_its_own_node(read, zero, line):
+    W = read(line.format("0", "1", "-0.5") + line.format("1", zero, "4"))
+    assert arrows(W) == {("0", "1"): -0.5, ("1", zero): 4}

@@ -108,6 +108,18 @@ def test_process_state_is_left_alone_and_forks_work():
     """)
 
 
+def test_work_after_the_main_thread_has_ended(tmp_path):
+    (tmp_path / "path.csv").write_text("source,target,weight\n0,1,5\n1,2,7\n")
+    code = """
+        import atexit, threading, torch, structmat as sm
+        def work():
+            print((sm.read("path.csv", dtype=torch.float32) @ torch.ones(3)).tolist())
+        atexit.register(work)
+        threading.Thread(target=lambda: (threading.main_thread().join(), work())).start()
+    """
+    assert run_python(code, cwd=tmp_path).splitlines() == ["[0.0, 5.0, 7.0]"] * 2
+
+
 # The smallest kernel, which compiles fastest.
 PRODUCT = """
     import torch, structmat as sm

@@ -1,13 +1,17 @@
 """Repeated algebra keeps memory flat, and what cannot fit is refused before it is tried."""
 
+import gc
+import operator
 import sys
+import tracemalloc
+import weakref
 
 import pytest
 import torch
 
 import structmat as sm
 from structmat._util import memory
-from tests.helpers import choosers, run_python
+from tests.helpers import choosers, close, run_python
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets ulimit -v")
 
@@ -38,6 +42,34 @@ def test_a_long_sum_on_every_step_is_planned_once():
     parts = [ones(sm.random(9, fan_in=2, seed=seed)) for seed in range(20)]
     keys = [sum(parts[1:], parts[0]).pattern._cache.key for _ in range(5)]
     assert keys[-1] == keys[-2]
+
+
+@pytest.mark.parametrize("combine", [operator.add, operator.matmul])
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_loop_keeps_only_its_first_results(combine, side):
+    fixed, start = ones(sm.diagonals(40, [1])), ones(sm.diagonals(40, [0]))
+    W, want, made = start, torch.eye(40), []
+    for _ in range(30):
+        W, want = combine(*(fixed, W)[::side]), combine(*(fixed.to_dense(), want)[::side])
+        made.append(weakref.ref(W.pattern))
+    close(W.to_dense(), want)
+    assert sum(pattern() is not None for pattern in made) <= 10
+
+
+@pytest.mark.parametrize("combine", [operator.add, operator.matmul])
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_fixed_operator_forgets_its_passing_partners(combine, side):
+    fixed, sizes = ones(sm.triangular(3)), []
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            for _ in range(150):
+                combine(*(fixed, ones(sm.Pattern(3, [0], [1])))[::side])
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < 15_000  # a table may be resized in one of them
 
 
 @linux
@@ -83,6 +115,8 @@ def test_requests_that_cannot_fit():
             lambda: sm.block_diag(small, wide),
             lambda: wide.tie_orbits([torch.arange(30_000)]),
             lambda: sm.Operator(sm.circulant(10**5), torch.ones(10**5)).normalize("row"),
+            lambda: sm.grid((600, 600, 600), radius=4, connectivity=3),
+            lambda: sm.grid((600, 600, 600), radius=4, connectivity=3, periodic=True, symmetric=False),
             lambda: sm.random(10**10, fan_in=0, seed=0),
             lambda: sm.random(10**9, density=0, symmetric=True, seed=0),
             lambda: sm.convolution((300, 300), 16, 16, 3, share=False),
@@ -117,3 +151,24 @@ def test_messages_do_not_walk_the_terms():
     )
     with pytest.raises(ValueError, match="20000000000 terms"):
         sm.Operator(huge, torch.ones(3))
+
+
+@pytest.mark.parametrize("options", [{}, {"symmetric": False, "periodic": True}, {"mask": "speckled"}])
+def test_a_grid_asks_for_the_memory_that_it_takes(options, monkeypatch):
+    options = {"mask": torch.rand(40, 40, 20) < 0.7} if "mask" in options else options
+
+    def peak_of_building():
+        tracemalloc.start()
+        try:
+            sm.grid((40, 40, 20), radius=2, connectivity=3, **options)
+            return tracemalloc.get_traced_memory()[1]
+        except MemoryError:
+            return -tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    needed = peak_of_building()
+    monkeypatch.setattr(memory, "_machine_size", lambda: 1.5 * needed)
+    assert peak_of_building() > 0
+    monkeypatch.setattr(memory, "_machine_size", lambda: 0.95 * needed)
+    assert -needed / 10 < peak_of_building() < 0

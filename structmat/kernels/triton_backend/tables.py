@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, index_type, to_tensor
+from ..._util.threads import map_in_threads
 from ..plan import Plan
 
 
@@ -27,8 +27,7 @@ class Tables:
         if self.device.type == "cuda":
             # While `reduce-overhead` warms up, all that this thread allocates goes to the graph's pool, where
             # nothing may outlive the step. A graph that serves a new pattern or width plans at that moment.
-            with ThreadPoolExecutor(1) as other_thread:
-                tensor = other_thread.submit(to_tensor, array, self.device).result()
+            (tensor,) = map_in_threads(1, to_tensor, [array], [self.device])
         else:
             tensor = to_tensor(array, self.device)
         self.tensors.append(tensor)
