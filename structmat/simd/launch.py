@@ -1,4 +1,4 @@
-"""Compiling kernels, caching them on disk, and running them on torch's threads.
+"""Compiling kernels, and running them on torch's threads.
 
 A kernel is a serial function of a range of tasks. `torch_parallel_for`, from torch's stable C interface,
 shares the tasks out. Numba's own thread pool is never started: it would compete with torch's spinning
@@ -22,10 +22,10 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from . import forks, registers
+from .disk_cache import load_or_compile
 
 # A kernel's annotations say how its arguments are passed. These come with each launch, as does `int`:
 Reals: TypeAlias = Any  # the address of values of the kernel's dtype
@@ -72,8 +72,8 @@ _parallel_for = _find_parallel_for()
 class Launcher:
     """One compiled variant of a kernel."""
 
-    def __init__(self, compiled: Any, n_arguments: int) -> None:
-        self.compiled, self.address = compiled, compiled.address
+    def __init__(self, code: int, n_arguments: int) -> None:
+        self.address = code
         self.serial = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)(self.address)
         self.pack = struct.Struct(f"{n_arguments}q").pack
 
@@ -113,7 +113,7 @@ def _call_variant(typing: Any, name: Any, begin: Any, end: Any, packed: Any) -> 
 
 @functools.cache
 def _source_digest(path: str) -> str:
-    """Numba checks a cache entry against this file alone, so the other sources go into the entry's name."""
+    """Of the files beside a kernel and beside this one. It is in the kernel's name, so no stale code is loaded."""
     files = [file for source in (__file__, path) for file in sorted(Path(source).parent.glob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
 
@@ -122,8 +122,6 @@ def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
     """Turn `function(begin, end, ...)` into `variant(dtype, **fixed)`, which compiles on first use."""
     parameters = list(inspect.signature(function).parameters.values())[2:]
     dispatcher = inline(function)
-    # A launcher is never dropped: another thread may be inside its code.
-    launchers: list[Launcher] = []
 
     @functools.cache
     def variant(
@@ -144,10 +142,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
         switches = "".join(str(int(flag)) for flag in (masked, wide, *(flags[key] for key in sorted(flags))))
         name = f"{function.__name__}_{_REAL[dtype]}x{width}_{switches}_{_source_digest(inspect.getfile(function))}"
         _variants[name] = dispatcher, arguments
-        launchers.append(
-            launcher := Launcher(_compile(name), sum(constant is None for _, constant in arguments))
-        )
-        return launcher
+        code = load_or_compile(name, lambda: _compile(name))
+        return Launcher(code, sum(constant is None for _, constant in arguments))
 
     return variant
 
@@ -156,14 +152,8 @@ def _compile(name: str) -> Any:
     def task(begin: int, end: int, packed: Any) -> None:
         _call_variant(name, begin, end, packed)
 
-    task.__qualname__ = name  # Numba names the cache files and the symbol after it
-    try:
-        return numba.cfunc(_TASK, cache=True, **_OPTIONS)(task)
-    except (RuntimeError, OSError):  # no cache folder can be written
-        return numba.cfunc(_TASK, **_OPTIONS)(task)
-    except Exception:  # a damaged cache file fails in pickle or LLVM, with no common type
-        FunctionCache(task).flush()
-        return numba.cfunc(_TASK, cache=True, **_OPTIONS)(task)
+    task.__qualname__ = name  # Numba names the symbol after it
+    return numba.cfunc(_TASK, **_OPTIONS)(task)
 
 
 def address(array: Any) -> int:

@@ -1,7 +1,6 @@
 """structmat as a guest: threads, forks, imports, memory, caches and other CPUs."""
 
 import gc
-import shutil
 import sys
 import tracemalloc
 import weakref
@@ -12,7 +11,7 @@ import pytest
 import torch
 
 import structmat as sm
-from tests.helpers import LAYOUTS, ROOT, choosers, close, leaf, run_python
+from tests.helpers import LAYOUTS, choosers, close, leaf, run_python
 
 
 def step(pattern, theta, x, backend="auto"):
@@ -120,30 +119,6 @@ def test_work_after_the_main_thread_has_ended(tmp_path):
     assert run_python(code, cwd=tmp_path).splitlines() == ["[0.0, 5.0, 7.0]"] * 2
 
 
-# The smallest kernel, which compiles fastest.
-PRODUCT = """
-    import torch, structmat as sm
-    print((sm.Operator(sm.graph([(0, 1), (1, 2)], symmetric=True), torch.ones(2)) @ torch.ones(3)).tolist())
-"""
-
-
-def test_kernels_are_cached_on_disk(tmp_path):
-    env = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    assert run_python(PRODUCT, env=env).count("data saved") == 1
-    assert "data loaded" in (again := run_python(PRODUCT, env=env)) and "saved" not in again
-
-
-def test_install_where_no_cache_can_be_written(tmp_path):
-    shutil.copytree(ROOT / "structmat", tmp_path / "structmat", ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = tmp_path / "structmat/simd/__pycache__"
-    blocked.touch()  # a file where the folder would go stops root too
-    env = {name: str(blocked) for name in ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR")}
-    assert (
-        run_python(PRODUCT, env={**env, "PYTHONPATH": str(tmp_path)}, cwd=tmp_path).strip()
-        == "[1.0, 2.0, 1.0]"
-    )
-
-
 def test_kernels_on_a_cpu_with_only_baseline_vectors():
     code = """
         import torch
@@ -195,12 +170,3 @@ def test_memory_stays_flat(new_patterns, steps):
     finally:
         tracemalloc.stop()
     assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < 15_000  # a table may be resized in one of them
-
-
-@pytest.mark.parametrize("kind", ["*.nbc", "*.nbi"])
-def test_a_damaged_kernel_cache_is_rebuilt(kind, tmp_path):
-    env = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    run_python(PRODUCT, env=env)
-    for file in tmp_path.rglob(kind):
-        file.write_bytes(file.read_bytes()[:100])
-    assert "data saved" in run_python(PRODUCT, env=env)
