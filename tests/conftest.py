@@ -1,4 +1,6 @@
+import gc
 import importlib.util
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -18,9 +20,14 @@ if importlib.util.find_spec("hypothesis"):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+gc.set_threshold(20_000)  # importing and compiling make millions of objects
 os.environ.setdefault("MPLBACKEND", "Agg")
 # Test processes share the cores, and spinning OpenMP threads would starve one another.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Tests with several ranks fork them from one process that has done these slow imports.
+multiprocessing.set_forkserver_preload(
+    ["torch._dynamo", "numba", "scipy.sparse.csgraph", "networkx", "pytest"]
+)
 # torch 2.11 has this form of `bmm` on CUDA, but not on the meta tensors that stand in for it.
 if torch.__version__ < "2.13":
     torch.library.register_fake("aten::bmm.dtype_out", lambda a, b, out_dtype, out: out)
@@ -65,6 +72,16 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("device")
         if item.get_closest_marker("cuda") and _device_type(config) != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run it with --device cuda"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop():
+    """The modules and the collected tests last, and walking them would be most of each garbage collection."""
+    gc.freeze()
+    try:
+        return (yield)
+    finally:
+        gc.unfreeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -62,7 +62,7 @@ def worker(rank, store):
 
 
 def test_ddp_and_fsdp2(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.start_processes(worker, (tmp_path / "store",), 2, start_method="forkserver")
 
 
 def test_torchrun_example(tmp_path):

@@ -1,7 +1,6 @@
 """`sm.distributed` in one process, and in two and three real gloo processes on loopback."""
 
 import datetime
-import multiprocessing
 import os
 
 import pytest
@@ -55,7 +54,4 @@ def worker(rank, size, store):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_on_several_ranks(size, tmp_path):
-    multiprocessing.set_forkserver_preload(
-        ["torch._dynamo", "numba", "scipy.sparse.csgraph", "networkx", "pytest"]
-    )
     torch.multiprocessing.start_processes(worker, (size, tmp_path / "store"), size, start_method="forkserver")

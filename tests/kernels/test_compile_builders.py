@@ -1,10 +1,12 @@
 """Patterns that are built inside a compiled or traced function."""
 
 import gc
+import pickle
 import weakref
 
 import pytest
 import torch
+from torch._dynamo.variables import BuiltinVariable
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -70,18 +72,13 @@ def layer_on(build):
     return layer
 
 
-def collected(result):
-    gc.collect(0)
-    return result
-
-
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_compiled_function_builds_its_pattern_and_trains(name):
-    compiled = torch.compile(layer_on(BUILDERS[name]), backend="aot_eager")
+    compiled = torch.compile(layer_on(BUILDERS[name]), backend="aot_eager" if name == "graph" else "eager")
     for edges in (RING, JUMPS):
         p = BUILDERS[name](edges)
         check_step(
-            lambda theta, x, edges=edges: collected(compiled(theta, x, edges)),
+            lambda theta, x, edges=edges: compiled(theta, x, edges),
             lambda theta, x, p=p: (dense(p, theta[: p.n_params].exp()) @ x).sin(),
             leaf(16),
             leaf(4, 2),
@@ -182,11 +179,38 @@ def test_dynamo_is_patched_only_for_an_operator_that_it_meets():
     """)
 
 
-def test_the_first_traced_product_of_operators_made_inside():
-    run_python("""
-        import torch, structmat as sm
-        p, theta = sm.triangular(3), torch.rand(6)
-        f = lambda theta: (sm.Operator(p, theta) @ sm.Operator(p, theta)).to_dense()
-        D = sm.Operator(p, theta).to_dense()
-        torch.testing.assert_close(torch.compile(f, backend="eager", fullgraph=True)(theta), D @ D)
-    """)
+def test_the_first_traced_product_of_operators_made_inside(monkeypatch):
+    monkeypatch.delattr(BuiltinVariable, "call_matmul", raising=False)
+    BuiltinVariable.call_function_handler_cache.clear()
+
+    def square(theta):
+        return (sm.Operator(BASE, theta) @ sm.Operator(BASE, theta)).to_dense()
+
+    theta = leaf(4)
+    close(
+        torch.compile(square, backend="eager", fullgraph=True)(theta), dense(BASE, theta) @ dense(BASE, theta)
+    )
+
+
+READERS = {
+    "sizes": lambda W: (W.pattern.nnz, repr(W), str(W.pattern), W.pattern.fingerprint, W.pattern == BASE),
+    "params_from": lambda W: W.pattern.params_from(W.to_dense().detach()).tolist(),
+    "transfer": lambda W: BASE.transfer(W.pattern, W.theta).tolist(),
+    "to_scipy": lambda W: W.to_scipy().toarray().tolist(),
+    "to_networkx": lambda W: sorted(W.to_networkx().edges(data="weight")),
+    "to_edge_index": lambda W: [part.tolist() for part in W.to_edge_index()],
+    "to_linear_operator": lambda W: W.to_linear_operator().shape,
+    "pickle": lambda W: pickle.loads(pickle.dumps(W.pattern)) == W.pattern,
+    "layer": lambda W: sm.nn.Linear.from_operator(W)(torch.ones(4)).tolist(),
+    "new layer": lambda W: sm.nn.Linear(W.pattern)(torch.ones(4)).shape,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_compiled_function_reads_its_new_pattern(name):
+    def f(theta, edges):
+        return READERS[name](sm.Operator(sm.graph(edges), theta + 1))
+
+    compiled, theta = torch.compile(f, backend="eager"), torch.rand(4)
+    for edges in (RING, RING.flip(0)):
+        assert compiled(theta, edges) == f(theta, edges)

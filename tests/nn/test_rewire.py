@@ -151,4 +151,4 @@ def worker(rank, store):
 
 
 def test_rewiring_under_ddp(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.start_processes(worker, (tmp_path / "store",), 2, start_method="forkserver")

@@ -90,10 +90,11 @@ def test_products_on_grids_and_bands_stay_in_runs():
     close(A @ sm.linalg.solve(A, b), b, 1e-8)
 
 
-def test_a_product_that_cannot_fit_is_refused():
+def test_a_product_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("structmat._util.memory._machine_size", lambda: 10**9)
     for p in (
         sm.toeplitz(10**5),
-        sm.triangular(10**4),
+        sm.triangular(1000),
         sm.graph(torch.stack([torch.arange(10**6), torch.zeros(10**6).long()])),
     ):
         W = sm.Operator(p, torch.empty(p.n_params, device="meta"))
