@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import as_choice, as_flag, as_int, require_version
+from .._util.modes import outside_graphs
 from ..builders.masks import from_mask
 from ..kernels import BACKENDS, resolve
 from ..operator import Operator, check_tensor
@@ -127,6 +128,7 @@ class Linear(torch.nn.Module):
             layer.bias = torch.nn.Parameter(theta.new_zeros(layer.out_features))
         return layer
 
+    @outside_graphs
     def reset_parameters(self) -> None:
         """Draw as `torch.nn.Linear` does, from each row's real fan-in, for the same output variance."""
         if self.weight.is_meta:
@@ -142,6 +144,7 @@ class Linear(torch.nn.Module):
                         scale = distribute_tensor(scale, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
                     parameter.uniform_(-1, 1).mul_(scale)
 
+    @outside_graphs
     def rewire(self, pattern: Pattern, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Move to another pattern of the same shape, between two steps. An error changes nothing.
 

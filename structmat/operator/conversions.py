@@ -14,6 +14,7 @@ from torch import Tensor
 from .._util.arrays import Array, number_groups, offsets_of, sort_order, to_tensor
 from .._util.cache import cached
 from .._util.checks import Labels
+from .._util.modes import outside_graphs
 from ..kernels import product
 from ..kernels.plan import accumulator
 from ..kernels.scatter import terms_on
@@ -131,6 +132,7 @@ class _Sparse(torch.autograd.Function):
         return grad.to_sparse_coo().coalesce().sparse_mask(wanted).values().reshape(size), None, None, None
 
 
+@outside_graphs
 def to_scipy(pattern: Pattern, theta: Tensor) -> Any:
     from scipy.sparse import csr_array
 
@@ -169,6 +171,7 @@ def node_names(pattern: Pattern) -> tuple[Labels, Labels]:
     )
 
 
+@outside_graphs
 def to_networkx(pattern: Pattern, theta: Tensor) -> Any:
     import networkx
 
@@ -191,6 +194,7 @@ def to_networkx(pattern: Pattern, theta: Tensor) -> Any:
     return graph
 
 
+@outside_graphs
 def to_linear_operator(pattern: Pattern, theta: Tensor, backend: str) -> Any:
     require_one_matrix(theta, "to_linear_operator")
     values = theta.detach().to(accumulator(theta.dtype), copy=True)

@@ -350,9 +350,11 @@ class Pattern(OnGrid, Owner):
     def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
         return self
 
+    @outside_graphs
     def __getstate__(self) -> dict[str, Any]:
         return to_state(self._structure, self._notes, keeps_form=True)
 
+    @outside_graphs
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._adopt(*from_state(state))
 

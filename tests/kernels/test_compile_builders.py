@@ -195,7 +195,7 @@ def test_the_first_traced_product_of_operators_made_inside(monkeypatch):
 READERS = {
     "sizes": lambda W: (W.pattern.nnz, repr(W), str(W.pattern), W.pattern.fingerprint, W.pattern == BASE),
     "params_from": lambda W: W.pattern.params_from(W.to_dense().detach()).tolist(),
-    "transfer": lambda W: BASE.transfer(W.pattern, W.theta).tolist(),
+    "transfer": lambda W: sm.from_mask([[1] * 4] * 4).transfer(W.pattern, W.theta).tolist(),
     "to_scipy": lambda W: W.to_scipy().toarray().tolist(),
     "to_networkx": lambda W: sorted(W.to_networkx().edges(data="weight")),
     "to_edge_index": lambda W: [part.tolist() for part in W.to_edge_index()],

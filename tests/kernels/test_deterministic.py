@@ -22,7 +22,7 @@ def deterministic():
 
 @pytest.mark.parametrize("name", PATTERNS)
 @pytest.mark.parametrize("prepared", [False, True])
-def test_repeated_products(name, prepared, backend):
+def test_repeated_products_in_deterministic_mode(name, prepared, backend):
     p = PATTERNS[name]()
 
     def twice(W, x):
