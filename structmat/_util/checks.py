@@ -65,7 +65,7 @@ def as_array(value: Any, name: str) -> Array:
             raise ValueError(f"{name} cannot be mapped by vmap: a pattern is fixed. Map over theta instead.")
         if depends_on_traced_input(value):
             raise ValueError(
-                f"{name} is traced as an input or has no values, but a traced or exported program holds one fixed "
+                f"{name} may change with the inputs, but a traced or exported program holds one fixed "
                 "pattern. Build the pattern beforehand, or use torch.compile, which builds it on each call."
             )
         with plain_tensors():

@@ -119,39 +119,21 @@ def never_traced(function: Any, reason: str) -> Any:
 
 def depends_on_traced_input(tensor: Tensor) -> bool:
     """Whether a program is being recorded in which this tensor may change with the inputs."""
-    if torch._C._get_tracing_state():  # torch.jit.trace
-        found = _ancestors(
-            torch._C._get_value_trace(tensor).node(),  # type: ignore[attr-defined]
-            lambda node: [value.node() for value in node.inputs()],
-            lambda node: [
-                (u.user, u.user.schema()) for v in node.outputs() for u in v.uses() if not u.offset
-            ],
-        )
-        return any(node.kind() == "prim::Param" for node in found)
-    if not under_dispatch_mode():
+    if under_dispatch_mode():  # make_fx and torch.export
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
+
+        mode = get_proxy_mode()
+        return mode is not None and has_proxy_slot(tensor, mode.tracer)
+    if not torch.jit.is_tracing():
         return False
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-
-    slot = (mode := get_proxy_mode()) and get_proxy_slot(
-        tensor, mode.tracer, None
-    )  # make_fx and torch.export
-    found = _ancestors(
-        slot and slot.proxy.node,
-        lambda node: node.all_input_nodes,
-        lambda node: [
-            (u, str(getattr(u.target, "_schema", ""))) for u in node.users if u.args[:1] == (node,)
-        ],
-    )
-    return torch._subclasses.fake_tensor.is_fake(tensor) or any(node.op == "placeholder" for node in found)
-
-
-def _ancestors(start: Any, inputs: Callable[[Any], Any], uses: Callable[[Any], Any]) -> set[Any]:
-    """The nodes behind `start`, with their views and changes in place, whose schemas have `Tensor(a`."""
-    found, new = set(), {start} - {None}
+    seen, new = set(), {torch._C._get_value_trace(tensor).node()}  # type: ignore[attr-defined]
     while new:
-        found.add(node := new.pop())
-        new |= {*inputs(node), *(user for user, schema in uses(node) if "Tensor(a" in schema)} - found
-    return found
+        seen.add(node := new.pop())
+        # Views of a result and changes in place, whose schemas have `Tensor(a`, may write to it.
+        uses = [use.user for value in node.outputs() for use in value.uses() if use.offset == 0]
+        new |= {user for user in uses if "Tensor(a" in user.schema()} - seen
+        new |= {value.node() for value in node.inputs()} - seen
+    return any(node.kind() == "prim::Param" for node in seen)
 
 
 @run_while_tracing
@@ -198,22 +180,20 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def _trace_products_of_objects() -> None:
-    from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
-
-    def call_matmul(self: Any, tx: Any, a: Any, b: Any) -> Any:
-        ours = isinstance(a, UserDefinedObjectVariable) and issubclass(a.python_type(), TracedMatmul)
-        return a.call_method(tx, "__matmul__", [b], {}) if ours else None
-
-    if not hasattr(BuiltinVariable, "call_matmul"):
-        BuiltinVariable.call_matmul = call_matmul  # type: ignore[attr-defined]
-        BuiltinVariable.call_function_handler_cache.clear()
+def _call_matmul(builtin: Any, tx: Any, a: Any, b: Any) -> Any:
+    ours = isinstance(a, torch._dynamo.variables.UserDefinedObjectVariable) and isinstance(
+        a.value, TracedMatmul
+    )
+    return a.call_method(tx, "__matmul__", [b], {}) if ours else None
 
 
-class _AbsentAttribute:
+class _AddsMatmulRule:
     def __get__(self, *_: Any) -> None:
         if torch._guards.TracingContext.try_get() is not None:
-            _trace_products_of_objects()
+            builtin = torch._dynamo.variables.BuiltinVariable
+            if not hasattr(builtin, "call_matmul"):
+                builtin.call_matmul = _call_matmul  # type: ignore[attr-defined]
+                builtin.call_function_handler_cache.clear()
         raise AttributeError("__dataclass_fields__")
 
 
@@ -224,4 +204,4 @@ class TracedMatmul:
     whether it is a dataclass, so the rule is added then, and only in a process that compiles such an object.
     """
 
-    __dataclass_fields__ = _AbsentAttribute()
+    __dataclass_fields__ = _AddsMatmulRule()

@@ -12,7 +12,6 @@ import torch
 from .._util.checks import as_choice
 from .._util.torch_private import run_while_tracing
 from ..pattern.structure import Structure
-from ..simd import forks  # noqa: F401  (it must see forks that come before the first product)
 from .choice import Chooser
 from .plan import Kernels
 

@@ -24,7 +24,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from . import forks, registers
+from .._util import threads
+from . import registers
 from .disk_cache import load_or_compile
 
 # A kernel's annotations say how its arguments are passed. These come with each launch, as does `int`:
@@ -42,7 +43,7 @@ MANY_TASKS = 64
 
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "_nrt": False}
 _REAL = {torch.float32: types.float32, torch.float64: types.float64}
-_TASK = types.void(types.int64, types.int64, types.CPointer(types.int64))
+_TASK_SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
 
 #: For kernels and the functions that they call.
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
@@ -79,7 +80,7 @@ class Launcher:
 
     def __call__(self, n_tasks: int, work: int, *arguments: int) -> None:
         """Run tasks 0 to `n_tasks`. The caller keeps the memory behind each address alive."""
-        if work < PARALLEL_FROM or _parallel_for is None or forks.forked:
+        if work < PARALLEL_FROM or _parallel_for is None or threads.forked:
             self.serial(0, n_tasks, self.pack(*arguments))
         elif _parallel_for(0, n_tasks, 1, self.address, self.pack(*arguments)):
             raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
@@ -89,7 +90,7 @@ _variants: dict[str, tuple[Any, list[tuple[Any, int | None]]]] = {}
 
 
 @intrinsic(prefer_literal=True)
-def _call_variant(typing: Any, name: Any, begin: Any, end: Any, packed: Any) -> Any:
+def _call_unpacked(typing: Any, name: Any, begin: Any, end: Any, packed: Any) -> Any:
     """Call the variant of this name with its arguments unpacked."""
     function, arguments = _variants[name.literal_value]
     function_type = typing.resolve_value_type(function)
@@ -150,10 +151,10 @@ def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
 
 def _compile(name: str) -> Any:
     def task(begin: int, end: int, packed: Any) -> None:
-        _call_variant(name, begin, end, packed)
+        _call_unpacked(name, begin, end, packed)
 
     task.__qualname__ = name  # Numba names the symbol after it
-    return numba.cfunc(_TASK, **_OPTIONS)(task)
+    return numba.cfunc(_TASK_SIGNATURE, **_OPTIONS)(task)
 
 
 def address(array: Any) -> int:

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -19,7 +20,7 @@ def seen_inside(transform, probe):
 def test_no_other_file_has_any():
     pattern = r"\b(torch|forward_ad|dist)(\.\w+)*\._[a-zA-Z]|\._(version|base|cdata|indices|is_zerotensor|dynamo_\w+)\b"
     for path in (ROOT / "structmat").rglob("*.py"):
-        text = path.read_text(encoding="utf-8").replace('"torch._dynamo" in sys.modules', "")
+        text = path.read_text(encoding="utf-8")
         assert path.name == "torch_private.py" or not re.search(pattern, text), path
 
 
@@ -83,6 +84,18 @@ def test_dynamo_hooks():
     )
     _, second = torch.compile(lambda x: (x + 2, private.trace_name()), **options)(torch.ones(1))
     assert not traced and first != second
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, torch.no_grad()], ids=["plain", "wrapped"])
+def test_nothing_below_a_marked_function_is_traced(wrap):
+    def inner(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    outer = private.never_traced(wrap(lambda x: inner(x)), "the reason")
+    assert torch.compile(lambda x: inner(outer(x)), backend="eager")(torch.zeros(1)) == 1
+    assert torch.compile(lambda x: wrap(inner)(x), backend="eager")(torch.zeros(1)) == 1
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="the reason"):
+        torch.compile(lambda x: outer(x), backend="eager", fullgraph=True)(torch.zeros(1))
 
 
 def test_missing_thread_pool_is_said_once():
