@@ -18,7 +18,7 @@ LEVELS = {
 
 
 def imports():
-    """For each module, the package's modules that it imports, at the top or inside a function."""
+    """For each module, the package's modules that it imports, at the top or inside a function, but not for types."""
     paths = {
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
         for path in (ROOT / "structmat").rglob("*.py")
@@ -26,7 +26,11 @@ def imports():
     found = {name: set() for name in paths}
     for name, path in paths.items():
         package = ".".join(path.parent.relative_to(ROOT).parts)
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        tree.body = [
+            n for n in tree.body if not (isinstance(n, ast.If) and ast.unparse(n.test) == "TYPE_CHECKING")
+        ]
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 targets = {f"{base}.{a.name}" if f"{base}.{a.name}" in paths else base for a in node.names}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torch_geometric as pyg
 
 import structmat as sm
-from structmat.pattern.resident import Resident
+from structmat.pattern.terms import Resident
 from tests.helpers import check_step, close, leaf
 
 N, HEADS, WIDTH = 30, 2, 8

@@ -41,8 +41,9 @@ def test_derived_operators_open_and_keep_their_order():
         "loops sym": GRAPH.add_diagonal(1.0).normalize("sym"),
     }
     for name, W in first_pickle("derived").items():
-        assert W.pattern == today[name].pattern, name
-        close((2 * W).theta, 2 * today[name].theta)
+        pattern, theta = today[name]._matrix()  # a Laplacian was saved with its degrees
+        assert W.pattern == pattern, name
+        close((2 * W).theta, 2 * theta)
 
 
 def test_layer():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -94,3 +95,33 @@ def to_tensor(array: Array, device: Any = "cpu", dtype: torch.dtype | None = Non
 
 def index_type(*sizes: int) -> type[np.signedinteger]:
     return np.int32 if max(sizes) < NARROW_INDICES else np.int64
+
+
+def within_ranges(
+    starts: Array, lengths: Array | int, points: Array, allow: Callable[[float], None] | None = None
+) -> tuple[Array, Array]:
+    """All `(i, j)` with `points[j]` in range `i`, for ascending points. `allow` is first told how many there are."""
+    first = np.searchsorted(points, starts)
+    counts = np.searchsorted(points, starts + lengths) - first
+    if allow is not None:
+        allow(float(counts.sum(dtype=np.float64)))
+    i, k = ragged_range(counts)
+    return i, first[i] + k
+
+
+def pairs_in_ranges(
+    starts: Array, lengths: Array | int, points: Array, allow: Callable[[float], None] | None = None
+) -> tuple[Array, Array]:
+    """As `within_ranges`, for points in any order."""
+    order = sort_order(points)
+    i, j = within_ranges(starts, lengths, points[order], allow)
+    return i, order[j]
+
+
+def overlapping_ranges(
+    a: Array, a_stops: Array, b: Array, b_stops: Array, allow: Callable[[float], None] | None = None
+) -> tuple[Array, Array]:
+    """All pairs of ranges that overlap: one of the two starts within the other."""
+    i, j = pairs_in_ranges(a, a_stops - a, b, allow)
+    j_, i_ = pairs_in_ranges(b + 1, b_stops - b - 1, a, allow)
+    return np.concatenate([i, i_]), np.concatenate([j, j_])

@@ -11,8 +11,8 @@ from .._util.checks import as_flag, as_int, as_integers, as_shape, is_scalar, re
 from .._util.memory import require_memory
 from .._util.modes import outside_graphs
 from ..pattern import Pattern
-from ..pattern.storage import Runs, Store, concatenate
 from ..pattern.structure import Structure
+from ..pattern.terms import Explicit, Runs, concatenate
 
 
 @outside_graphs
@@ -34,10 +34,10 @@ def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = F
         require_square(shape, "symmetric=True")
         offsets = np.array(list(dict.fromkeys(np.abs(offsets).tolist())), dtype=np.int64)
     numbers = offsets_of(_lengths(shape, offsets))
-    store: Store = _runs(shape, offsets, numbers[:-1], 1)
+    terms: Explicit = _runs(shape, offsets, numbers[:-1], 1)
     if symmetric:
-        store = concatenate([store, _runs(shape, -offsets[offsets != 0], numbers[:-1][offsets != 0], 1)])
-    return Pattern._of(Structure(shape, numbers[-1], store, True))
+        terms = concatenate([terms, _runs(shape, -offsets[offsets != 0], numbers[:-1][offsets != 0], 1)])
+    return Pattern._of(Structure(shape, numbers[-1], terms, True))
 
 
 @outside_graphs

@@ -12,11 +12,11 @@ import numpy as np
 from .._util.checks import Labels, as_reals, as_shape, warn_if_trained
 from .._util.modes import outside_graphs
 from ..pattern import Pattern, algebra
-from ..pattern.forms import Kronecker
 from ..pattern.matrices import entries_of
 from ..pattern.state import Notes, common_labels
-from ..pattern.storage import CONSTANT, Listed
 from ..pattern.structure import Structure
+from ..pattern.terms import CONSTANT, Listed
+from ..pattern.terms.kronecker import Kronecker
 
 
 @outside_graphs

@@ -8,7 +8,7 @@ from typing import Any
 from .._util.checks import as_choice, as_flag, as_int, is_scalar
 from .._util.modes import outside_graphs
 from ..pattern import Pattern, algebra
-from ..pattern.forms import Convolution
+from ..pattern.terms.convolution import Convolution
 
 
 @outside_graphs

@@ -27,10 +27,10 @@ from .._util.modes import outside_graphs
 from .._util.torch_private import depends_on_traced_input, has_storage, plain_tensors
 from ..pattern import Pattern
 from ..pattern.matrices import is_networkx, is_sparse
-from ..pattern.resident import Resident, stays_on_device
 from ..pattern.state import Notes
-from ..pattern.storage import Listed, mirrored, ones
 from ..pattern.structure import Structure
+from ..pattern.terms import Listed, ones
+from ..pattern.terms.resident import Resident, stays_on_device
 
 Ends = Array | list[Hashable]  # one end of every edge: integers, or names
 
@@ -125,8 +125,8 @@ def graph(
         rows, cols = rows[heads], cols[heads]
     edge_params = np.full(len(known), -1)
     edge_params[known] = params
-    terms = Listed(rows, cols, np.arange(len(rows)), ones(len(rows)))
-    structure = Structure((n_rows, n_cols), len(rows), mirrored(terms) if symmetric else terms, not keep)
+    terms = Listed.untied(rows, cols)
+    structure = Structure((n_rows, n_cols), len(rows), terms.mirrored() if symmetric else terms, not keep)
     return Pattern._of(structure, Notes(row_labels, col_labels, edge_params=edge_params))
 
 
@@ -194,7 +194,7 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
             terms = Listed(rows, cols, np.arange(len(rows)), ones(len(rows)))
     if repeats and not keep:
         return None
-    notes = Notes(edge_params=np.arange(len(rows)) if isinstance(terms, Resident) else terms.params)
+    notes = Notes(edge_params=np.arange(len(rows)) if terms.on_device else terms.listed().params)
     return Pattern._of(Structure((n_rows, n_cols), len(rows), terms, not repeats), notes)
 
 

@@ -16,8 +16,8 @@ from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.geometry import Geometry, Offset
 from ..pattern.state import Notes
-from ..pattern.storage import Listed, Runs, Store, concatenate, diagonal_runs, ones
 from ..pattern.structure import Structure
+from ..pattern.terms import Explicit, Listed, Runs, concatenate, ones
 
 _NEIGHBOUR_COUNTS = {2: {4: 1, 8: 2}, 3: {6: 1, 18: 2, 26: 3}}
 
@@ -126,7 +126,7 @@ def _given_offsets(offsets: Any, ndim: int, symmetric: bool, self_loops: bool) -
 
 def _structure(grid: Geometry) -> Structure:
     _require_room(grid)
-    parts: list[Store] = []
+    parts: list[Explicit] = []
     first = 0
     for k, offset in enumerate(grid.offsets):
         for runs in _masked_runs(grid, k) if grid.masked else _box_runs(grid, k):
@@ -159,7 +159,7 @@ def _masked_runs(grid: Geometry, k: int) -> Iterator[Runs]:
     ids, present, count = grid.node_ids(), grid.has_neighbour(k), grid.counts[k]
     params = np.zeros(count, dtype=np.int64) if grid.share else np.arange(count)
     terms = Listed(ids[present], grid.at_neighbour(ids, k)[present], params, ones(count))
-    yield diagonal_runs(terms, 0 if grid.share else 1)
+    yield Runs.down_diagonals(terms, 0 if grid.share else 1)
 
 
 def _regions(grid: Geometry, k: int) -> Iterator[tuple[tuple[tuple[int, int, int], ...], int, int]]:

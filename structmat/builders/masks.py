@@ -11,8 +11,8 @@ from .._util.checks import as_flag, as_integers, as_mask, check_range, require_s
 from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.matrices import entries_of
-from ..pattern.storage import Listed, mirrored, ones
 from ..pattern.structure import Structure
+from ..pattern.terms import Listed, ones
 
 
 @outside_graphs
@@ -45,8 +45,8 @@ def from_mask(mask: Any, *, symmetric: bool = False) -> Pattern:
 
 def from_entries(shape: tuple[int, int], rows: Array, cols: Array, symmetric: bool) -> Pattern:
     """One parameter for each of these entries, which are distinct and in range, and mirrored if symmetric."""
-    terms = Listed(rows, cols, np.arange(len(rows)), ones(len(rows)))
-    return Pattern._of(Structure(shape, len(rows), mirrored(terms) if symmetric else terms, True))
+    terms = Listed.untied(rows, cols)
+    return Pattern._of(Structure(shape, len(rows), terms.mirrored() if symmetric else terms, True))
 
 
 @outside_graphs

@@ -9,8 +9,8 @@ from .._util.checks import as_flag, as_int, as_shape
 from .._util.memory import require_memory
 from .._util.modes import outside_graphs
 from ..pattern import Pattern
-from ..pattern.storage import COL, CONSTANT, ROW, Runs, Store, concatenate
 from ..pattern.structure import Structure
+from ..pattern.terms import COL, CONSTANT, ROW, Explicit, Runs, concatenate
 
 
 @outside_graphs
@@ -38,8 +38,8 @@ def triangular(
             )
         diagonal = diagonal or (1 if upper else -1)
     rows = _triangle(shape, upper, diagonal)
-    store: Store = concatenate([rows, Runs.of((0, 0, CONSTANT), (1, 1, 0), min(shape))]) if unit else rows
-    return Pattern._of(Structure(shape, rows.n_terms, store, True))
+    terms: Explicit = concatenate([rows, Runs.of((0, 0, CONSTANT), (1, 1, 0), min(shape))]) if unit else rows
+    return Pattern._of(Structure(shape, rows.n_terms, terms, True))
 
 
 @outside_graphs

@@ -12,8 +12,8 @@ import numpy as np
 from .._util.arrays import Array, number_groups
 from .._util.checks import as_integers, check_range, require_square
 from ..pattern import Pattern
-from ..pattern.storage import ROW, Listed, diagonal_union
 from ..pattern.structure import Structure
+from ..pattern.terms import ROW, Listed, Runs
 from .ranks import Ranks
 from .spans import Spans
 
@@ -80,7 +80,7 @@ def _agree_on_pattern(pattern: Pattern, ranks: Ranks) -> str:
             # Only these types are sure to print alike in two processes.
             labels = [label if type(label) in (str, int) else None for label in pattern.row_labels]
             sizes += f" and the labels {_digest([repr(labels).encode()])}"
-        content = _digest(vars(pattern._structure.store).values())
+        content = _digest(vars(pattern._structure.terms.explicit()).values())
     ranks.agree(sizes, advice=_SAME_PATTERN)
     if len(set(ranks.collect(content))) > 1:
         with ranks.checking():
@@ -103,7 +103,7 @@ def _first_row(structure: Structure, share: float) -> int:
 
 def _entries_before(structure: Structure) -> Callable[[int], int]:
     """Of runs that cross one another, such as a triangle's Laplacian, the terms are counted instead."""
-    store = structure.store
+    store = structure.terms.explicit()
     if isinstance(store, Listed):
         rows = (
             np.sort(store.rows)
@@ -111,7 +111,8 @@ def _entries_before(structure: Structure) -> Callable[[int], int]:
             else store.rows[number_groups(store.rows, store.cols)[1]]
         )
         return lambda row: int(np.searchsorted(rows, row))
-    runs = diagonal_union(store)[0] if store.is_diagonal and not structure.distinct else store
+    assert isinstance(store, Runs)
+    runs = store.union()[0] if store.is_diagonal and not structure.distinct else store
     start, step, length = runs.start[ROW].copy(), runs.step[ROW].copy(), runs.length
 
     def before(row: int) -> int:

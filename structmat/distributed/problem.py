@@ -15,8 +15,8 @@ from .._util.cache import cached
 from ..operator import Operator
 from ..operator.arithmetic import row_sums
 from ..pattern import Pattern, algebra
-from ..pattern.storage import require_terms
 from ..pattern.structure import Structure
+from ..pattern.terms import require_terms
 from .derivatives import Call
 from .matrix import Matrix, times
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..kernels import calls, outer, product
 from ..pattern import Pattern
-from ..pattern.storage import COL, PARAM, ROW, Runs, Store
 from ..pattern.structure import Structure
+from ..pattern.terms import COL, PARAM, ROW, Explicit, Runs
 from .exchange import Copies, Halo, Index
 from .partition import Partition
 from .ranks import Ranks
@@ -31,7 +31,7 @@ class Rows:
         self.ranks, self.name, self.nodes = ranks, partition.name, nodes
         self.whole_nodes, self.whole_params = whole.shape[0], whole.n_params
         with ranks.checking():
-            terms = _compact(nodes.select(whole.store, ROW))
+            terms = _compact(nodes.select(whole.terms.explicit(), ROW))
             self.params = Spans.covering(terms, PARAM)
             terms = self.params.select(terms, PARAM)
             inside = _compact(nodes.select(terms, COL))
@@ -91,6 +91,6 @@ class Rows:
         return finish_theta(dtheta), finish_x(dx)
 
 
-def _compact(store: Store) -> Store:
+def _compact(store: Explicit) -> Explicit:
     """A scattered partition shreds runs, and then a list is smaller."""
     return store.listed() if isinstance(store, Runs) and store.n_terms < 2 * len(store.length) else store

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._util.arrays import Array, offsets_of, ragged_range
 from .._util.memory import require_memory
-from ..pattern.storage import CONSTANT, PARAM, Listed, Runs, Store, concatenate, ones
+from ..pattern.terms import CONSTANT, PARAM, Explicit, Listed, Runs, concatenate, ones
 
 _FIELDS = ("rows", "cols", "params")
 
@@ -27,12 +27,13 @@ class Spans:
         return Spans(edges[::2], edges[1::2])
 
     @staticmethod
-    def covering(store: Store, axis: int) -> Spans:
+    def covering(store: Explicit, axis: int) -> Spans:
         """The rows, columns or parameters that the terms use."""
         if isinstance(store, Listed):
             starts = np.sort(getattr(store, _FIELDS[axis]))
             stops = starts + 1
         else:
+            assert isinstance(store, Runs)
             runs = _single_terms(store, store.step[axis] > 1)
             starts, stops = np.sort(runs.start[axis]), np.sort(runs.last[axis] + 1)
         opens = np.ones(len(starts), dtype=bool)
@@ -78,7 +79,7 @@ class Spans:
         shifts = self._shifts()[mine]
         return Spans(low + shifts, high + shifts).listed()
 
-    def select(self, store: Store, axis: int, *, renumber: bool = True) -> Store:
+    def select(self, store: Explicit, axis: int, *, renumber: bool = True) -> Explicit:
         """The terms whose index on `axis` is in the set, with its number in its place. Constants stay."""
         if isinstance(store, Listed):
             indices = getattr(store, _FIELDS[axis])
@@ -89,6 +90,7 @@ class Spans:
                 return store
             store = store.take(kept)
             return replace(store, coefs=ones(store.n_terms)) if (store.coefs == 1).all() else store
+        assert isinstance(store, Runs)
         # A run with a long step may pass more spans than it has terms.
         store = _single_terms(
             store, self._overlaps(store.start[axis], store.last[axis] + 1)[1] > store.length

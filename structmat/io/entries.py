@@ -14,8 +14,8 @@ from ..builders.masks import from_entries
 from ..operator import Operator
 from ..pattern import Pattern
 from ..pattern.state import Notes
-from ..pattern.storage import Listed, concatenate
 from ..pattern.structure import Structure
+from ..pattern.terms import Listed, concatenate
 from .request import Request
 
 
@@ -96,7 +96,7 @@ def matrix_operator(listing: Listing, symmetric: bool | None, *, skew: bool = Fa
         rows, cols = np.minimum(rows, cols), np.maximum(rows, cols)
     pattern = from_entries(listing.shape, rows, cols, bool(symmetric))
     if skew:
-        upper: Listed = pattern._structure.store.listed()
+        upper: Listed = pattern._structure.terms.listed()
         terms = concatenate([upper, upper.transposed().times(-1.0)])
         pattern = Pattern._of(Structure(listing.shape, len(rows), terms, True))
     return Operator(pattern, torch.tensor(values))

@@ -13,6 +13,7 @@ from .._util.checks import as_choice
 from .._util.torch_private import run_while_tracing
 from ..pattern.structure import Structure
 from .choice import Chooser
+from .layouts import LAYOUTS
 from .plan import Kernels
 
 
@@ -73,7 +74,7 @@ def kernels_for(backend: str, device: torch.device) -> Kernels:
 
 def chooser_for(structure: Structure, backend: str, device: torch.device) -> Chooser:
     """The recipe for a structure's plans."""
-    return Chooser(structure, kernels_for(backend, device))
+    return Chooser(structure, kernels_for(backend, device), LAYOUTS)
 
 
 @functools.cache

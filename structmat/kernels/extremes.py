@@ -42,7 +42,7 @@ def extreme(structure: Structure, backend: str, theta: Tensor, x: Tensor, sign: 
 
 
 def _compressed(structure: Structure) -> RowTable:
-    terms = structure.store.listed()
+    terms = structure.terms.listed()
     order = sort_order(terms.rows, terms.cols)
     starts = offsets_of(np.bincount(terms.rows, minlength=structure.shape[0]))
     return RowTable(starts, terms.cols[order], terms.params[order], structure.shape[1])

@@ -76,7 +76,7 @@ class Gathered(Plan):
     ) -> None:
         for part, (theta_, x_, out_) in groups(self.map.count, sizes, theta, x, out):
             self.inner.product(
-                self.map.values(theta_, part.matrices, constants), x_, out_, part, transpose, False
+                self.map.values(theta_, part.matrices, constants), x_, out_, part, transpose, constants
             )
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
@@ -98,5 +98,5 @@ class Gathered(Plan):
     ) -> None:
         for part, (theta_, g_, x_, dtheta_, dx_) in groups(self.map.count, sizes, theta, g, x, dtheta, dx):
             values, dvalues = self.map.values(theta_, part.matrices, constants), self._room(dtheta_, part)
-            self.inner.backward(values, g_, x_, dvalues, dx_, part, transpose, False)
+            self.inner.backward(values, g_, x_, dvalues, dx_, part, transpose, constants)
             self.map.gradient(dvalues, dtheta_, part.matrices)

@@ -9,11 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._util.arrays import Array
+from .._util.arrays import Array, offsets_of
 from .._util.memory import empty
-from ..pattern.resident import Resident
-from ..pattern.storage import Listed, Runs, Store
-from .layouts import Panels, PanelStyle, Slots
+from ..pattern.terms import Explicit, Listed, Resident, Runs
 
 
 class Sizes(NamedTuple):
@@ -85,6 +83,42 @@ class Plan(ABC):
         return self
 
 
+#: A part's plan for these sizes and this data.
+Planner = Callable[[Sizes, Tensor], Plan]
+
+
+class Slots(NamedTuple):
+    """How θ fills a layout's array of `size` values: `values[row] += coef * theta[param]`.
+
+    The columns of `terms` mean nothing.
+    """
+
+    terms: Explicit
+    size: int
+
+
+class Panels(NamedTuple):
+    """Dense blocks, each of whole rows, stored row-major one after another. Rows in none are empty.
+
+    `blocks` is `(panels, 4)`: first row, end row, first column, end column.
+    """
+
+    blocks: Array
+
+    @property
+    def offsets(self) -> Array:
+        top, bottom, left, right = self.blocks.T
+        return offsets_of((bottom - top) * (right - left))
+
+
+class PanelStyle(NamedTuple):
+    """What suits a device's BLAS."""
+
+    fill: int = 16  # the most values a term
+    most: int | None = None  # the most panels
+    align: int = 1  # columns start and end at multiples of this
+
+
 class RowTable(NamedTuple):
     """Row `r` has the entries `starts[r]` to `starts[r + 1]`, by ascending column. There is at least one."""
 
@@ -140,7 +174,7 @@ class Rates(NamedTuple):
 
 
 class Kernels(ABC):
-    """A backend on one device: the layouts that it has kernels for. `choice.py` picks among them.
+    """A backend on one device: the layouts that it has kernels for. The table in `layouts/` picks among them.
 
     Only `rows` and `on_theta` are required. A backend that gives `rates` supplies the rest too.
     """
@@ -152,12 +186,12 @@ class Kernels(ABC):
         self.device = device
 
     @abstractmethod
-    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
+    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
         """The plan that takes any terms."""
 
     def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
         """As `rows`, for terms that lie on the device. Override it to plan there, with no copy to the host."""
-        return self.rows(terms.joined(), shape, n_params)
+        return self.rows(terms.explicit(), shape, n_params)
 
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
         """A plan for one value a node that needs no tables. It is used up to `most_listed` terms."""

@@ -19,8 +19,8 @@ from .._util.torch_private import backward_pass_id, only_reverse_mode, will_run
 from ..pattern.structure import Structure
 from . import calls, dispatch
 from .calls import Call
+from .choice import SMALL
 from .derivatives import product_grads, save_factors
-from .layouts import SMALL
 from .plan import Plan, accumulator
 from .scatter import TermTensors, terms_on
 

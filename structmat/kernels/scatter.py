@@ -11,12 +11,10 @@ from torch import Tensor
 
 from .._util.arrays import to_tensor
 from .._util.cache import cached
-from ..pattern.resident import Resident
-from ..pattern.storage import CONSTANT, Listed, Store
 from ..pattern.structure import Structure
+from ..pattern.terms import CONSTANT, Explicit, Listed, Resident, Storage
 from .gathered import Gathered
-from .layouts import Slots
-from .plan import Kernels, Plan, Sizes
+from .plan import Kernels, Plan, Sizes, Slots
 
 # The most elements that one chunk's terms × batch temporary may have.
 CHUNK_ELEMENTS = {"cpu": 1 << 20}
@@ -54,11 +52,11 @@ def terms_on(structure: Structure, device: torch.device) -> TermTensors:
 
 
 def _term_tensors(structure: Structure, device: torch.device) -> TermTensors:
-    return _on_device(structure.store, structure.n_params, device)
+    return _on_device(structure.terms, structure.n_params, device)
 
 
-def _on_device(store: Store, n_params: int, device: torch.device) -> TermTensors:
-    terms = store.listed()
+def _on_device(stored: Storage, n_params: int, device: torch.device) -> TermTensors:
+    terms = stored.listed()
     fixed = terms.params == CONSTANT
     if terms.has_constants:
         terms = terms.with_params(np.where(fixed, n_params, terms.params))
@@ -137,8 +135,8 @@ def check(device_type: str) -> None:
 
 
 class ScatterKernels(Kernels):
-    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
-        return ScatterPlan(_on_device(store, n_params, self.device))
+    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
+        return ScatterPlan(_on_device(terms, n_params, self.device))
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         return Gathered(inner, IndexedValues(slots, n_params, self.device))

@@ -10,8 +10,7 @@ import torch_scatter
 from torch import Tensor
 
 from .._util.arrays import Array, group_starts, sort_order, to_tensor
-from ..pattern.resident import Resident
-from ..pattern.storage import CONSTANT, Listed, Store
+from ..pattern.terms import CONSTANT, Explicit, Listed, Resident
 from .plan import Plan, Sizes
 from .scatter import CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS, ScatterKernels
 
@@ -49,8 +48,8 @@ def _nodes_first(data: Tensor, sizes: Sizes) -> Tensor:
 
 
 class SegmentPlan(Plan):
-    def __init__(self, store: Store, device: torch.device) -> None:
-        terms = store.listed()
+    def __init__(self, stored: Explicit, device: torch.device) -> None:
+        terms = stored.listed()
         free, fixed = terms.take(terms.params != CONSTANT), terms.take(terms.params == CONSTANT)
         self.free, self.fixed = (
             [_Sorted(side, side.rows, device) for side in (part, part.transposed())] for part in (free, fixed)
@@ -94,11 +93,11 @@ def check(device_type: str) -> None:
 
 
 class SegmentKernels(ScatterKernels):
-    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
-        return SegmentPlan(store, self.device)
+    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
+        return SegmentPlan(terms, self.device)
 
     def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
-        return self.rows(terms.joined(), shape, n_params)
+        return self.rows(terms.explicit(), shape, n_params)
 
 
 KERNELS = SegmentKernels

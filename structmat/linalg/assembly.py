@@ -28,7 +28,7 @@ def indices_of(pattern: Pattern) -> Indices:
 
 
 def _row_major(pattern: Pattern) -> Indices:
-    terms = split(pattern)[0]._structure.store.listed()
+    terms = split(pattern)[0]._structure.terms.listed()
     terms = terms.take(sort_order(terms.rows, terms.cols))
     return Indices(terms.rows, terms.cols, terms.params)
 

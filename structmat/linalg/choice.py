@@ -17,8 +17,8 @@ from .._util.cache import cached
 from .._util.memory import memory_size, require_memory
 from ..kernels import resolve
 from ..pattern import Pattern
-from ..pattern.storage import COL, ROW, Runs, require_terms
 from ..pattern.structure import Structure
+from ..pattern.terms import COL, ROW, require_terms
 from . import costs
 from .combined import OUT_OF_MEMORY, ByWidth, Fallback, Pieces
 from .problem import Problem
@@ -179,10 +179,6 @@ def triangle(pattern: Pattern) -> str:
 
 
 def _triangle(structure: Structure) -> str:
-    store = structure.store
-    if isinstance(store, Runs):
-        ends = np.concatenate([store.start, store.last], axis=1)
-        offsets = ends[COL] - ends[ROW]
-    else:
-        offsets = store.cols - store.rows
+    terms = structure.terms.explicit()
+    offsets = np.concatenate([end[COL] - end[ROW] for end in (terms.first, terms.last)])
     return "lower" if (offsets <= 0).all() else "upper" if (offsets >= 0).all() else ""

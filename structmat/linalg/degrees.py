@@ -17,7 +17,6 @@ from .._util.arrays import to_tensor
 from .._util.cache import cached
 from .._util.modes import can_inspect
 from ..kernels import product
-from ..pattern import algebra
 from ..pattern.structure import Structure
 
 # How many places before a block are tried as the start of its weights, besides the first parameter.
@@ -36,7 +35,7 @@ def _find_blocks(structure: Structure, device: torch.device) -> _Blocks:
     # The last place takes the constants.
     uses, on_diagonal, firsts = np.zeros((3, size + 1), np.int64)
     terms = np.zeros((2, n), np.int64)
-    for chunk in structure.store.chunks():
+    for chunk in structure.terms.chunks():
         own = chunk.take(chunk.rows == chunk.cols)
         np.add.at(uses, chunk.params, 1)
         np.add.at(on_diagonal, own.params, 1)
@@ -65,7 +64,7 @@ def restore_degrees(structure: Structure, backend: str, theta: Tensor) -> Tensor
             weights[:, start:first] = theta[:, start:first]
             sums = -product(structure, backend, weights, ones, -1, transpose, False)
             sizes = product(
-                cached(structure, algebra.magnitudes), backend, weights.abs_(), ones, -1, transpose, False
+                cached(structure, Structure.magnitudes), backend, weights.abs_(), ones, -1, transpose, False
             )
             errors = (degrees - sums).abs_() / (rounding.eps * (sizes + rounding.tiny))
             terms = blocks.terms[int(transpose)]

@@ -62,7 +62,7 @@ class Plan:
     def __init__(self, pattern: Pattern, device: torch.device) -> None:
         entries = split(pattern)[0]._structure
         mirrors = cached(entries, mirror_places, torch.device("cpu")).numpy()
-        terms, kind = entries.store.listed(), index_type(entries.n_params, 4 * pattern.shape[0])
+        terms, kind = entries.terms.listed(), index_type(entries.n_params, 4 * pattern.shape[0])
         once = (terms.rows >= terms.cols) | (mirrors[terms.params] == entries.n_params)
         rows, cols, places = (index[once].astype(kind) for index in (terms.rows, terms.cols, terms.params))
         del terms

@@ -15,7 +15,7 @@ from .._util.cache import cached
 from .._util.modes import can_inspect
 from ..kernels import product
 from ..operator.arithmetic import diagonal, scale_cols, scale_rows, split
-from ..pattern import Pattern, algebra
+from ..pattern import Pattern
 from ..pattern.structure import Structure
 from .degrees import restore_degrees
 from .tracing import precise
@@ -115,7 +115,7 @@ class Problem:
         """|W|·x; or, where the entries are not listed, a bound on it."""
         if self.is_listable or "values" in vars(self):
             return product(self._entries, self.backend, self.values.abs(), x, -2, transpose)
-        structure = cached(self.pattern._structure, algebra.magnitudes)
+        structure = cached(self.pattern._structure, Structure.magnitudes)
         return self.free(product(structure, self.backend, self.theta.abs(), x, -2, transpose))
 
     @property
@@ -262,7 +262,7 @@ def mirror_places(entries: Structure, device: torch.device) -> Tensor:
     """For a structure with one parameter an entry: that of each one's mirror image, or else `n_params`."""
     from scipy.sparse import csr_array
 
-    terms, kind = entries.store.listed(), index_type(entries.n_params + 1, *entries.shape)
+    terms, kind = entries.terms.listed(), index_type(entries.n_params + 1, *entries.shape)
     rows, cols = terms.rows.astype(kind), terms.cols.astype(kind)
     places = np.empty(entries.n_params, kind)
     if len(places):

@@ -19,6 +19,7 @@ from .._util.arrays import to_tensor
 from .._util.cache import cached
 from .._util.checks import as_array, as_int
 from .._util.memory import require_memory
+from ..operator.degrees import source_of
 from ..pattern import Pattern
 from ..pattern.checksum import checksum
 from ..pattern.packing import MALFORMED, pack, unpack
@@ -36,27 +37,33 @@ def fingerprint(pattern: Pattern) -> Tensor:
     return to_tensor(np.array([version, *_DIGESTS[version](pattern._structure)], dtype=np.int64))
 
 
-def require_same_pattern(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> None:
+def saved_pattern(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> Pattern:
+    """The pattern that the checkpoint's weights belong to, for a layer that has `pattern`.
+
+    That is `pattern` itself, or for a Laplacian its source: some checkpoints hold the degrees as weights.
+    """
     saved = state.get(prefix + FINGERPRINT)
     if not isinstance(saved, Tensor) or saved.is_meta:
-        return
+        return pattern
     version, *digest = _numbers(saved).tolist() or [None]
     if version not in _DIGESTS:
         raise RuntimeError(
             f"{subject(prefix)} has a pattern fingerprint of version {version}, and this release reads versions "
             f"{list(_DIGESTS)}. Upgrade structmat."
         )
-    if digest != list(_DIGESTS[version](pattern._structure)):
-        advice = (
-            "It holds its own pattern, so restore it with sm.nn.load(model, state_dict)."
-            if prefix + PACKED in state
-            else "Build the layer with the pattern it was trained with, or convert the weights with "
-            "pattern.params_from."
-        )
-        raise RuntimeError(
-            f"{subject(prefix)} was saved with another pattern than {pattern!r}: the fingerprints differ, so its "
-            f"weights would land on other entries. {advice}"
-        )
+    for candidate in (pattern, source_of(pattern)) if pattern._structure.has_degrees else (pattern,):
+        if digest == list(_DIGESTS[version](candidate._structure)):
+            return candidate
+    advice = (
+        "It holds its own pattern, so restore it with sm.nn.load(model, state_dict)."
+        if prefix + PACKED in state
+        else "Build the layer with the pattern it was trained with, or convert the weights with "
+        "pattern.params_from."
+    )
+    raise RuntimeError(
+        f"{subject(prefix)} was saved with another pattern than {pattern!r}: the fingerprints differ, so its "
+        f"weights would land on other entries. {advice}"
+    )
 
 
 def packed(pattern: Pattern) -> Tensor:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Array
-from ..pattern.factors import factors
-from ..pattern.storage import CONSTANT, PARAM, ROW, Runs, Store
 from ..pattern.structure import Structure
+from ..pattern.terms import CONSTANT, PARAM, ROW, Explicit, Runs
 
 _LONG = 64  # from this length a run is quicker as a slice than as a list of terms
 
@@ -22,53 +21,55 @@ def half_widths(structure: Structure) -> tuple[Array, Array]:
     A row's fan-in is the sum of its squared coefficients. A parameter in several rows takes the weighted
     mean of their 1 / fan-in as its squared bound.
     """
-    of_theta, of_bias = zip(*map(_half_widths, factors(structure)), strict=True)
+    of_theta, of_bias = zip(*map(_half_widths, structure.factors()), strict=True)
     return reduce(np.multiply.outer, of_theta).ravel(), reduce(np.multiply.outer, of_bias).ravel()
 
 
 def _half_widths(structure: Structure) -> tuple[Array, Array]:
-    n_rows, store = structure.shape[0], structure.store
-    store = store.take(store.params != CONSTANT) if structure.has_constants else store
-    store, tied = _split(store, n_rows)
+    n_rows = structure.shape[0]
     fan_in, count = np.zeros(n_rows), np.zeros(n_rows)
-    for rows, _, squares, repeats in _pieces(store):
-        _add(fan_in, rows, squares, repeats)
-        _add(count, rows, 1.0, repeats)
-    for runs in tied:
-        fan_in += _spread(runs, runs.coefs**2, n_rows)
-        count += _spread(runs, np.ones(len(runs.coefs)), n_rows)
+    for terms, tied in _split(structure):
+        for rows, _, squares, repeats in _stretches(terms):
+            _add(fan_in, rows, squares, repeats)
+            _add(count, rows, 1.0, repeats)
+        for runs in tied:
+            fan_in += _spread(runs, runs.coefs**2, n_rows)
+            count += _spread(runs, np.ones(len(runs.coefs)), n_rows)
     fan_in[fan_in == 0] = count[count == 0] = np.inf
     share, weight = np.zeros(structure.n_params), np.zeros(structure.n_params)
-    for rows, params, squares, repeats in _pieces(store):
-        _add(share, params, squares / fan_in[rows], repeats)
-        _add(weight, params, squares, repeats)
-    for runs in tied:
-        np.add.at(share, runs.params, runs.coefs**2 * _collect(runs, 1 / fan_in))
-        np.add.at(weight, runs.params, runs.coefs**2 * runs.length)
+    for terms, tied in _split(structure):
+        for rows, params, squares, repeats in _stretches(terms):
+            _add(share, params, squares / fan_in[rows], repeats)
+            _add(weight, params, squares, repeats)
+        for runs in tied:
+            np.add.at(share, runs.params, runs.coefs**2 * _collect(runs, 1 / fan_in))
+            np.add.at(weight, runs.params, runs.coefs**2 * runs.length)
     np.divide(share, weight, out=share, where=weight > 0)
     return np.sqrt(share, out=share), count**-0.5
 
 
-def _split(store: Store, n_rows: int) -> tuple[Store, list[Runs]]:
-    """Runs that carry one parameter down the rows, by step, if they pass each row many times; and the rest."""
-    if not isinstance(store, Runs):
-        return store, []
-    down = (store.step[PARAM] == 0) & (store.step[ROW] > 0)
-    if store.take(down).n_terms <= 32 * n_rows:
-        return store, []
-    steps = np.unique(store.step[ROW][down])
-    return store.take(~down), [store.take(down & (store.step[ROW] == step)) for step in steps]
+def _split(structure: Structure) -> Iterator[tuple[Explicit, list[Runs]]]:
+    """The trained terms in pieces. Runs that carry one parameter down the rows many times are set apart, by step."""
+    for terms in structure.terms.pieces():
+        terms = terms.take(terms.params != CONSTANT) if structure.has_constants else terms
+        if runs := terms.as_runs():
+            down = (runs.step[PARAM] == 0) & (runs.step[ROW] > 0)
+            if runs.take(down).n_terms > 8 * structure.shape[0]:
+                steps = np.unique(runs.step[ROW][down])
+                yield runs.take(~down), [runs.take(down & (runs.step[ROW] == step)) for step in steps]
+                continue
+        yield terms, []
 
 
-def _pieces(store: Store) -> Iterator[tuple[Any, Any, Any, int]]:
+def _stretches(stored: Explicit) -> Iterator[tuple[Any, Any, Any, int]]:
     """Rows, parameters, squared coefficients and a count of terms. Indices are arrays, slices or single numbers."""
-    if isinstance(store, Runs):
-        long = store.take(store.length >= _LONG)
+    if runs := stored.as_runs():
+        long = runs.take(runs.length >= _LONG)
         columns = (*long.start[[ROW, PARAM]], *long.step[[ROW, PARAM]], long.length, long.coefs**2)
         for row, param, down, along, n, square in zip(*(c.tolist() for c in columns), strict=True):
             yield _span(row, down, n), _span(param, along, n), square, n
-        store = store.take(store.length < _LONG)
-    for terms in store.chunks():
+        stored = runs.take(runs.length < _LONG)
+    for terms in stored.chunks():
         yield terms.rows, terms.params, terms.coefs**2, terms.n_terms
 
 

@@ -243,7 +243,11 @@ class Linear(torch.nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        checkpoint.require_same_pattern(self.pattern, state_dict, prefix)
+        if (pattern := checkpoint.saved_pattern(self.pattern, state_dict, prefix)) is not self.pattern:
+            rewiring.require_plain(self.weight)
+            with torch.no_grad():
+                rewiring.resize(self.weight, self.operator()._matrix()[1], None)
+            self._set_pattern(pattern)
         state_dict.pop(prefix + checkpoint.PACKED, None)  # from torch's own copy of the dictionary
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -232,6 +232,9 @@ def _saved_pattern(layer: Any, names: list[str], state: Mapping[str, Any]) -> Pa
                 f"{checkpoint.subject(prefix)} is sparse, but does not hold its pattern. Build that layer with "
                 "the pattern it was trained with, and save it with store_pattern=True in future."
             )
+        if isinstance(layer, Linear) and layer.pattern._structure.has_degrees:
+            pattern = checkpoint.saved_pattern(layer.pattern, state, prefix)
+            return None if pattern is layer.pattern else pattern
         return None
     pattern = checkpoint.stored_pattern(state, prefix, (layer.out_features, layer.in_features))
     weight = state.get(prefix + "weight")

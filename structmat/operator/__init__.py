@@ -18,10 +18,12 @@ from ..kernels.prepared import Prepared
 from ..pattern import Pattern
 from ..pattern.entries import has_own_params, is_free
 from ..pattern.geometry import Offset
-from . import arithmetic, composition, conversions, dense, products, torch_function
+from . import arithmetic, composition, conversions, dense, history, products, torch_function
 from . import normalization as normalizations
-from .checks import as_factors, check_batch_index, check_device, check_theta, is_number
+from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
+from .degrees import Expansion, expanded
 from .freshness import Snapshots, Sources
+from .history import History, recorded
 from .products import DTYPES, check_tensor
 
 STATE_VERSION = 1
@@ -49,6 +51,8 @@ class Operator(TracedMatmul):
 
     __array_ufunc__ = None  # NumPy scalars defer to __rmul__, and arrays get our error
     _prepared: Prepared | None = None
+    _expansion: Expansion | None = None
+    _history: History | None = None
 
     def __init__(self, pattern: Pattern, theta: Tensor, *, backend: str = "auto") -> None:
         if not isinstance(pattern, Pattern):
@@ -92,17 +96,24 @@ class Operator(TracedMatmul):
     @property
     def T(self) -> Operator:
         """The operator with its two matrix axes swapped, on the same θ."""
-        return self._view(self._pattern.T, self._theta)
+        return self._on(self._pattern.T)
 
     def to(self, *args: Any, **kwargs: Any) -> Operator:
         """The operator with `theta.to(...)`."""
         theta = self._theta.to(*args, **kwargs)
-        return self if theta is self._theta else self._derive((self._pattern, theta))
+        if theta is self._theta:
+            return self
+        result = self._derive((self._pattern, theta))
+        if self._history is not None:
+            history.record(result, self, history.moved, (theta.device, theta.dtype), {})
+        return result
 
+    @recorded
     def detach(self) -> Operator:
         """The operator through which no gradient reaches θ."""
         return self._view(self._pattern, self._theta.detach())
 
+    @recorded
     def prepared(self) -> Operator:
         """The same matrix for many products, as in a recurrent network or repeated diffusion.
 
@@ -111,18 +122,22 @@ class Operator(TracedMatmul):
         """
         result = self._derive((self._pattern, self._values()))
         if not torch.compiler.is_compiling():
-            result._prepared = Prepared(self._theta)
+            result._prepared = Prepared(result._matrix()[1])
         return result
 
     def select(self, rows: Any, cols: Any) -> Operator:
         """A submatrix on the same θ, as `Pattern.select` gives it."""
-        return self._view(self._pattern.select(rows, cols), self._theta)
+        return self._on(self._pattern.select(rows, cols))
 
     def __getitem__(self, index: Any) -> Operator:
         """The matrices at `index` of θ's batch axes."""
         index = index if isinstance(index, tuple) else (index,)
         check_batch_index(index, self._theta)
-        if all(item is None or item is ... or type(item) in (int, slice) for item in index):
+        return self._at(*[item if _is_basic(item) else torch.as_tensor(item).clone() for item in index])
+
+    @recorded
+    def _at(self, *index: Any) -> Operator:
+        if all(map(_is_basic, index)):
             return self._view(self._pattern, self._theta[(*index, slice(None))])
         return self._derive((self._pattern, self._values()[(*index, slice(None))]))
 
@@ -130,11 +145,17 @@ class Operator(TracedMatmul):
         check_batch_index((0,), self._theta)
         return iter([self[k] for k in range(self._theta.shape[0])])
 
+    @recorded
+    def _on(self, pattern: Pattern) -> Operator:
+        return self._view(pattern, self._theta)
+
     def _view(self, pattern: Pattern, theta: Tensor) -> Operator:
         view = Operator(pattern, theta, backend=self._backend)
         view._sources, view._origin = self._sources, self._origin if self._origin.is_leaf else theta
-        if self._prepared is not None and theta is self._theta:
-            view._prepared = self._prepared
+        if theta is self._theta:
+            view._prepared, view._expansion = self._prepared, self._expansion
+        elif self._expansion is not None and not torch.compiler.is_compiling():
+            view._expansion = Expansion()
         return view
 
     def _derive(self, matrix: arithmetic.Matrix, *inputs: Any) -> Operator:
@@ -147,6 +168,7 @@ class Operator(TracedMatmul):
         )
         if not torch.compiler.is_compiling():
             result._sources = Sources(tensors + [op._origin for op in operators], earlier)
+            result._expansion = Expansion() if matrix[0]._structure.has_degrees else None
         elif not is_exporting():
             result._sources = Snapshots(
                 tensors + [op._origin for op in operators if op._sources is None], earlier
@@ -160,25 +182,35 @@ class Operator(TracedMatmul):
             check_theta(self._pattern, theta)
         return theta
 
+    def _matrix(self) -> arithmetic.Matrix:
+        """The pattern and the θ to compute with: a Laplacian's degrees are parameters there."""
+        if not self._pattern._structure.has_degrees:
+            return self._pattern, self._values()
+        is_kept = self._expansion is not None and not torch.compiler.is_compiling()
+        return (self._expansion if is_kept else expanded)(self._pattern, self._values(), self.backend)  # type: ignore[misc]
+
     def _in_double(self) -> arithmetic.Matrix:
-        """The matrix as solvers take it: in double precision, differentiably."""
-        theta = self._values()
-        return self._pattern, theta.to(torch.promote_types(theta.dtype, torch.float64))
+        """`_matrix` as solvers take it, differentiably: what was summed or normalised is so in double precision."""
+        return history.in_double(self)._matrix()
 
     def __matmul__(self, x: Any) -> Any:
         """`torch.matmul(W.to_dense(), x)`. With an operator for x, the operator with the product's entries."""
         if isinstance(x, Operator):
-            if self._pattern.shape[1] != x._pattern.shape[0]:
-                raise ValueError(
-                    f"A @ B needs as many columns in A as rows in B, but their shapes are {self._pattern.shape} "
-                    f"and {x._pattern.shape}. Transpose one with .T, or swap them."
-                )
-            check_device(x._theta, self._theta, "The second operator")
-            dtype = torch.promote_types(self.dtype, x.dtype)
-            factors = (self._pattern, self._values().to(dtype)), (x._pattern, x._values().to(dtype))
-            return self._derive(composition.compose(*factors, self.backend), x)
+            return self._composed(x)
         check_tensor(x)
         return self._apply(x, -1, 1, False) if x.dim() == 1 else self._apply(x, -2, 2, False)
+
+    @recorded
+    def _composed(self, other: Operator) -> Operator:
+        if self._pattern.shape[1] != other._pattern.shape[0]:
+            raise ValueError(
+                f"A @ B needs as many columns in A as rows in B, but their shapes are {self._pattern.shape} "
+                f"and {other._pattern.shape}. Transpose one with .T, or swap them."
+            )
+        check_device(other._theta, self._theta, "The second operator")
+        dtype = torch.promote_types(self.dtype, other.dtype)
+        a, b = [(pattern, theta.to(dtype)) for pattern, theta in (self._matrix(), other._matrix())]
+        return self._derive(composition.compose(a, b, self.backend), other)
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
         """`torch.matmul(x, W.to_dense())`."""
@@ -202,7 +234,8 @@ class Operator(TracedMatmul):
 
     def _apply(self, x: Tensor, dim: int, inner: int, transpose: bool) -> Tensor:
         """The product along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
-        structure, theta = self._pattern._structure, self._values()
+        pattern, theta = self._matrix()
+        structure = pattern._structure
         if self._prepared is None or torch.compiler.is_compiling():
             return products.apply(structure, self._backend, theta, x, dim, inner, transpose)
         return products.apply(
@@ -220,26 +253,26 @@ class Operator(TracedMatmul):
         """
         check_tensor(x)
         as_choice(kind, "kind", ("sum", "mean", "max", "min"))
-        return products.reduce(self._pattern, self.backend, self._values(), x, kind)
+        return products.reduce(*self._matrix(), self.backend, x, kind)
 
     def to_dense(self) -> Tensor:
         """The matrix as a dense tensor, differentiably."""
-        return dense.to_dense(self._pattern, self._values())
+        return dense.to_dense(*self._matrix())
 
     def to_sparse(self, layout: torch.layout = torch.sparse_coo) -> Tensor:
         """The matrix as a COO, CSR or CSC tensor, batch axes included. Differentiable, with no dense gradient.
 
         Some of torch's own sparse functions, such as `torch.sparse.mm`, do have a dense backward.
         """
-        return conversions.to_sparse(self._pattern, self._values(), layout)
+        return conversions.to_sparse(*self._matrix(), layout)
 
     def to_scipy(self) -> Any:
         """One matrix as a `scipy.sparse.csr_array`, with stored zeros kept. Half precision becomes float32."""
-        return conversions.to_scipy(self._pattern, self._values())
+        return conversions.to_scipy(*self._matrix())
 
     def to_linear_operator(self) -> Any:
         """One matrix as a `scipy.sparse.linalg.LinearOperator`, without gradients."""
-        return conversions.to_linear_operator(self._pattern, self._values(), self.backend)
+        return conversions.to_linear_operator(*self._matrix(), self.backend)
 
     def to_fields(self, fill: float = 0) -> tuple[tuple[Offset, ...], Tensor]:
         """On a grid's nodes: `(offsets, fields)`, with `fields[..., k, *p] = W[p, p + offsets[k]]`.
@@ -247,7 +280,7 @@ class Operator(TracedMatmul):
         It has every offset with entries, ascending, and `fill` where a pixel has no such entry.
         """
         warn_if_trained(fill, "fill")
-        return composition.to_fields(self._pattern, self._values(), fill, self.backend)
+        return composition.to_fields(*self._matrix(), fill, self.backend)
 
     def to_networkx(self) -> Any:
         """A weighted networkx graph with the node labels, in which `W[v, u]` is the edge u → v.
@@ -255,27 +288,28 @@ class Operator(TracedMatmul):
         It is a `Graph` if the pattern ties W to its transpose, and otherwise a `DiGraph`. Where rows and
         columns are different nodes, unlabelled ones are named `("source", j)` and `("target", i)`.
         """
-        return conversions.to_networkx(self._pattern, self._values())
+        return conversions.to_networkx(*self._matrix())
 
     def to_edge_index(self) -> tuple[Tensor, Tensor]:
         """PyG's `(edge_index, edge_weight)`, in θ's order, in which `W[v, u]` is the edge u → v.
 
         The weights are `(..., nnz)` and differentiable.
         """
-        return conversions.to_edge_index(self._pattern, self._values())
+        return conversions.to_edge_index(*self._matrix())
 
     def diagonal(self) -> Tensor:
         """The main diagonal, `(..., min(rows, cols))`."""
-        return arithmetic.diagonal(self._pattern, self._values(), self.backend)
+        return arithmetic.diagonal(*self._matrix(), self.backend)
 
     def degree(self) -> Tensor:
         """The row sums, `(..., rows)`. A self-loop counts once."""
-        return arithmetic.row_sums(self._pattern._structure, self._values(), self.backend)
+        pattern, theta = self._matrix()
+        return arithmetic.row_sums(pattern._structure, theta, self.backend)
 
     def laplacian(self, normalization: str | None = None) -> Operator:
         """L = D − W for the degrees D; with `"sym"`, D^(-1/2) L D^(-1/2); with `"rw"`, D⁻¹L.
 
-        A node of degree zero has a zero row in the normalised forms.
+        L itself keeps this operator's θ. A node of degree zero has a zero row in the normalised forms.
         """
         as_choice(normalization, "normalization", (None, "sym", "rw"))
         require_square(self._pattern.shape, "laplacian")
@@ -283,10 +317,18 @@ class Operator(TracedMatmul):
 
     def _laplacian(self, normalization: str | None, at_columns: normalizations.Spread = None) -> Operator:
         """Also for some rows of a matrix, whose own nodes are the first columns."""
-        return self._derive(
-            normalizations.laplacian(self._pattern, self._values(), normalization, self.backend, at_columns)
-        )
+        if normalization is None:
+            result = self._derive(normalizations.laplacian(*self._matrix()))
+        else:
+            matrix = normalizations.normalized_laplacian(
+                *self._matrix(), normalization, self.backend, at_columns
+            )
+            result = self._derive(matrix)
+        if self._history is not None or (normalization is not None and self.dtype in history.SINGLE):
+            history.record(result, self, Operator._laplacian, (normalization, at_columns), {})
+        return result
 
+    @recorded
     def normalize(self, kind: str, *, keep_order: bool = False) -> Operator:
         """The operator with normalised rows or columns. A zero sum gives zeros, with finite gradients.
 
@@ -302,9 +344,8 @@ class Operator(TracedMatmul):
         """
         as_choice(kind, "kind", normalizations.KINDS)
         keep = as_flag(keep_order, "keep_order") or kind == "edge_softmax"
-        if keep and not cached(
-            self._pattern._structure, has_own_params if kind == "edge_softmax" else is_free
-        ):
+        pattern, theta = self._matrix()
+        if keep and not cached(pattern._structure, has_own_params if kind == "edge_softmax" else is_free):
             raise ValueError(
                 "keep_order=True and 'edge_softmax' need each entry to have its own parameter with coefficient "
                 "1, but this pattern ties, scales, fixes or repeats some. Build it with symmetric=False or "
@@ -314,38 +355,29 @@ class Operator(TracedMatmul):
             require_square(self._pattern.shape, "normalize('sym')")
         if kind in ("softmax", "edge_softmax") and self.dtype.is_complex:
             raise TypeError(f"softmax needs real values, but theta is {self.dtype}. Use theta.abs(), say.")
-        return self._derive(normalizations.normalize(self._pattern, self._values(), kind, keep, self.backend))
+        return self._derive(normalizations.normalize(pattern, theta, kind, keep, self.backend))
 
+    @recorded
     def rescale(self, rows: Tensor | None = None, cols: Tensor | None = None) -> Operator:
         """diag(rows) · W · diag(cols), for factors `(..., rows)` and `(..., cols)`.
 
         The pattern is kept if each term has its own parameter, and otherwise gets one an entry.
         """
-        pattern, theta, backend = self._pattern, self._values(), self.backend
+        (pattern, theta), backend = self._matrix(), self.backend
         for axis, name, factors in ((0, "rows", rows), (1, "cols", cols)):
             if factors is not None:
                 as_factors(factors, name, pattern.shape[axis], theta)
                 pattern, theta = arithmetic.rescale(pattern, theta, factors, axis, backend)
         return self._derive((pattern, theta), rows, cols)
 
+    @recorded
     def add_diagonal(self, d: Scalar) -> Operator:
         """W + diag(d), for a scalar `d` or a tensor `(..., n)`."""
-        theta, n = self._values(), min(self._pattern.shape)
-        if isinstance(d, Tensor):
-            if d.dim() and d.shape[-1] not in (1, n):
-                raise ValueError(
-                    f"d has shape {tuple(d.shape)} but the diagonal has {n} entries. Pass a scalar, (..., "
-                    f"{n}), or (..., 1) for one value a matrix."
-                )
-            check_device(d, theta, "d")
-            # Multiplying takes a CPU scalar to the device without waiting for it.
-            values = d.to(torch.promote_types(theta.dtype, d.dtype)) if d.dim() else theta.new_ones(1) * d
-        elif is_number(d):
-            values = theta.new_full((1,), d) if isinstance(d, int | float) else theta.new_ones(1) * d
-        else:
-            raise TypeError(f"d must be a number or a tensor, but is a {type(d).__name__}. Use torch.tensor.")
+        theta = self._values()
+        values = as_diagonal(d, min(self._pattern.shape), theta)
         return self._derive(arithmetic.add_diagonal(self._pattern, theta, values), d)
 
+    @recorded
     def _scaled(self, a: Scalar, divide: bool) -> Operator:
         pattern, theta = arithmetic.homogeneous(self._pattern, self._values())
         factor = a
@@ -380,6 +412,7 @@ class Operator(TracedMatmul):
             _check_summand(other)
         return self
 
+    @recorded
     def __add__(self, other: Operator) -> Operator:
         _check_summand(other)
         check_device(other._theta, self._theta, "The second operator")
@@ -433,6 +466,10 @@ class Operator(TracedMatmul):
             f"n_params={self._pattern.n_params}, "
             f"dtype={self.dtype}, device={self.device}, backend={self.backend!r})"
         )
+
+
+def _is_basic(index: Any) -> bool:
+    return index is None or index is ... or type(index) in (int, slice)
 
 
 def _check_summand(other: Any) -> None:

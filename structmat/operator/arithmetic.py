@@ -13,8 +13,8 @@ from .._util.cache import cached
 from ..kernels import product
 from ..pattern import Pattern, algebra, derived
 from ..pattern.entries import free, has_own_params, is_split, to_free, to_own
-from ..pattern.storage import COL, ROW
 from ..pattern.structure import Structure
+from ..pattern.terms import COL, ROW
 
 Matrix = tuple[Pattern, Tensor]
 
@@ -55,7 +55,7 @@ def homogeneous(pattern: Pattern, theta: Tensor) -> Matrix:
 
 
 def _homogeneous(pattern: Pattern) -> Pattern:
-    return derived(pattern, algebra.constants_as_parameter, False)
+    return derived(pattern, Structure.without_constants, False)
 
 
 def add_diagonal(pattern: Pattern, theta: Tensor, d: Tensor) -> Matrix:

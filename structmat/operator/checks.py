@@ -57,6 +57,22 @@ def as_factors(factors: Any, name: str, size: int, theta: Tensor) -> Tensor:
     return factors
 
 
+def as_diagonal(d: Any, size: int, theta: Tensor) -> Tensor:
+    """With a last axis of one value, or of one per diagonal entry."""
+    if is_number(d):
+        return theta.new_full((1,), d) if isinstance(d, int | float) else theta.new_ones(1) * d
+    if not isinstance(d, Tensor):
+        raise TypeError(f"d must be a number or a tensor, but is a {type(d).__name__}. Use torch.tensor.")
+    if d.dim() and d.shape[-1] not in (1, size):
+        raise ValueError(
+            f"d has shape {tuple(d.shape)} but the diagonal has {size} entries. Pass a scalar, (..., {size}), or "
+            "(..., 1) for one value per matrix."
+        )
+    check_device(d, theta, "d")
+    # Multiplying takes a CPU scalar to the device without waiting for it.
+    return d.to(torch.promote_types(theta.dtype, d.dtype)) if d.dim() else theta.new_ones(1) * d
+
+
 def check_batch_index(index: tuple[Any, ...], theta: Tensor) -> None:
     masks = [item for item in index if getattr(item, "dtype", None) in (torch.bool, np.bool_)]
     used = sum([item is not None and item is not ... for item in index]) + sum(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.arrays import number_groups, to_tensor
+from .._util.arrays import number_groups
 from .._util.cache import cached, cached_pair
 from .._util.memory import require_memory
 from ..kernels import product
@@ -16,8 +16,8 @@ from ..pattern import Pattern
 from ..pattern.geometry import Offset
 from ..pattern.multiply import multiply, require_factor_fits
 from ..pattern.state import Notes, common_labels
-from ..pattern.storage import PARAM, Runs, Store
 from ..pattern.structure import Structure
+from ..pattern.terms import CHUNK, PARAM, Explicit
 from .arithmetic import Matrix, broadcast_batches, entries, homogeneous, split
 
 
@@ -37,10 +37,11 @@ def compose(a: Matrix, b: Matrix, backend: str) -> Matrix:
 
 def _shares_along_runs(s: Structure) -> bool:
     """With a parameter an entry in place of these, the helper is made of diagonal runs too."""
-    return isinstance(s.store, Runs) and s.store.is_diagonal and not s.store.step[PARAM].all()
+    runs = s.terms.explicit().as_runs()
+    return runs is not None and runs.is_diagonal and not runs.step[PARAM].all()
 
 
-def _multiplied(a: Pattern, b: Pattern) -> tuple[Store, Structure]:
+def _multiplied(a: Pattern, b: Pattern) -> tuple[Explicit, Structure]:
     common_labels(a.col_labels, b.row_labels)
     return multiply(a._structure, b._structure)
 
@@ -78,17 +79,24 @@ def to_fields(
 
 def _field_places(pattern: Pattern, device: torch.device) -> tuple[tuple[Offset, ...], Tensor]:
     """The offsets, and each entry's place in the flattened fields. One that wraps around is the shortest."""
-    grid, terms = pattern._grid("to_fields"), split(pattern)[0]._structure.store.listed()
+    grid, entries = pattern._grid("to_fields"), split(pattern)[0]._structure
     pixels, count = np.flatnonzero(grid.node_ids() >= 0), math.prod(grid.shape)
-    here, there = (np.unravel_index(pixels[nodes], grid.shape) for nodes in (terms.rows, terms.cols))
-    steps = [
-        (b - a + (size - 1) // 2) % size - (size - 1) // 2 if wraps else b - a
-        for a, b, size, wraps in zip(here, there, grid.shape, grid.periodic, strict=True)
-    ]
-    field, first = number_groups(*steps)
-    require_memory(
-        8 * len(first) * count, f"{len(first):,} fields of shape {grid.shape}", "Use to_sparse instead."
-    )
-    places = np.empty(terms.n_terms, np.int64)
-    places[terms.params] = field * count + pixels[terms.rows]
-    return tuple(zip(*(step[first].tolist() for step in steps), strict=True)), to_tensor(places, device)
+    places, met = np.empty(entries.n_terms, np.int64), dict[Offset, int]()
+    for terms in entries.terms.chunks():
+        here, there = (np.unravel_index(pixels[nodes], grid.shape) for nodes in (terms.rows, terms.cols))
+        steps = [
+            (b - a + (size - 1) // 2) % size - (size - 1) // 2 if wraps else b - a
+            for a, b, size, wraps in zip(here, there, grid.shape, grid.periodic, strict=True)
+        ]
+        field, first = number_groups(*steps)
+        offsets = zip(*(step[first].tolist() for step in steps), strict=True)
+        numbers = np.array([met.setdefault(offset, len(met)) for offset in offsets], np.int64)
+        places[terms.params] = numbers[field] * count + pixels[terms.rows]
+        require_memory(
+            8 * len(met) * count, f"{len(met):,} fields of shape {grid.shape}", "Use to_sparse instead."
+        )
+    # The fields were numbered as they were met, and go in ascending order.
+    moves = (np.argsort([met[offset] for offset in sorted(met)]) - np.arange(len(met))) * count
+    for start in range(0, len(places), CHUNK):
+        places[start : start + CHUNK] += moves[places[start : start + CHUNK] // count]
+    return tuple(sorted(met)), torch.from_numpy(places).to(device)

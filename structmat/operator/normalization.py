@@ -5,22 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.arrays import to_tensor
 from .._util.cache import cached
 from .._util.modes import can_inspect
 from ..kernels.plan import accumulator
-from ..pattern import Pattern
-from ..pattern.algebra import magnitudes
+from ..pattern import Pattern, algebra, derived
 from ..pattern.entries import has_single_terms, splits_into_runs
-from ..pattern.forms import is_described
-from ..pattern.resident import Resident
-from ..pattern.storage import COL, PARAM, ROW, Listed, Runs
 from ..pattern.structure import Structure
-from .arithmetic import Matrix, add_diagonal, entries, homogeneous, row_sums, scale
+from ..pattern.terms import COL, PARAM, ROW
+from .arithmetic import Matrix, add_diagonal, entries, row_sums, scale
 
 KINDS = ("row", "col", "sym", "abs", "softmax", "edge_softmax")
 #: From one value per row to one per column, where the matrix is only some rows of a square one.
@@ -28,23 +23,28 @@ Spread = Callable[[Tensor], Tensor] | None
 _NO_SHIFT = 20  # up to this size, scores' exponentials and the inverses of their sums are moderate
 
 
-def laplacian(
-    pattern: Pattern, theta: Tensor, normalization: str | None, backend: str, at_columns: Spread
+def laplacian(pattern: Pattern, theta: Tensor) -> Matrix:
+    """On the same θ. What is derived without gradients must pass none on later, so it then takes a copy."""
+    is_cut_off = theta.requires_grad and not torch.is_grad_enabled()
+    return cached(pattern, _laplacian), theta.clone() if is_cut_off else theta
+
+
+def _laplacian(pattern: Pattern) -> Pattern:
+    return derived(pattern, algebra.laplacian, True)
+
+
+def normalized_laplacian(
+    pattern: Pattern, theta: Tensor, kind: str, backend: str, at_columns: Spread
 ) -> Matrix:
-    if normalization is not None and theta.dtype != accumulator(theta.dtype):
-        pattern, values = laplacian(pattern, theta.float(), normalization, backend, at_columns)
+    if theta.dtype != accumulator(theta.dtype):
+        pattern, values = normalized_laplacian(pattern, theta.float(), kind, backend, at_columns)
         return pattern, values.to(theta.dtype)
-    if normalization is None:
-        d = row_sums(pattern._structure, theta, backend)
+    d = _sums(pattern, theta, False, backend)
+    if kind == "sym":
+        pattern, theta = _both_sides(pattern, theta, d, False, backend, at_columns)
     else:
-        d = _sums(pattern, theta, False, backend)
-        if normalization == "sym":
-            pattern, theta = _both_sides(pattern, theta, d, False, backend, at_columns)
-        else:
-            pattern, theta = _rows(pattern, theta, d, False, backend)
-        d = (d != 0).to(d.dtype)
-    pattern, theta = homogeneous(pattern, theta)
-    return add_diagonal(pattern, -theta, d)
+        pattern, theta = _rows(pattern, theta, d, False, backend)
+    return add_diagonal(pattern, -theta, (d != 0).to(d.dtype))
 
 
 def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: str) -> Matrix:
@@ -72,19 +72,19 @@ def normalize(pattern: Pattern, theta: Tensor, kind: str, keep: bool, backend: s
 
 def _may_use_fourier(s: Structure) -> bool:
     """An FFT's rounding would swamp a small degree, so such degrees are summed from the entries."""
-    if s.n_terms <= s.n_params or isinstance(s.terms, Listed | Resident):
-        return False
-    if is_described(s):
-        return True
-    runs = s.store
-    return isinstance(runs, Runs) and bool(runs.length[runs.step[PARAM] == 0].sum() > 8 * max(s.shape))
+    if s.terms.source is not None:
+        return _may_use_fourier(s.terms.source)
+    if s.n_terms <= s.n_params or s.terms.is_described:
+        return s.n_terms > s.n_params
+    runs = s.terms.as_runs()
+    return runs is not None and bool(runs.length[runs.step[PARAM] == 0].sum() > 8 * max(s.shape))
 
 
 def _sums(pattern: Pattern, theta: Tensor, of_magnitudes: bool, backend: str) -> Tensor:
     if cached(pattern._structure, _may_use_fourier):
         pattern, theta = entries(pattern, theta, backend)
     if of_magnitudes:
-        return row_sums(cached(pattern._structure, magnitudes), theta.abs(), backend)
+        return row_sums(cached(pattern._structure, Structure.magnitudes), theta.abs(), backend)
     return row_sums(pattern._structure, theta, backend)
 
 
@@ -174,10 +174,5 @@ def _shifted_exp(free: Structure, values: Tensor) -> Tensor:
 
 def _entry_rows(free: Structure, device: torch.device) -> Tensor:
     """Each parameter's row. Those without an entry share one more."""
-    if isinstance(free.terms, Resident):
-        on_device = free.terms.rows.new_full((free.n_params,), free.shape[0])
-        return on_device.index_copy_(0, free.terms.params, free.terms.rows).to(device)
-    terms = free.store.listed()
-    rows = np.full(free.n_params, free.shape[0])
-    rows[terms.params] = terms.rows
-    return to_tensor(rows, device)
+    rows, params = (free.terms.index(axis, device) for axis in (ROW, PARAM))
+    return rows.new_full((free.n_params,), free.shape[0]).index_copy_(0, params, rows)

@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.arrays import to_tensor
 from .._util.cache import cached
 from .._util.modes import without_autocast
 from ..kernels import outer, product, resolve
@@ -18,8 +16,6 @@ from ..kernels.extremes import extreme
 from ..kernels.plan import accumulator
 from ..pattern import Pattern
 from ..pattern.entries import free, is_free
-from ..pattern.resident import Resident
-from ..pattern.storage import Deferred, row_counts
 from ..pattern.structure import Structure
 from .arithmetic import broadcast_batches, entries
 
@@ -124,7 +120,7 @@ def dot(structure: Structure, a: Tensor, b: Tensor, backend: str) -> Tensor:
     return outer(structure, resolve(backend, device_type), a, b, -2, len(batch))
 
 
-def reduce(pattern: Pattern, backend: str, theta: Tensor, x: Tensor, kind: str) -> Tensor:
+def reduce(pattern: Pattern, theta: Tensor, backend: str, x: Tensor, kind: str) -> Tensor:
     dim = -1 if x.dim() == 1 else -2
     if kind in ("max", "min"):
         if theta.is_complex():
@@ -147,20 +143,8 @@ def reduce(pattern: Pattern, backend: str, theta: Tensor, x: Tensor, kind: str) 
 
 def _entry_counts(structure: Structure, device: torch.device) -> Tensor:
     """The entries of each row, but at least 1."""
-    terms = (structure if structure.distinct else free(structure)).terms
-    if isinstance(terms, Resident):
-        return (
-            torch.zeros(structure.shape[0], dtype=torch.int64, device=terms.rows.device)
-            .index_add_(0, terms.rows, torch.ones_like(terms.rows))
-            .clamp_(min=1)
-            .to(device)
-        )
-    return to_tensor(
-        np.maximum(
-            row_counts(terms.joined() if isinstance(terms, Deferred) else terms, structure.shape[0]), 1
-        ),
-        device,
-    )
+    entries = structure if structure.distinct else free(structure)
+    return entries.terms.row_counts_on(structure.shape[0], device).clamp_(min=1)
 
 
 def _extreme(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, sign: int) -> Tensor:

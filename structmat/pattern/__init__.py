@@ -24,12 +24,15 @@ from .._util.checks import (
 from .._util.modes import outside_graphs
 from .._util.torch_private import version
 from . import algebra, index_maps, picture, transfer
+from .checksum import have_equal_terms
 from .matrices import aligned, is_table
 from .on_grid import OnGrid
+from .orbits import tie_orbits
 from .selection import KEPT_SELECTIONS, as_literal, as_selection, from_literal, is_literal, picked_labels
-from .state import Notes, common_labels, from_state, to_state
-from .storage import CONSTANT, Listed, Runs, ones
+from .state import Notes, common_labels, from_state, to_pickle
 from .structure import Structure
+from .terms import CONSTANT, Listed, ones
+from .terms.renumbered import renumbered
 from .tying import as_param_mask, number_labels
 
 
@@ -153,7 +156,7 @@ class Pattern(OnGrid, Owner):
     @outside_graphs
     def terms(self) -> Terms:
         """`(rows, cols, params, coefs)` as fresh CPU tensors: the parameter-to-entry index map."""
-        terms = self._structure.store.listed()
+        terms = self._structure.terms.listed()
         return Terms(*map(to_tensor, (terms.rows, terms.cols, terms.params, terms.coefs)))
 
     @property
@@ -231,7 +234,7 @@ class Pattern(OnGrid, Owner):
     def laplacian(self) -> Pattern:
         """diag(row sums) − W, on the same θ."""
         require_square(self.shape, "laplacian")
-        return cached(self, derived, algebra.laplacian, True)
+        return cached(self, derived, algebra.laplacian_terms, True)
 
     def select(self, rows: Any, cols: Any) -> Pattern:
         """A submatrix, on the same θ. Each argument is indices, a bool mask, a slice, or `None` for all.
@@ -246,20 +249,22 @@ class Pattern(OnGrid, Owner):
     def scale(self, factors: Any) -> Pattern:
         """Parameter `k`'s terms times the fixed number `factors[k]`, on the same θ."""
         factors = as_reals(factors, "factors", self.n_params, "a parameter")
-        scaled = algebra.remap(self._structure, np.arange(self.n_params), factors, self.n_params)
+        scaled = renumbered(self._structure, np.arange(self.n_params), factors, self.n_params)
         return Pattern._of(scaled, self._notes)
 
     @outside_graphs
     def tie(self, labels: Any) -> Pattern:
         """Share parameters: one label (a number, a string or a tuple) each, numbered in sorted label order."""
         names, params = number_labels(labels, self.n_params)
-        return self._renumbered(algebra.remap(self._structure, params, None, len(names)), params, names)
+        return self._renumbered(renumbered(self._structure, params, None, len(names)), params, names)
 
     @outside_graphs
     def tie_orbits(self, permutations: Iterable[Any]) -> Pattern:
         """Tie what the node permutations map onto each other, so that W commutes with them.
 
-        Orbits are numbered by their lowest parameter.
+        Orbits are numbered by their lowest parameter, which keeps its sign. Where entries of opposite sign are
+        mapped onto each other, as in a skew-symmetric pattern, so are their parameters. An orbit that must
+        equal its own negative is removed.
 
         Examples:
             >>> grid = sm.grid((3, 3))
@@ -274,7 +279,7 @@ class Pattern(OnGrid, Owner):
                     f"Permutation {number} must hold each of 0 to {self.shape[0] - 1} once, but is "
                     f"{permutation}. Pass a list of node permutations."
                 )
-        return self._renumbered(*algebra.tie_orbits(self._structure, checked))
+        return self._renumbered(*tie_orbits(self._structure, checked))
 
     @outside_graphs
     def untie(self) -> Pattern:
@@ -292,7 +297,7 @@ class Pattern(OnGrid, Owner):
         frozen, factors = as_param_mask(mask, self.n_params), np.ones(self.n_params)
         factors[frozen] = as_reals(values, "values", int(frozen.sum()), "for each true in mask, or a scalar")
         params, names = np.where(frozen, CONSTANT, np.cumsum(~frozen) - 1), self._notes.names_without(frozen)
-        structure = algebra.remap(self._structure, params, factors, int((~frozen).sum()))
+        structure = renumbered(self._structure, params, factors, int((~frozen).sum()))
         return self._renumbered(structure, params, names)
 
     @outside_graphs
@@ -328,7 +333,7 @@ class Pattern(OnGrid, Owner):
         a, b = self._structure, other._structure
         same_sizes = (a.shape, a.n_params) == (b.shape, b.n_params)
         same_labels = (self.row_labels, self.col_labels) == (other.row_labels, other.col_labels)
-        return same_sizes and same_labels and (a is b or a.fingerprint == b.fingerprint)
+        return same_sizes and same_labels and have_equal_terms(a, b)
 
     def __hash__(self) -> int:
         return hash((self.shape, self.n_params))
@@ -352,7 +357,7 @@ class Pattern(OnGrid, Owner):
 
     @outside_graphs
     def __getstate__(self) -> dict[str, Any]:
-        return to_state(self._structure, self._notes, keeps_form=True)
+        return to_pickle(self._structure, self._notes)
 
     @outside_graphs
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -374,13 +379,13 @@ def _transposed(pattern: Pattern) -> Pattern:
     )
     if notes.grid is not None and not notes.grid.symmetric:
         notes = replace(notes, grid=notes.grid.transposed())
-    return Pattern._of(algebra.transpose(pattern._structure), notes)
+    return Pattern._of(pattern._structure.transposed(), notes)
 
 
 def _incidence(pattern: Pattern) -> Pattern:
     s, notes = pattern._structure, pattern._notes
-    in_runs = isinstance(s.store, Runs) and s.store.is_diagonal
-    structure = algebra.incidence(*index_maps.endpoints(s), s.shape[1], in_runs)
+    runs = s.terms.as_runs()
+    structure = algebra.incidence(*index_maps.endpoints(s), s.shape[1], bool(runs and runs.is_diagonal))
     return Pattern._of(structure, Notes(None, notes.col_labels, sides=(None, notes.grid)))
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array, group_starts, number_groups, sort_order
-from .storage import COL, PARAM, ROW, Listed, Runs, diagonal_union
 from .structure import Structure
+from .terms import CHUNK, COL, PARAM, ROW, Explicit, Listed, Runs, concatenate
 
 # Runs that would be cut into more pieces than this, or overlapping runs of more terms, are estimated.
 EXACT_LIMIT = 1 << 21
@@ -54,26 +54,26 @@ def window(structure: Structure, rows: range, cols: range) -> Structure:
     """The submatrix on consecutive rows and columns. Runs stay runs."""
     if (len(rows), len(cols)) == structure.shape:
         return structure
-    store = structure.store
-    if isinstance(store, Runs):
-        store = store.clipped(ROW, rows.start, rows.stop).clipped(COL, cols.start, cols.stop)
-    else:
-        inside = (store.rows >= rows.start) & (store.rows < rows.stop)
-        store = store.take(inside & (store.cols >= cols.start) & (store.cols < cols.stop))
-    moved = store.shifted(-rows.start, -cols.start, 0)
+    if structure.terms.source is not None:
+        return structure.terms.derived(window(structure.terms.source, rows, cols), structure.n_params)
+    strips = (piece.clipped(ROW, rows.start, rows.stop) for piece in structure.terms.pieces())
+    inside = concatenate([strip.clipped(COL, cols.start, cols.stop) for strip in strips])
+    moved = inside.shifted(-rows.start, -cols.start, 0)
     return Structure((len(rows), len(cols)), structure.n_params, moved, structure.distinct)
 
 
 def row_stride(structure: Structure, bins: Bins) -> int:
     """`entry_blocks` visits one row in this many: all, unless a short θ fills very many entries."""
-    if isinstance(structure.store, Listed) or structure.n_terms <= max(WALK_LIMIT, 8 * structure.n_params):
+    if structure.n_terms <= max(WALK_LIMIT, 8 * structure.n_params):
+        return 1
+    if not (structure.terms.is_described or structure.terms.explicit().as_runs()):
         return 1
     return min(bins.size[0], 4 * structure.n_terms // WALK_LIMIT)
 
 
 def entry_blocks(structure: Structure, stride: int = 1) -> Iterator[tuple[Listed, Array]]:
     """The terms, or a sample from every `stride`-th row, in bounded pieces, each with its entries' starts."""
-    if stride > 1 and isinstance(runs := structure.store, Runs):
+    if stride > 1 and (runs := structure.terms.compact()):
         down = runs.step[ROW] == 1
         # Where that still leaves too many, and no entry is a sum, neighbouring runs take those rows in turns.
         turns = min(4 * runs.n_terms // (stride * WALK_LIMIT), stride // 8) if structure.distinct else 1
@@ -86,17 +86,39 @@ def entry_blocks(structure: Structure, stride: int = 1) -> Iterator[tuple[Listed
         structure = Structure(
             structure.shape, structure.n_params, thinned.take(length > 0), structure.distinct
         )
-    for terms in structure.store.chunks() if structure.distinct else structure.merged_blocks():
+    elif stride > 1:
+        structure = _sampled(structure, stride)
+    for terms in structure.terms.chunks() if structure.distinct else structure.merged_blocks():
         terms = terms if stride == 1 else terms.take(terms.rows % stride == 0)
         if terms.n_terms:
             yield terms, np.flatnonzero(group_starts(terms.rows, terms.cols))
 
 
+def _sampled(structure: Structure, stride: int) -> Structure:
+    """Every `stride`-th row, of a long one only evenly spread entries."""
+    read, rows = structure.terms.row_reader(), np.arange(0, structure.shape[0], stride)
+    count = structure.n_terms // stride
+    parts, step = [], -(-4 * count // WALK_LIMIT)
+    for some in np.array_split(rows, min(len(rows), 1 + count // CHUNK)):
+        terms = read(some).merged()
+        parts.append(terms.take(group_starts(terms.rows, terms.cols).cumsum() % step == 0))
+    return Structure(structure.shape, structure.n_params, Listed.joined(parts), structure.distinct)
+
+
 def density(structure: Structure, bins: Bins) -> Array:
     """The share of each bin's places that hold an entry."""
-    found = np.zeros(bins.counts[0] * bins.counts[1])
-    for rows, cols, weights in _weighted_entries(structure, bins):
-        found += np.bincount(bins.of(rows, cols), weights, len(found))
+    while structure.terms.source is not None:
+        structure = structure.terms.source
+    if structure.terms.is_described and structure.n_terms > EXACT_LIMIT and not structure.terms.as_runs():
+        edges = (
+            np.minimum(size * np.arange(count + 1), n)
+            for n, size, count in zip(*bins, bins.counts, strict=True)
+        )
+        found = np.diff(np.diff(structure.terms.counts_before(*edges), axis=0), axis=1).clip(0)
+    else:
+        found = np.zeros(bins.counts[0] * bins.counts[1])
+        for rows, cols, weights in _weighted_entries(structure, bins):
+            found += np.bincount(bins.of(rows, cols), weights, len(found))
     heights, widths = (
         np.minimum(size, n - size * np.arange(count)).astype(np.float64)
         for n, size, count in zip(bins.shape, bins.size, bins.counts, strict=True)
@@ -116,19 +138,24 @@ def scale_limits(shares: Array) -> tuple[float, float]:
 
 def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array, Array | None]]:
     """Entries `(rows, cols)`, each with the number of entries of its bin that it stands for."""
-    store = structure.store
-    if isinstance(store, Runs) and not structure.distinct:
-        if (store.step[:PARAM] == 1).all():
-            store = diagonal_union(store)[0]
+    terms: Explicit = structure.terms.explicit()
+    if (runs := terms.as_runs()) and not structure.distinct:
+        if (runs.step[:PARAM] == 1).all():
+            terms = runs.union()[0]
         else:
-            moves = store.step[:PARAM].any(0)
-            store = Runs(store.start, store.step, np.where(moves, store.length, 1), store.coefs)
-            store = store.listed() if store.n_terms <= EXACT_LIMIT else store
-    if isinstance(store, Listed):
-        yield *((store.rows, store.cols) if structure.distinct else _distinct(store, structure.shape)), None
+            terms = Runs(
+                runs.start, runs.step, np.where(runs.step[:PARAM].any(0), runs.length, 1), runs.coefs
+            )
+            terms = terms.listed() if terms.n_terms <= EXACT_LIMIT else terms
+    if (runs := terms.as_runs()) is None:
+        listed = terms.listed()
+        yield (
+            *((listed.rows, listed.cols) if structure.distinct else _distinct(listed, structure.shape)),
+            None,
+        )
         return
     # Each run's coefficient now holds its weight, which cutting keeps.
-    runs = Runs(store.start, store.step, store.length, np.ones(len(store.length)))
+    runs = Runs(runs.start, runs.step, runs.length, np.ones(len(runs.length)))
     if _pieces(runs, bins).sum() > EXACT_LIMIT:
         runs = _representatives(runs, bins)
     edges = np.flatnonzero(group_starts(np.cumsum(_pieces(runs, bins)) // _PIECES_AT_ONCE)).tolist()

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from .._util.arrays import Array, number_groups, ragged_range, sort_order
-from .factors import factors
-from .storage import COL, PARAM, ROW, Listed, Runs, Store
+from .._util.arrays import Array, number_groups, sort_order
+from .._util.cache import cached
 from .structure import Structure
+from .terms import COL, PARAM, ROW, Explicit, Runs
 
 #: A prime, α, β and γ. Each prime is twice a prime plus one, so no base has a short period.
 LANES = (
@@ -25,17 +26,35 @@ _DIGIT = 12  # bits of an exponent that one table covers
 _CHUNK = 1 << 16
 
 
+def have_equal_terms(a: Structure, b: Structure) -> bool:
+    """For structures of equal sizes. Only a term with coefficient 0, which no sum shows, calls for a walk."""
+    if a._equals(b):
+        return True
+    if all(s.terms.is_described or s.terms.as_runs() for s in (a, b)) and max(a.n_terms, b.n_terms) > _CHUNK:
+        if cached(a, checksum) != cached(b, checksum):
+            return False
+        if all(_has_no_zeros(s) for s in (a, b)):
+            return True
+    return a.fingerprint == b.fingerprint
+
+
+def _has_no_zeros(s: Structure) -> bool:
+    """Nor any terms that could add up to 0."""
+    coefs = (piece.coefs for factor in s.factors() for piece in factor.terms.pieces())
+    return all((values if s.distinct else values > 0).all() for values in coefs)
+
+
 def checksum(s: Structure) -> bytes:
     """32 bytes that are the same for equal patterns, however they are stored. Checkpoints hold them."""
-    parts = factors(s)
-    if not s.distinct or sum(bool((np.abs(part.store.coefs) != 1).any()) for part in parts) > 1:
+    parts = s.factors()
+    if len(parts) > 1 and (not s.distinct or sum(not part.terms.has_only_signs() for part in parts) > 1):
         parts = [s]  # its coefficients may be rounded
     totals, lanes = [gamma for *_, gamma in LANES], list(LANES)
     for part in reversed(parts):
         sums = [0] * len(lanes)
-        for store in _merged(part):
-            for start in range(0, len(store.coefs), _CHUNK):
-                chunk = store.take(slice(start, start + _CHUNK))
+        for terms in _merged(part):
+            for start in range(0, len(terms.coefs), _CHUNK):
+                chunk = terms.take(slice(start, start + _CHUNK))
                 sums = [a + b for a, b in zip(sums, _sums(chunk, lanes), strict=True)]
         for k, (prime, alpha, beta, gamma) in enumerate(lanes):
             totals[k] = totals[k] * sums[k] * pow(gamma, -1, prime) % prime
@@ -49,48 +68,45 @@ def checksum(s: Structure) -> bytes:
     return hashlib.sha256(np.array([*s.shape, s.n_params, *totals], dtype="<i8").tobytes()).digest()
 
 
-def _merged(s: Structure) -> Iterator[Store]:
+def _merged(s: Structure) -> Iterator[Explicit]:
     """Equal patterns are equal after their repeated terms are added in floating point, which may round."""
-    store = s.store
-    scaled = np.minimum(np.abs(store.coefs), 2.0**10) * 2**10
-    if s.distinct or ((scaled < 2**20) & (scaled == scaled.round())).all():
-        yield store
+    if s.distinct or all(_add_exactly(piece.coefs) for piece in s.terms.pieces()):
+        yield from s.terms.pieces()
         return
-    if isinstance(store, Runs):
-        diagonal = (store.step == np.array([[1], [1], [0]])).all(0)
-        others = store.take(~diagonal)
+    if runs := s.terms.explicit().as_runs():
+        diagonal = (runs.step == np.array([[1], [1], [0]])).all(0)
+        others = runs.take(~diagonal)
         # A parameter lies in the range of another run if more of them begin than end before it.
-        begun = np.searchsorted(np.sort(others.params), store.params, side="right")
-        apart = diagonal & (begun == np.searchsorted(np.sort(others.last[PARAM]), store.params))
-        yield _merged_diagonals(store.take(apart))
-        store = store.take(~apart)
-    yield from Structure(s.shape, s.n_params, store).merged_blocks()
+        begun = np.searchsorted(np.sort(others.params), runs.params, side="right")
+        apart = diagonal & (begun == np.searchsorted(np.sort(others.last[PARAM]), runs.params))
+        yield _merged_diagonals(runs.take(apart))
+        s = Structure(s.shape, s.n_params, runs.take(~apart))
+    yield from s.merged_blocks()
+
+
+def _add_exactly(coefs: Array) -> bool:
+    scaled = np.minimum(np.abs(coefs), 2.0**10) * 2**10
+    return bool(((scaled < 2**20) & (scaled == scaled.round())).all())
 
 
 def _merged_diagonals(runs: Runs) -> Runs:
     """Runs down diagonals, each on one parameter, cut at one another's ends and added where they overlap."""
     runs = runs.take(sort_order(runs.coefs))
-    count = len(runs.length)
-    params, offsets = np.tile(runs.params, 2), np.tile(runs.start[COL] - runs.start[ROW], 2)
-    rows = np.concatenate([runs.start[ROW], runs.start[ROW] + runs.length])
-    cut, first = number_groups(params, offsets, rows)
-    run, k = ragged_range(cut[count:] - cut[:count])
-    pieces, piece = np.unique(cut[run] + k, return_inverse=True)
-    top, bottom = first[pieces], first[pieces + 1]
-    start = (rows[top], rows[top] + offsets[top], params[top])
-    return Runs.of(start, (1, 1, 0), rows[bottom] - rows[top], np.bincount(piece, runs.coefs[run]))
+    pieces = runs.aligned(runs.params)
+    group, first = number_groups(pieces.params, pieces.start[COL], pieces.start[ROW])
+    return replace(pieces.take(first), coefs=np.bincount(group, pieces.coefs))
 
 
-def _sums(part: Store, lanes: list[tuple[int, int, int, int]]) -> Iterator[int]:
+def _sums(part: Explicit, lanes: list[tuple[int, int, int, int]]) -> Iterator[int]:
     """For each lane, Σ coef · αʳᵒʷ βᶜᵒˡ γᵖᵃʳᵃᵐ⁺¹."""
-    rows, cols, params = (part.rows, part.cols, part.params) if isinstance(part, Listed) else part.start
-    if isinstance(part, Runs):
-        kind, first = number_groups(*part.step, part.length)
+    rows, cols, params = part.first
+    if runs := part.as_runs():
+        kind, first = number_groups(*runs.step, runs.length)
     for prime, *bases in lanes:
         values = _monomials(bases, (rows, cols, params + 1), prime)
-        if isinstance(part, Runs):
-            ratios = _monomials(bases, tuple(part.step[:, first]), prime)
-            values = values * _series(ratios, part.length[first], prime)[kind] % prime
+        if runs:
+            ratios = _monomials(bases, tuple(runs.step[:, first]), prime)
+            values = values * _series(ratios, runs.length[first], prime)[kind] % prime
         if (part.coefs != 1).any():
             values = values * _residues(part.coefs, prime) % prime
         yield int(values.sum())

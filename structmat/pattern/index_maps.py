@@ -11,13 +11,13 @@ from .._util.arrays import Array, find_pairs, number_groups, to_tensor
 from .._util.checks import as_array, warn_if_trained
 from .._util.memory import require_memory
 from .matrices import entries_of, is_sparse
-from .storage import CONSTANT, require_terms
 from .structure import Structure
+from .terms import CONSTANT, require_terms
 
 
 def endpoints(s: Structure) -> tuple[Array, Array]:
     require_terms(s.n_terms + s.n_params, "endpoints", 100)
-    terms = s.store.listed()
+    terms = s.terms.listed()
     terms = terms.take(terms.params != CONSTANT) if s.has_constants else terms
     rows, cols = np.full((2, s.n_params), -1)
     for which in (slice(None), terms.rows <= terms.cols):  # the upper entry of a pair is written last
@@ -42,7 +42,7 @@ def endpoints(s: Structure) -> tuple[Array, Array]:
 def index_map(s: Structure) -> Array:
     require_memory(8 * s.shape[0] * s.shape[1], f"The index map of shape {s.shape}", "Use .terms instead.")
     ids = np.full(s.shape, -1, dtype=np.int64)
-    for terms in s.store.chunks():
+    for terms in s.terms.chunks():
         terms = terms.take(terms.params != CONSTANT)
         before = ids[terms.rows, terms.cols]
         ids[terms.rows, terms.cols] = terms.params
@@ -66,7 +66,7 @@ def nearest_params(s: Structure, matrix: Any) -> torch.Tensor:
         raise ValueError(
             f"matrix has shape {tuple(matrix.shape)} but the pattern has {s.shape}. Pass one of that shape."
         )
-    terms = s.store.listed()
+    terms = s.terms.listed()
     entry, first = number_groups(terms.rows, terms.cols)
     values = _values_at(matrix, terms.rows[first], terms.cols[first])
     dtype = values.dtype if values.is_floating_point() or values.is_complex() else torch.get_default_dtype()

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Array, number_groups
+from .._util.arrays import Array
 from .._util.checks import as_int, as_shape
-from .state import LABELS, STATE_VERSION, Notes, from_state, to_state
-from .storage import Listed
+from .state import LABELS, Notes, from_state, notes_state
 from .structure import Structure
 
 #: What reading raises, beside `ValueError`, if the data have the wrong form.
@@ -39,7 +38,8 @@ def pack(
 
     Labels that JSON cannot hold are left out with a warning, or are an error if they are among the `needed`.
     """
-    state = to_state(structure, notes)
+    state: dict[str, Any] = {"shape": structure.shape, "n_params": structure.n_params}
+    state |= structure.terms.explicit().state() | notes_state(notes)
     arrays = {name: state[name] for name in _INTEGERS if state.get(name) is not None}
     if state["coefs"] is not None:
         arrays["coefs"] = state["coefs"].view(np.int64)
@@ -68,7 +68,7 @@ def unpack(
     allow(sum(sizes.values()), "The unpacked pattern")
     allow(8 * max(shape), f"One vector for a matrix of shape {shape}")
     blobs = {name: _inflate(stream_of(name), name, size) for name, size in sizes.items()}
-    state: dict[str, Any] = {"version": STATE_VERSION, "distinct": False, "edge_params": None}
+    state: dict[str, Any] = {"version": 1, "distinct": False, "edge_params": None}
     state |= {name: description[name] for name in _FIELDS}
     state |= {name: _integers(blobs[name]) for name in _INTEGERS if name in blobs}
     state |= {name: state[name].reshape(3, -1) for name in ("start", "step") if name in state}
@@ -145,8 +145,6 @@ def _mask(grid: dict[str, Any], bits: bytes | None, allow: Callable[[int, str], 
 
 def _is_distinct(structure: Structure) -> bool:
     """Whether no two terms share an entry. False is always safe, and is the answer where proof is slow."""
-    store = structure.store
-    if isinstance(store, Listed):
-        return len(number_groups(store.rows, store.cols)[1]) == structure.n_terms
-    cheap = store.is_diagonal or structure.n_terms <= _MOST_TERMS_TO_COMPARE
+    runs = structure.terms.as_runs()
+    cheap = runs is None or runs.is_diagonal or structure.n_terms <= _MOST_TERMS_TO_COMPARE
     return cheap and structure.nnz == structure.n_terms

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 from .._util.arrays import Array
 from .._util.checks import Labels, as_int, as_integers, as_labels, as_mask, as_reals, as_shape, check_range
-from .algebra import transpose
-from .forms import Assembled, Convolution, Kronecker, Part, Transposed
 from .geometry import Geometry
-from .resident import Resident
-from .storage import CONSTANT, Deferred, Listed, Runs, Store, are_ones, ones
 from .structure import Structure
+from .terms import CONSTANT, Explicit, Listed, Runs, ones
+from .terms.convolution import Convolution
+from .terms.degrees import Stretch, WithDegrees
+from .terms.kronecker import Kronecker
+from .terms.parts import Assembled, Part
+from .terms.renumbered import renumbered
 
-STATE_VERSION = 1
+#: Version 1 has listed terms or runs. Version 2 adds the keys of `_DESCRIBED`, `transposed` and `sides`.
+STATE_VERSION = 2
 LABELS = ("row_labels", "col_labels", "param_labels")
 
 
@@ -63,78 +66,102 @@ def common_labels(a: Labels | None, b: Labels | None) -> Labels | None:
     return b if a is None else a
 
 
-def to_state(structure: Structure, notes: Notes, keeps_form: bool = False) -> dict[str, Any]:
-    """Numbers, tuples and arrays only, so that no private class name is stored.
-
-    With `keeps_form`, as for a pickle, a builder's form stands in place of its terms.
-    """
-    grid = notes.grid
-    grid_names = ("shape", "offsets", "periodic", "mask", "symmetric", "share")
+def notes_state(notes: Notes) -> dict[str, Any]:
     return {
-        "version": STATE_VERSION,
-        "shape": structure.shape,
-        "n_params": structure.n_params,
-        **(_terms_state(structure.terms) if keeps_form else _terms_state(structure.store)),
-        "distinct": structure.distinct,
-        "row_labels": notes.row_labels,
-        "col_labels": notes.col_labels,
-        "param_labels": notes.param_labels,
-        "grid": None if grid is None else {name: getattr(grid, name) for name in grid_names},
-        "has_fields": notes.has_fields and (grid is None or grid.in_order),
+        **{name: getattr(notes, name) for name in LABELS},
+        "grid": _grid_state(notes.grid),
+        "has_fields": notes.has_fields and (notes.grid is None or notes.grid.in_order),
         "edge_params": notes.edge_params,
     }
 
 
-def _terms_state(terms: Store | Deferred | Resident) -> dict[str, Any]:
-    if isinstance(terms, Convolution):
-        return {"convolution": dataclasses.astuple(terms)}
-    if isinstance(terms, Kronecker):
-        return {"kronecker": ([to_state(factor, Notes(), True) for factor in terms.factors], terms.fixed)}
-    if isinstance(terms, Assembled):
-        return {"parts": [(to_state(part, Notes(), True), *place) for part, *place in terms.parts]}
-    if isinstance(terms, Transposed) and isinstance(terms.terms, Convolution | Kronecker | Assembled):
-        return {**_terms_state(terms.terms), "transposed": True}
-    store = terms.joined() if isinstance(terms, Deferred | Resident) else terms
-    names = ("start", "step", "length") if isinstance(store, Runs) else ("rows", "cols", "params")
-    return {name: getattr(store, name) for name in names} | {
-        "coefs": None if are_ones(store.coefs) else store.coefs
-    }
+def _grid_state(grid: Geometry | None) -> dict[str, Any] | None:
+    names = ("shape", "offsets", "periodic", "mask", "symmetric", "share")
+    return None if grid is None else {name: getattr(grid, name) for name in names}
+
+
+def to_pickle(structure: Structure, notes: Notes) -> dict[str, Any]:
+    """Numbers, tuples and arrays only, so that no private class name is stored. It takes the lowest version."""
+    state = structure.state() | notes_state(notes)
+    if any(notes.sides):
+        state["sides"] = tuple(map(_grid_state, notes.sides))
+    return {"version": 2 if state.keys() & {*_DESCRIBED, "sides"} else 1, **state}
 
 
 def _structure(state: dict[str, Any]) -> Structure:
     shape, n_params = as_shape(state["shape"]), as_int(state["n_params"], "n_params", minimum=0)
-    if "convolution" in state:
-        structure = Convolution(*state["convolution"]).structure()
-    elif "kronecker" in state:
-        (left, right), fixed = state["kronecker"]
-        structure = Kronecker(_structure(left), _structure(right), fixed).structure()
-    elif "parts" in state:
-        whole = (shape[1], shape[0]) if state.get("transposed") else shape
-        parts = [_part(*saved, limits=(*whole, n_params)) for saved in state["parts"]]
-        structure = Structure(whole, n_params, Assembled(parts), bool(state["distinct"]))
-    else:
-        return Structure(shape, n_params, _store(state), bool(state["distinct"])).validate()
-    structure = transpose(structure) if state.get("transposed") else structure
-    if (structure.shape, structure.n_params) != (shape, n_params):
-        raise ValueError(f"The saved pattern's form does not fit its shape {shape}. Save the pattern again.")
+    kind, distinct = next((key for key in _DESCRIBED if key in state), None), bool(state["distinct"])
+    if kind is None:
+        return Structure(shape, n_params, _explicit(state), distinct).validate()
+    transposed = state.get("transposed")
+    structure = _DESCRIBED[kind](
+        state[kind], (shape[1], shape[0]) if transposed else shape, n_params, distinct
+    )
+    structure = structure.transposed() if transposed else structure
+    _require_fit((structure.shape, structure.n_params) == (shape, n_params))
     return structure
 
 
-def _part(state: dict[str, Any], *place: Any, limits: tuple[int, int, int]) -> Part:
-    part = _structure(state)
-    row, col, param = (as_int(first, "A part's place", minimum=0) for first in place)
-    if (
-        row + part.shape[0] > limits[0]
-        or col + part.shape[1] > limits[1]
-        or param + part.n_params > limits[2]
-    ):
-        raise ValueError("A part of the saved pattern lies outside it. Save the pattern again.")
-    return part, row, col, param
+def _require_fit(fits: bool) -> None:
+    if not fits:
+        raise ValueError("The saved pattern's parts do not fit it or each other. Save the pattern again.")
+
+
+def _convolution(saved: Any, *_: Any) -> Structure:
+    return Convolution(*saved).structure()
+
+
+def _kronecker(saved: Any, *_: Any) -> Structure:
+    (left, right), fixed = saved
+    return Kronecker(_structure(left), _structure(right), fixed).structure()
+
+
+def _assembled(saved: Any, shape: tuple[int, int], n_params: int, distinct: bool) -> Structure:
+    parts = []
+    for state, *place in saved:
+        part = Part(_structure(state), *(as_int(first, "A part's place", minimum=0) for first in place))
+        sizes = zip(
+            part[1:], (*part.structure.shape, part.structure.n_params), (*shape, n_params), strict=True
+        )
+        _require_fit(all(first + size <= limit for first, size, limit in sizes))
+        parts.append(part)
+    return Structure(shape, n_params, Assembled(parts), distinct)
+
+
+def _renumbered(saved: Any, shape: tuple[int, int], n_params: int, distinct: bool) -> Structure:
+    source, params = _structure(saved[0]), as_integers(saved[1], "params")
+    _require_fit(len(params) == source.n_params)
+    check_range(params, "params", n_params, start=CONSTANT, hint="n_params")
+    scales = None if saved[2] is None else as_reals(saved[2], "scales", len(params), "per parameter")
+    return renumbered(source, params, scales, n_params)
+
+
+def _with_degrees(saved: Any, shape: tuple[int, int], n_params: int, distinct: bool) -> Structure:
+    source, stretches = _structure(saved[0]), []
+    for size, weights, unit, is_passed_on in saved[1]:
+        weights = weights and _structure(weights)
+        stretch = Stretch(
+            as_int(size, "A size", minimum=0), weights, as_int(unit, "A unit"), bool(is_passed_on)
+        )
+        _require_fit(CONSTANT <= unit < n_params and (not weights or weights.n_params - size in (0, 1)))
+        stretches.append(stretch)
+    _require_fit(sum(stretch.n_values for stretch in stretches) == source.n_params)
+    return WithDegrees(source, tuple(stretches)).structure()
+
+
+#: By the key in a described storage's state: its reader, which gets the value, the shape, `n_params` and `distinct`.
+_DESCRIBED: dict[str, Callable[..., Structure]] = {
+    "convolution": _convolution,
+    "kronecker": _kronecker,
+    "parts": _assembled,
+    "renumbered": _renumbered,
+    "degrees": _with_degrees,
+}
 
 
 def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
-    """The inverse of `to_state`. It validates all that a kernel will trust."""
-    if state.get("version") != STATE_VERSION:
+    """The inverse of `to_pickle`. It validates all that a kernel will trust."""
+    if state.get("version") not in range(1, STATE_VERSION + 1):
         raise ValueError(
             f"This pattern was saved in format {state.get('version')!r}, and this release reads format "
             f"{STATE_VERSION}. Upgrade structmat."
@@ -149,14 +176,20 @@ def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
     if edges is not None:
         edges = as_integers(edges, "edge_params")
         check_range(edges, "edge_params", n_params, start=CONSTANT)
-    grid = None if state["grid"] is None else _geometry(state["grid"])
+    grid, on_rows, on_cols = (
+        None if saved is None else _geometry(saved)
+        for saved in (state["grid"], *state.get("sides", (None, None)))
+    )
+    _require_fit(
+        all(side is None or side.n_nodes == n for side, n in zip((on_rows, on_cols), shape, strict=True))
+    )
     has_fields = bool(state["has_fields"])
     if grid is not None and (shape != (grid.n_nodes,) * 2 or (has_fields and grid.n_params != n_params)):
         raise ValueError(f"The saved grid {grid.shape} does not fit its pattern. Save the pattern again.")
-    return structure, Notes(rows, cols, grid, has_fields, edges, names)
+    return structure, Notes(rows, cols, grid, has_fields, edges, names, (on_rows, on_cols))
 
 
-def _store(state: dict[str, Any]) -> Store:
+def _explicit(state: dict[str, Any]) -> Explicit:
     runs = "start" in state
     if runs:
         a, b = (as_integers(state[name], name, ndim=2) for name in ("start", "step"))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._util.arrays import Array, find_pairs, group_starts, number_groups, sort_order
-from .storage import CONSTANT, PARAM, Listed, Runs, require_terms
 from .structure import Structure
+from .terms import COL, CONSTANT, PARAM, ROW, Listed, Runs, require_terms
 
 NEW = -1
 
@@ -20,13 +20,10 @@ def prune(s: Structure, gone: Array) -> tuple[Structure, Array]:
     numbers = np.where(gone, NEW, np.cumsum(~gone) - 1)
     if not gone.any():
         return s, numbers
-    store = s.store
-    if isinstance(store, Runs) and store.step[PARAM].any():
-        require_terms(s.n_terms, "Pruning", 80)
-        store = store.listed()
-    store = store.take(np.flatnonzero(~np.append(gone, False)[store.params]))
-    store = store.with_params(np.append(numbers, CONSTANT)[store.params])
-    return Structure(s.shape, int((~gone).sum()), store, s.distinct), numbers
+    terms = s.terms.explicit().by_param()
+    terms = terms.take(np.flatnonzero(~np.append(gone, False)[terms.params]))
+    terms = terms.with_params(np.append(numbers, CONSTANT)[terms.params])
+    return Structure(s.shape, int((~gone).sum()), terms, s.distinct), numbers
 
 
 def moved(values: Tensor, n_old: int, source: Tensor, fill: Any) -> Tensor:
@@ -52,8 +49,7 @@ def sources(new: Structure, old: Structure) -> Array:
         )
     if new._equals(old):
         return np.arange(new.n_params)
-    require_terms(new.n_terms + old.n_terms, "Matching these patterns", 120)
-    ours, theirs = _trained_terms(new), _trained_terms(old)
+    ours, theirs = _trained_terms(new, old)
     source = np.full(new.n_params, old.n_params)
     if _is_untied(ours) and _is_untied(theirs) and new.shape[0] * new.shape[1] < 2**63:
         (places, order), (old_places, old_order) = (_places(terms, new.shape[1]) for terms in (ours, theirs))
@@ -74,9 +70,18 @@ def sources(new: Structure, old: Structure) -> Array:
     return source
 
 
-def _trained_terms(s: Structure) -> Listed:
-    terms = s.store.listed()
-    return terms.take(terms.params != CONSTANT) if s.has_constants else terms
+def _trained_terms(new: Structure, old: Structure) -> list[Listed]:
+    """Both structures' terms. Where all are in shared diagonals, one term stands for a stretch of entries."""
+    both = [s.terms.explicit() for s in (new, old)]
+    both = [terms.take(terms.params != CONSTANT) if terms.has_constants else terms for terms in both]
+    a, b = (terms.as_runs() for terms in both)
+    if a and b and all(runs.is_diagonal and not runs.step[PARAM].any() for runs in (a, b)):
+        pieces = Runs.joined([a, b.shifted(0, 0, new.n_params)]).aligned()
+        heads = Listed(pieces.start[ROW], pieces.start[COL], pieces.params, pieces.coefs * pieces.length)
+        is_new = heads.params < new.n_params
+        return [heads.take(is_new), heads.take(~is_new).shifted(0, 0, -new.n_params)]
+    require_terms(new.n_terms + old.n_terms, "Matching these patterns", 120)
+    return [terms.listed() for terms in both]
 
 
 def _is_untied(terms: Listed) -> bool:

@@ -12,8 +12,8 @@ from ..nn import Linear
 from ..operator import Operator
 from ..pattern import Pattern
 from ..pattern.binning import Bins, density, entry_blocks, is_strip
-from ..pattern.storage import CONSTANT
 from ..pattern.structure import Structure
+from ..pattern.terms import CONSTANT
 from . import common, ticks
 from .classes import Classes, classes_of, for_each_node
 from .painters import Density, Painter, Params, Values

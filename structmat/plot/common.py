@@ -14,7 +14,7 @@ from ..nn import Linear
 from ..operator import Operator
 from ..operator.conversions import require_one_matrix
 from ..pattern import Pattern
-from ..pattern.storage import CONSTANT
+from ..pattern.terms import CONSTANT
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from .._util.arrays import Array, find_pairs, group_starts
 from .._util.checks import as_array
 from ..operator.conversions import is_bipartite, is_undirected, plain_entries
 from ..pattern import Pattern
-from ..pattern.storage import concatenate
+from ..pattern.terms import concatenate
 from . import common
 from .scales import Style, fitted
 

@@ -18,7 +18,7 @@ from torch.linalg import LinAlgError
 import structmat as sm
 from structmat.distributed import shard
 from structmat.linalg import solve
-from structmat.pattern.storage import Runs
+from structmat.pattern.terms import Runs
 from tests.helpers import PATTERNS, close, dense, leaf, pattern_named
 
 

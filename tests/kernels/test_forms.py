@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import structmat as sm
 from structmat.kernels import calls, prepared
 from structmat.kernels.choice import Chooser
+from structmat.kernels.layouts import kronecker
 from structmat.kernels.numba_backend import moves
 from structmat.kernels.numba_backend.values import Values
 from structmat.kernels.plan import Sizes
-from structmat.kernels.torch_layouts import compound
-from structmat.pattern import forms
+from structmat.pattern.terms import parts
 from tests.helpers import check_step, chooser, close, dense, leaf, pattern_named
 from tests.kernels.test_contract import FORMS, check_form
 
@@ -47,8 +47,8 @@ def test_layouts_also_after_pickling(make, layout):
 @pytest.mark.parametrize("tall", [False, True])
 @pytest.mark.parametrize("fixed_first", [False, True])
 def test_kronecker_takes_the_order_with_less_in_between(tall, fixed_first, monkeypatch):
-    shapes, empty = [], compound.empty
-    monkeypatch.setattr(compound, "empty", lambda shape, like: shapes.append(shape) or empty(shape, like))
+    shapes, empty = [], kronecker.empty
+    monkeypatch.setattr(kronecker, "empty", lambda shape, like: shapes.append(shape) or empty(shape, like))
     fixed, trained = torch.randn(40, 2), sm.triangular((3, 50), upper=True, unit=True)
     pair = (fixed, trained) if tall else (fixed.T, trained.T)
     p = sm.kron(*pair[:: 1 if fixed_first else -1])
@@ -57,7 +57,7 @@ def test_kronecker_takes_the_order_with_less_in_between(tall, fixed_first, monke
 
 
 def test_parts_keep_their_layouts(monkeypatch):
-    monkeypatch.setattr(forms, "LARGE_PART", 4096)
+    monkeypatch.setattr(parts, "LARGE_PART", 4096)
     conv, ring = sm.convolution(71, 4, 5, 3), sm.circulant(70)
     inner = sm.block([[ring.freeze(torch.arange(70) < 3, 0.5), sm.triangular((70, 9), unit=True)]])
     p = sm.block_diag(conv.T, sm.symmetric(3), inner, conv + conv)

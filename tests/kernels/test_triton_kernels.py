@@ -12,7 +12,7 @@ import structmat as sm
 from structmat.kernels import calls
 from structmat.kernels.plan import Sizes
 from structmat.kernels.triton_backend import launch, rows, sums, sweeps, values
-from structmat.pattern.resident import Resident
+from structmat.pattern.terms import Resident
 from tests.helpers import LAYOUTS, PATTERNS, check_step, close, dense, leaf, path
 from tests.kernels.test_contract import FORMS, check_form, products
 from tests.kernels.triton_helpers import in_layout, plan_of

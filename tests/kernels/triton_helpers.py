@@ -14,7 +14,7 @@ def in_layout(pattern, layout, device):
 
 
 def plan_of(pattern, layout, device):
-    return chooser(pattern, "triton", device)._build(layout)
+    return chooser(pattern, "triton", device).plan_named(layout)
 
 
 def extremes_of(pattern, device):

@@ -15,7 +15,7 @@ from torch.nn import Linear, ReLU, Sequential
 
 import structmat as sm
 from structmat.pattern.checksum import LANES, checksum
-from structmat.pattern.storage import Runs
+from structmat.pattern.terms import Runs
 from tests.helpers import PATTERNS, close, pattern_named
 
 

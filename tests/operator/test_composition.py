@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import structmat as sm
-from structmat.pattern.storage import Runs
+from structmat.pattern.terms import Runs
 from tests.helpers import PATTERNS, check_step, chooser, close, dense, leaf, path, pattern_named
 
 
@@ -80,7 +80,10 @@ def test_products_on_grids_and_bands_stay_in_runs():
     )
     for A, B in [(W, W.laplacian()), (band, band.T), (stencil, stencil), (G.T, G.rescale(W.theta))]:
         C = A @ B
-        assert isinstance(C.pattern._structure.store, Runs) and chooser(C.pattern).layout_for(8) == "runs"
+        assert (
+            isinstance(C.pattern._structure.terms.explicit(), Runs)
+            and chooser(C.pattern).layout_for(8) == "runs"
+        )
         assert (A @ B).pattern is C.pattern
         close(C.to_dense(), A.to_dense() @ B.to_dense())
     close(C.to_dense(), W.laplacian().to_dense())

@@ -51,7 +51,7 @@ def test_layout_follows_structure_not_builder():
         pattern_named("grid orbits"),
         pattern_named("grid masked"),
     ):
-        assert layout_of(p) == "runs"
+        assert layout_of(p) in ("runs", "mapped runs")
     for p in (sm.triangular(500), sm.from_mask(torch.ones(500, 500).triu()), sm.banded(500, 200, 200)):
         assert layout_of(p, 256) == "panels"
     assert layout_of(sm.random(2000, density=0.02, seed=0)) == "rows"

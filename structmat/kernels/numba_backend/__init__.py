@@ -5,12 +5,11 @@ from __future__ import annotations
 import numba
 import torch
 
-from ...pattern.storage import Listed, Runs, Store
+from ...pattern.terms import Explicit, Listed, Runs
 from ...simd.widths import tile_width
 from ..gathered import Gathered
-from ..layouts import Panels, Slots
-from ..plan import Extremes, Kernels, Plan, Rates, RowTable
-from ..torch_layouts.panels import PanelPlan
+from ..layouts.panels import PanelPlan
+from ..plan import Extremes, Kernels, Panels, Plan, Rates, RowTable, Slots
 from .extremes import CpuExtremes
 from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan
@@ -48,8 +47,8 @@ class CpuKernels(Kernels):
             call=40_000,
         )
 
-    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
-        return RowPlan(store, shape, n_params)
+    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
+        return RowPlan(terms, shape, n_params)
 
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
         return TermPlan(terms, shape, n_params)

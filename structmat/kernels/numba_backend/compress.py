@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ..._util.arrays import Array, index_type, number_groups, offsets_of
-from ...pattern.storage import Listed, are_ones
+from ...pattern.terms import Listed, are_ones
 from ...simd.launch import Indices, Table, address, kernel
-from ..layouts import Slots
+from ..plan import Slots
 from .row_kernels import AHEAD
 
 

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ..._util.memory import empty
-from ...pattern.storage import Listed, Runs, Store, ones
+from ...pattern.terms import Explicit, Listed, ones
 from ...simd.launch import MANY_TASKS, Launcher, address
 from ...simd.widths import lanes_for, padded_width, tile_width
 from ..gathered import Remembered, ValueMap, groups
-from ..layouts import Slots
-from ..plan import Plan, Sizes
+from ..plan import Plan, Sizes, Slots
 from .compress import compress
 from .gathers import balanced_blocks
 from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector, rows_spreading
@@ -225,17 +224,17 @@ def _vector_variant(
 class RowPlan(Plan):
     takes_heads = True
 
-    def __init__(self, store: Store, shape: tuple[int, int], n_params: int) -> None:
-        self.store, self.shape, self.n_params = store, shape, n_params
+    def __init__(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> None:
+        self.terms, self.shape, self.n_params = terms, shape, n_params
 
     @cached_property
     def by_row(self) -> _Side:
-        return _Side(self.store.listed(), self.shape, self.n_params, isinstance(self.store, Runs))
+        return _Side(self.terms.listed(), self.shape, self.n_params, bool(self.terms.as_runs()))
 
     @cached_property
     def by_col(self) -> _Side:
         return _Side(
-            self.store.listed().transposed(), self.shape[::-1], self.n_params, isinstance(self.store, Runs)
+            self.terms.listed().transposed(), self.shape[::-1], self.n_params, bool(self.terms.as_runs())
         )
 
     def prepared(self) -> Plan:
@@ -275,7 +274,7 @@ class RowPlan(Plan):
 
 class _PreparedRows(RowPlan):
     def __init__(self, plan: RowPlan) -> None:
-        super().__init__(plan.store, plan.shape, plan.n_params)
+        super().__init__(plan.terms, plan.shape, plan.n_params)
         self.plan = plan
 
     @cached_property

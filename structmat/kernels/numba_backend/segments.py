@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..._util.arrays import Array, group_starts, offsets_of, ragged_range, sort_order
-from ...pattern.storage import Runs
+from ...pattern.terms import Runs
 from ...simd.launch import address
 
 # A segment's record. Taps from FIRST to FIXED walk along both arrays. Those from FIXED to STOP take one

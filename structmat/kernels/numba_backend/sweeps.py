@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, offsets_of, sort_order
-from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Runs
+from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Runs
 from ...simd.launch import MANY_TASKS, address
 from ...simd.widths import lanes_for, tile_width
 from ..plan import Plan, Sizes

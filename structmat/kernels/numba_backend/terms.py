@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...pattern.storage import COL, PARAM, ROW, Listed, are_ones
+from ...pattern.terms import COL, PARAM, ROW, Listed, are_ones
 from ...simd.launch import Doubles, Reals, Table, address, kernel
 from ..plan import Plan, Sizes
 

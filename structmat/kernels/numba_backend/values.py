@@ -12,9 +12,8 @@ from torch import Tensor
 
 from ..._util.arrays import offsets_of
 from ..._util.memory import empty
-from ...pattern.storage import CONSTANT, PARAM, ROW, Runs, are_ones
-from ..layouts import Slots
-from ..plan import Sizes
+from ...pattern.terms import CONSTANT, PARAM, ROW, Runs, are_ones
+from ..plan import Sizes, Slots
 from .gathers import gatherer
 from .moves import Expanded, Tiled
 from .sweeps import SweepPlan
@@ -27,20 +26,20 @@ class Values:
 
     def __init__(self, slots: Slots, n_params: int, regular: bool = False) -> None:
         self.count, self.n_params = slots.size, n_params
-        self.regular = regular or isinstance(slots.terms, Runs)
+        self.regular = regular or bool(slots.terms.as_runs())
         fixed = slots.terms.params == CONSTANT
         self.constants = slots.terms.take(fixed).listed()
         self.terms = terms = slots.terms.take(~fixed) if fixed.any() else slots.terms
         self.copier = None
-        if isinstance(terms, Runs) and (terms.step[[ROW, PARAM]] == 1).all() and n_params:
+        if (runs := terms.as_runs()) and (runs.step[[ROW, PARAM]] == 1).all() and n_params:
             # Contiguous copies are a product with a constant matrix of diagonal runs.
-            runs = Runs.of((terms.start[ROW], terms.params, CONSTANT), (1, 1, 0), terms.length, terms.coefs)
-            self.copier = SweepPlan(runs, (self.count, n_params), 0)
-            places = terms.start[ROW]
-            in_order = np.array_equal(places, offsets_of(terms.length)[:-1])
+            places = runs.start[ROW]
+            copies = Runs.of((places, runs.params, CONSTANT), (1, 1, 0), runs.length, runs.coefs)
+            self.copier = SweepPlan(copies, (self.count, n_params), 0)
+            in_order = np.array_equal(places, offsets_of(runs.length)[:-1])
         else:
             self.terms = terms = terms.listed()
-            places = terms.rows
+            places = terms.first[ROW]
             in_order = len(places) == n_params and np.array_equal(places, np.arange(n_params))
         self.is_identity = bool(
             in_order

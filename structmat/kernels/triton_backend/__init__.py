@@ -6,11 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from ...pattern.resident import Resident
-from ...pattern.storage import PARAM, Runs, Store
-from ..layouts import Panels, PanelStyle, Slots
-from ..plan import Extremes, Kernels, Plan, Rates, RowTable
-from ..torch_layouts.blocks import BlockPlan
+from ...pattern.terms import PARAM, Explicit, Resident, Runs
+from ..layouts.blocks import BlockPlan
+from ..plan import Extremes, Kernels, Panels, PanelStyle, Plan, Rates, RowTable, Slots
 from .extremes import GpuExtremes
 from .half_panels import HalfPanelPlan
 from .launch import INTERPRETED, run_probe
@@ -72,8 +70,8 @@ class GpuKernels(Kernels):
             call=2000,
         )
 
-    def rows(self, store: Store, shape: tuple[int, int], n_params: int) -> Plan:
-        return RowPlan(self.tables, store.listed(), shape, n_params)
+    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
+        return RowPlan(self.tables, terms.listed(), shape, n_params)
 
     def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
         return ResidentRows(self.tables, terms, shape, n_params)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from ...pattern.storage import Listed, ones
+from ...pattern.terms import Listed, ones
 from ..plan import Extremes, RowTable, Sizes
 from .extreme_kernels import best_of_pieces
 from .launch import LANES, ceil_div, gather_items, launch, power_of_two, vector_size

@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..layouts.panels import PanelPlan
 from ..plan import Sizes, accumulator
-from ..torch_layouts.panels import PanelPlan
 from .launch import room_for_sums
 
 

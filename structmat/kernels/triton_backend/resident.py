@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._util.torch_private import plain_tensors
-from ...pattern.resident import Resident
+from ...pattern.terms import Resident
 from ..plan import Sizes
 from .launch import ceil_div, held, power_of_two
 from .rows import RowPlan

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import sort_order
-from ...pattern.storage import CONSTANT, Listed
+from ...pattern.terms import CONSTANT, Listed
 from ..gathered import groups
 from ..plan import Plan, Sizes
 from .launch import (

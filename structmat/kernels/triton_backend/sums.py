@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ..._util.arrays import Array, group_starts, offsets_of, ragged_range, sort_order
-from ...pattern.storage import CONSTANT
+from ...pattern.terms import CONSTANT
 from ..plan import Sizes
 from .launch import (
     LANES,

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ..._util.arrays import offsets_of, sort_order
-from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Runs
+from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Runs
 from ..gathered import groups
 from ..plan import Plan, Sizes
 from .launch import (

@@ -6,10 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from ..._util.arrays import offsets_of
-from ...pattern.storage import COL, CONSTANT, PARAM, ROW, Listed, Runs, Store
+from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Explicit, Listed, Runs
 from ..gathered import Gathered
-from ..layouts import Slots
-from ..plan import Plan, Sizes
+from ..plan import Plan, Sizes, Slots
 from .launch import held, room_for_sums
 from .sums import Sums, VectorSums
 from .sweeps import sweep_along
@@ -67,14 +66,16 @@ class _Copied(_Values):
         self.back.product(dtheta, dvalues, dvalues, self.size, Sizes(1, matrices, 1), True)
 
 
-def _is_theta(terms: Store, count: int, n_params: int) -> bool:
+def _is_theta(terms: Explicit, count: int, n_params: int) -> bool:
     """Whether the values are θ as it stands."""
     if not count == n_params == terms.n_terms or (terms.coefs != 1).any():
         return False
-    if isinstance(terms, Listed):
-        return np.array_equal(terms.rows, np.arange(count)) and np.array_equal(terms.rows, terms.params)
-    places = offsets_of(terms.length)[:-1]
-    return bool((terms.step[[ROW, PARAM]] == 1).all() and (terms.start[[ROW, PARAM]] == places).all())
+    if (runs := terms.as_runs()) is None:
+        return np.array_equal(terms.first[ROW], np.arange(count)) and np.array_equal(
+            terms.first[ROW], terms.params
+        )
+    places = offsets_of(runs.length)[:-1]
+    return bool((runs.step[[ROW, PARAM]] == 1).all() and (runs.start[[ROW, PARAM]] == places).all())
 
 
 class _WideGathered(Gathered):
@@ -95,9 +96,9 @@ def on_theta(tables: Tables, inner: Plan, slots: Slots, n_params: int) -> Plan:
     terms, count = slots
     if _is_theta(terms, count, n_params):
         return inner
-    if isinstance(terms, Runs):
-        fixed = terms.params == CONSTANT
-        moving = terms.take(~fixed)
+    if runs := terms.as_runs():
+        fixed = runs.params == CONSTANT
+        moving = runs.take(~fixed)
         if moving.n_terms > LONG_RUN * len(moving.length) and (moving.step[[ROW, PARAM]] == 1).all():
             return _WideGathered(inner, _Copied(tables, moving, terms.take(fixed).listed(), count, n_params))
     return _WideGathered(inner, _Listed(tables, terms.listed(), count, n_params))

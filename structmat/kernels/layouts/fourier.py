@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, number_groups, sort_order
-from ..._util.memory import deliver
-from ...pattern.storage import COL, PARAM, ROW, Listed, Runs
-from ..layouts import Slots
-from ..plan import Plan, Sizes
+from ..._util.memory import deliver, empty
+from ...pattern.structure import Structure
+from ...pattern.terms import COL, PARAM, ROW, Listed, Runs
+from ..choice import CERTAIN, FEW_TERMS, SMALL, Chooser, Demand, Layout
+from ..plan import Plan, Planner, Sizes, Slots
+
+_FEW_TAPS = 16  # up to this, runs beat an FFT
+_TRANSFORMS = 3.0  # a step's transforms, for each n log₂ n, in terms of runs
 
 Image = tuple[tuple[int, ...], tuple[bool, ...]]  # an unmasked grid's shape, and its periodic axes
 
@@ -27,7 +31,34 @@ class Stencil(NamedTuple):
     rest: Runs
 
 
-def find_stencil(runs: Runs, shape: tuple[int, int], image: Image | None) -> Stencil | None:
+def _cost(chooser: Chooser, demand: Demand) -> float | None:
+    if not chooser.is_large(demand) or (stencil := chooser.found(search)) is None:
+        return None
+    if (rates := demand.rates) is None:
+        return CERTAIN
+    size, width, n = math.prod(stencil.lengths), demand.width, chooser.n_terms
+    transforms = (width + 1) * size * math.log2(size) * rates.run_term * max(rates.lane, 1) * _TRANSFORMS
+    cost = transforms + 4 * rates.call + width * rates.lane * stencil.rest.n_terms * rates.run_term
+    # Where nothing else can win, the other layouts' slow searches are left out.
+    return CERTAIN if n >= FEW_TERMS and cost < n * width * rates.blas else cost
+
+
+def _build(chooser: Chooser) -> Plan:
+    stencil = cast(Stencil, chooser.found(search))
+    plan = chooser.kernels.on_theta(FourierPlan(stencil), stencil.slots, chooser.n_params)
+    rest = Structure(chooser.shape, chooser.n_params, stencil.rest)
+    return SumPlan(plan, chooser.of(rest).plan) if rest.n_terms else plan
+
+
+LAYOUT = Layout(_cost, _build)
+
+
+def search(chooser: Chooser) -> Stencil | None:
+    runs = chooser.n_terms >= max(SMALL, _FEW_TAPS * max(chooser.shape)) and chooser.explicit.as_runs()
+    return _find_stencil(runs, chooser.shape, chooser.image) if runs else None
+
+
+def _find_stencil(runs: Runs, shape: tuple[int, int], image: Image | None) -> Stencil | None:
     """The stencil that covers most terms: on the grid if there is one, and else along whole diagonals."""
     shared = (runs.step[:PARAM] == 1).all(0) & (runs.step[PARAM] == 0)
     if 2 * runs.length[shared].sum(dtype=np.float64) <= runs.n_terms:
@@ -157,3 +188,24 @@ class FourierPlan(Plan):
         )
         self._correlate(*((of_x, of_g) if transpose else (of_g, of_x)), dtheta)
         self._apply(theta, of_g, dx, sizes, not transpose)
+
+
+class SumPlan(Plan):
+    """Two sets of terms on one θ."""
+
+    def __init__(self, first: Plan, second: Planner) -> None:
+        self.first, self.second = first, second
+
+    def product(
+        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
+    ) -> None:
+        more = empty(out.shape, out)
+        self.first.product(theta, x, out, sizes, transpose, constants)
+        self.second(sizes, x).product(theta, x, more, sizes, transpose, constants)
+        out += more
+
+    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        more = empty(out.shape, out)
+        self.first.outer(g, x, out, sizes)
+        self.second(sizes, x).outer(g, x, more, sizes)
+        out += more

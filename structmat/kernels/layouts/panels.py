@@ -3,12 +3,85 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..layouts import Panels
-from ..plan import Plan, Sizes
+from ..._util.arrays import Array, group_starts
+from ...pattern.terms import COL, ROW, Explicit
+from ..choice import SMALL, Chooser, Demand, Layout
+from ..plan import Panels, PanelStyle, Plan, Sizes, Slots
+from .runs import SPARE_VALUES, SPARE_VALUES_PER_PARAM, diagonals
+
+PANEL_GRAIN = 32
+
+
+def _cost(chooser: Chooser, demand: Demand) -> float | None:
+    if (rates := demand.rates) is None or (panels := chooser.found(search)) is None:
+        return None
+    n, area = chooser.n_terms, panels.offsets[-1]
+    if area > max(SPARE_VALUES, SPARE_VALUES_PER_PARAM * chooser.n_params) and diagonals(chooser, demand):
+        return None
+    # A mask's θ is spread into its panels at about the speed of a copy.
+    copied = n == chooser.n_params and (n == area or not chooser.explicit.as_runs())
+    each = rates.panel_value + (0 if copied else rates.reorder) + demand.width * rates.blas
+    return panel_cost(panels) * each + (2 + len(panels.blocks)) * rates.call
+
+
+def _build(chooser: Chooser) -> Plan:
+    panels, terms = cast(Panels, chooser.found(search)), chooser.explicit.cut(ROW, PANEL_GRAIN)
+    (top, _, left, right), offsets = panels.blocks.T, panels.offsets
+    panel = np.searchsorted(top, terms.first[ROW], side="right") - 1
+    width = right - left
+    places = terms.flattened((offsets[:-1] - top * width - left)[panel], width[panel])
+    inner = chooser.kernels.panels(panels, chooser.shape)
+    return chooser.kernels.on_theta(inner, Slots(places, int(offsets[-1])), chooser.n_params)
+
+
+LAYOUT = Layout(_cost, _build)
+
+
+def search(chooser: Chooser) -> Panels | None:
+    if chooser.n_terms < 16 * chooser.shape[0]:
+        return None
+    return _find_panels(chooser.explicit, *chooser.shape, chooser.kernels.panel_style)
+
+
+def _find_panels(terms: Explicit, n_rows: int, n_cols: int, style: PanelStyle) -> Panels | None:
+    """The cheapest cover by panels, of 32 to 256 rows or else few, unless it would be mostly zeros."""
+    if terms.n_terms < max(SMALL, 4 * n_rows):
+        return Panels(np.array([[0, n_rows, 0, n_cols]])) if terms.n_terms >= n_rows * n_cols > 0 else None
+    pieces = terms.cut(ROW, PANEL_GRAIN)
+    rows, low, high = pieces.first[ROW], pieces.first[COL], pieces.last[COL]
+    lefts, rights = np.full(-(-n_rows // PANEL_GRAIN), 2**62), np.full(-(-n_rows // PANEL_GRAIN), -1)
+    np.minimum.at(lefts, rows // PANEL_GRAIN, low)
+    np.maximum.at(rights, rows // PANEL_GRAIN, high)
+    lefts, rights = (
+        lefts - lefts % style.align,
+        np.minimum(-(-(rights + 1) // style.align) * style.align, n_cols),
+    )
+    heights = (
+        (8, 4, 2, 1) if style.most is None else [-(-len(lefts) // k) for k in (style.most // 2, style.most)]
+    )
+    best = min((_cover(lefts, rights, n_rows, height) for height in heights), key=panel_cost)
+    return best if panel_cost(best) <= style.fill * terms.n_terms else None
+
+
+def panel_cost(panels: Panels) -> float:
+    """The panels' area, with each made taller by what BLAS loses on a flat one."""
+    top, bottom, left, right = panels.blocks.T.astype(np.float64)
+    return float(((bottom - top + 24) * (right - left) + 2000).sum())
+
+
+def _cover(lefts: Array, rights: Array, n_rows: int, group: int) -> Panels:
+    heads = np.arange(0, len(lefts), group)
+    left, right = np.minimum.reduceat(lefts, heads), np.maximum.reduceat(rights, heads)
+    first = np.flatnonzero(group_starts(left, right))  # neighbours with the same columns become one panel
+    top = heads[first] * PANEL_GRAIN
+    blocks = np.stack([top, np.append(top[1:], n_rows), left[first], right[first]], 1)
+    return Panels(blocks[right[first] > left[first]])
 
 
 class PanelPlan(Plan):

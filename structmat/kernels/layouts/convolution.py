@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._util.memory import deliver
 from ..._util.modes import without_autocast
-from ...pattern.forms import Convolution
-from ...pattern.storage import COL, ROW
+from ...pattern.terms import COL, ROW
+from ...pattern.terms.convolution import Convolution
+from ..choice import CERTAIN, Chooser, Demand, Layout
 from ..plan import Plan, Sizes
+
+_FEW_CHANNELS = 4  # up to this many pairs, runs beat a convolution library
+
+
+def _cost(chooser: Chooser, demand: Demand) -> float | None:
+    if (
+        not isinstance(form := chooser.terms, Convolution)
+        or form.is_transposed
+        or not chooser.is_large(demand)
+    ):
+        return None
+    return CERTAIN if form.in_channels * form.out_channels > _FEW_CHANNELS or max(form.strides) > 1 else None
+
+
+LAYOUT = Layout(_cost, lambda c: ConvolutionPlan(cast(Convolution, c.terms), c.kernels.device))
 
 
 class ConvolutionPlan(Plan):
@@ -80,7 +98,7 @@ class ConvolutionPlan(Plan):
             )
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self._gradients(out, g, x, out, None, sizes)
+        self._gradients(x.new_empty(out.shape), g, x, out, None, sizes)
 
     def backward(
         self,

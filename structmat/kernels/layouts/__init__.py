@@ -1,0 +1,23 @@
+"""The table of layouts. Each has a file that says when it applies, what it costs and how its plan is made."""
+
+from ..choice import Layout
+from . import blocks, convolution, fourier, kronecker, mapped, panels, parts, rows, runs, transposed
+
+#: Asked in this order. Those that need no list of terms come first, so that none is made for them.
+LAYOUTS: dict[str, Layout] = {
+    "resident": rows.RESIDENT,
+    "transposed": transposed.LAYOUT,
+    "convolution": convolution.LAYOUT,
+    "kronecker": kronecker.LAYOUT,
+    "parts": parts.LAYOUT,
+    **{
+        f"mapped {name}": mapped.in_front_of(name)
+        for name in ("transposed", "convolution", "kronecker", "parts", "fourier", "runs")
+    },
+    "listed": rows.LISTED,
+    "fourier": fourier.LAYOUT,
+    "blocks": blocks.LAYOUT,
+    "panels": panels.LAYOUT,
+    "runs": runs.LAYOUT,
+    "rows": rows.LAYOUT,
+}

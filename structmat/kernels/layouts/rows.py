@@ -1,0 +1,37 @@
+"""Layouts that take any terms: compressed rows, the list as it is, and a graph that lies on its device."""
+
+from __future__ import annotations
+
+import math
+from typing import cast
+
+from ...pattern.terms import Resident
+from ..choice import CERTAIN, Chooser, Demand, Layout
+from .runs import SPARE_VALUES
+
+_VALUES_PER_TERM = 4  # planning compressed rows takes about as much memory as this many values
+
+
+def _cost(chooser: Chooser, demand: Demand) -> float:
+    n, rates = chooser.n_terms, demand.rates
+    if rates is None or (chooser.explicit.as_runs() and n * _VALUES_PER_TERM > SPARE_VALUES):
+        return math.inf  # the last resort
+    lanes, untied = demand.width * rates.lane, n == chooser.n_params
+    in_order = untied and chooser.kernels.keeps_order(n, chooser.shape, lanes)
+    reorder = 0 if in_order else rates.reorder if untied else 2 * rates.reorder
+    return (
+        n * (rates.row + reorder + lanes * rates.row_term) + sum(chooser.shape) / 2 * lanes * rates.row_node
+    )
+
+
+def _cost_without_tables(chooser: Chooser, demand: Demand) -> float | None:
+    few = chooser.n_terms <= chooser.kernels.most_listed and chooser.n_terms < 16 * chooser.shape[0]
+    return CERTAIN if demand.width == 1 and few and not chooser.explicit.as_runs() else None
+
+
+LAYOUT = Layout(_cost, lambda c: c.kernels.rows(c.explicit, c.shape, c.n_params))
+LISTED = Layout(_cost_without_tables, lambda c: c.kernels.listed(c.explicit.listed(), c.shape, c.n_params))
+RESIDENT = Layout(
+    lambda c, _: CERTAIN if c.terms.on_device else None,
+    lambda c: c.kernels.resident(cast(Resident, c.terms), c.shape, c.n_params),
+)

@@ -1,0 +1,94 @@
+"""Runs down diagonals, which need no index per term: grids, bands and narrow stencils."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from ..._util.arrays import number_groups
+from ...pattern.terms import ROW, Explicit, Listed, Runs
+from ..choice import SMALL, Chooser, Demand, Layout
+from ..plan import Plan, Slots
+
+# Below this mean length, walking runs costs more than loading indices.
+MIN_RUN_LENGTH = 10
+# Runs need no memory for their terms. Another layout must be this much faster, and may take this many
+# values, or this many per parameter.
+MARGIN, SPARE_VALUES, SPARE_VALUES_PER_PARAM = 1.2, 1 << 24, 8
+
+
+class Diagonals(NamedTuple):
+    """Runs down diagonals. They read θ itself if `slots` is `None`, and otherwise those values."""
+
+    runs: Runs
+    slots: Slots | None
+
+
+def diagonals(chooser: Chooser, demand: Demand) -> Diagonals | None:
+    return None if demand.wide_nodes and not chooser.explicit.as_runs() else chooser.found(_search)
+
+
+def _cost(chooser: Chooser, demand: Demand) -> float | None:
+    if (rates := demand.rates) is None or (found := diagonals(chooser, demand)) is None:
+        return None
+    runs, n = found.runs, chooser.n_terms
+    sweep = demand.width * rates.lane * (runs.n_terms * rates.run_term + len(runs.length) * rates.run)
+    return (sweep + (0 if found.slots is None else n * rates.reorder)) / MARGIN if n >= SMALL else 0
+
+
+def _build(chooser: Chooser) -> Plan:
+    (runs, slots), kernels = cast(Diagonals, chooser.found(_search)), chooser.kernels
+    if slots is None:
+        return kernels.runs(runs, chooser.shape, chooser.n_params)
+    return kernels.on_theta(kernels.runs(runs, chooser.shape, slots.size), slots, chooser.n_params)
+
+
+LAYOUT = Layout(_cost, _build)
+
+
+def _search(chooser: Chooser) -> Diagonals | None:
+    if 2 * chooser.n_terms >= chooser.shape[0] * chooser.shape[1] and not chooser.explicit.as_runs():
+        return None  # half full: panels will do, and the search is slow
+    found = _find_diagonals(chooser.explicit)
+    if found is None:
+        return None
+    n_values = chooser.n_params if found.slots is None else found.slots.size
+    return found if chooser.kernels.sweeps_well(found.runs, n_values) else None
+
+
+def _find_diagonals(stored: Explicit) -> Diagonals | None:
+    """The terms as long diagonal runs, if they are such, however they are stored."""
+    n_terms = stored.n_terms
+    if runs := stored.as_runs():
+        if runs.is_diagonal:
+            worthwhile = n_terms < SMALL or n_terms >= MIN_RUN_LENGTH * len(runs.length)
+            return Diagonals(runs, None) if worthwhile else None
+        if runs.length[runs.step[ROW] == 0].sum() > n_terms / 4:
+            return None
+    terms = stored.listed()
+    if n_terms < SMALL or not _continues_diagonally(terms):
+        return None
+    entry, first = number_groups(terms.cols - terms.rows, terms.rows)
+    entries = Runs.down_diagonals(Listed.untied(terms.rows[first], terms.cols[first]), 1)
+    if len(first) < MIN_RUN_LENGTH * len(entries.length):
+        return None
+    if len(first) == n_terms:  # θ may already be in an order that needs no gathering
+        ordered = terms.take(first)
+        for step in (1, 0):
+            direct = Runs.down_diagonals(ordered, step)
+            if len(direct.length) <= 2 * len(entries.length):
+                return Diagonals(direct, None)
+    return Diagonals(entries, Slots(Listed(entry, entry, terms.params, terms.coefs), len(first)))
+
+
+def _continues_diagonally(terms: Listed) -> bool:
+    """A quick test on a sample of rows: do most entries have their lower right neighbour?"""
+    stride = 31 if terms.n_terms > 50 * SMALL else 3
+    phase = terms.rows % stride
+    upper, lower = terms.take(phase == 0), terms.take(phase == 1)
+    base = int(terms.cols.max()) + 2
+    if not (upper.n_terms and lower.n_terms):
+        return not upper.n_terms
+    wanted, found = np.sort((upper.rows + 1) * base + upper.cols + 1), np.sort(lower.rows * base + lower.cols)
+    return (found.take(np.searchsorted(found, wanted), mode="clip") == wanted).mean() > 0.6

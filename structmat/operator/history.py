@@ -1,0 +1,85 @@
+"""How a normalised Laplacian in single precision was made, so that solvers can make it again in double.
+
+Its values are no linear function of the weights. Once rounded, their errors add up to a leak at every node, which
+outweighs a weak edge or a small shift.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .._util.torch_private import version
+from ..kernels.scatter import widest
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+SINGLE = (torch.float32, torch.complex64)
+_MOST_STEPS = 64  # a loop that derives for ever must not remember for ever
+
+
+class History(NamedTuple):
+    """The operator at the start, and the methods since, each with its arguments and whether gradients were on."""
+
+    start: Any
+    steps: tuple[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], bool], ...] = ()
+    changes: int | None = None  # those of the resulting θ, when it was made
+
+
+def history_of(W: Any) -> History | None:
+    """It holds until someone writes to W's own θ, or makes that a leaf to train."""
+    history = getattr(W, "_history", None)
+    if history is None or torch.compiler.is_compiling():
+        return history
+    theta = W._theta
+    is_changed = history.changes is not None and history.changes != version(theta)
+    return None if is_changed or (theta.is_leaf and theta.requires_grad) else history
+
+
+def record(
+    result: Any, W: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Note that `result` is `method(W, *args, **kwargs)`."""
+    start, steps, _ = history_of(W) or History(W)
+    if len(steps) < _MOST_STEPS and result.dtype not in (torch.float16, torch.bfloat16):
+        counts = not (torch.compiler.is_compiling() or result._theta.is_inference())
+        step = (method, args, kwargs, torch.is_grad_enabled())
+        result._history = History(start, (*steps, step), version(result._theta) if counts else None)
+
+
+def recorded(method: Method) -> Method:
+    """For a method that derives an operator: it continues its operands' history, if they have one."""
+
+    @functools.wraps(method)
+    def wrapper(W: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(W, *args, **kwargs)
+        has_history = W._history is not None or (args and getattr(args[0], "_history", None) is not None)
+        if has_history and result is not NotImplemented and result is not W:
+            record(result, W, method, args, kwargs)
+        return result
+
+    return cast(Method, wrapper)
+
+
+def in_double(W: Any) -> Any:
+    """The operator in the widest precision of its device."""
+    theta, history = W._values(), history_of(W)
+    if history is None:
+        wide = torch.promote_types(theta.dtype, widest(theta.device))
+        return W if wide == theta.dtype else type(W)(W.pattern, theta.to(wide), backend=W._backend)
+    result, is_on = in_double(history.start), torch.is_grad_enabled()
+    for method, args, kwargs, was_on in history.steps:
+        with torch.set_grad_enabled(is_on and was_on):
+            result = method(result, *(in_double(a) if isinstance(a, type(W)) else a for a in args), **kwargs)
+    return result
+
+
+def moved(W: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """The step for `to`, which keeps the precision."""
+    theta: Tensor = W._values()
+    return type(W)(
+        W.pattern, theta.to(device, torch.promote_types(dtype, widest(device))), backend=W._backend
+    )

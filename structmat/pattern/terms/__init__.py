@@ -1,0 +1,26 @@
+"""The ways of storing a pattern's terms, behind the interface of `storage.py`.
+
+The three that are exported here hold arrays. The others are made of structures, and so lie above `structure.py`.
+"""
+
+from .listed import Listed, are_ones, ones
+from .resident import Resident
+from .runs import Runs, concatenate
+from .storage import CHUNK, COL, CONSTANT, PARAM, ROW, Explicit, Storage, require_terms
+
+__all__ = [
+    "CHUNK",
+    "COL",
+    "CONSTANT",
+    "PARAM",
+    "ROW",
+    "Explicit",
+    "Listed",
+    "Resident",
+    "Runs",
+    "Storage",
+    "are_ones",
+    "concatenate",
+    "ones",
+    "require_terms",
+]
