@@ -93,6 +93,18 @@ def _frozen(pattern):
     return pattern.freeze(_uniform(pattern.n_params) < 0.2, 0.5)
 
 
+def _tied(pattern):
+    return pattern.tie(np.arange(pattern.n_params) * 5 % 11)
+
+
+def _scaled(pattern):
+    return pattern.scale(_uniform(pattern.n_params) - 0.3)
+
+
+def _heat(pattern):
+    return (2 * sm.Operator(pattern, torch.ones(pattern.n_params)).laplacian().T).add_diagonal(1.0).pattern
+
+
 def path():
     """The path 0-1-2."""
     return sm.graph([(0, 1), (1, 2)], symmetric=True)
@@ -146,6 +158,16 @@ PATTERNS = {
     "kron of identity": lambda: sm.kron(np.eye(9), sm.from_mask(np.ones((24, 21)))),
     "kron with fixed": lambda: sm.kron(sm.triangular((20, 21), unit=True), _uniform(5, 6)),
     "equal blocks": lambda: sm.block_diag(*[sm.triangular((24, 20), unit=True)] * 17),
+    "tied convolution": lambda: _tied(sm.convolution((6, 15), 2, 3, 3, padding=1)),
+    "frozen convolution transposed": lambda: _frozen(sm.convolution((6, 15), 2, 3, 3, padding=1).T),
+    "tied wide convolution": lambda: _tied(sm.convolution((20, 24), 1, 1, 13, padding="same")),
+    "kron scaled twice": lambda: _scaled(
+        _scaled(sm.kron(sm.triangular((20, 21), unit=True), _uniform(5, 6)))
+    ),
+    "kron of tied": lambda: sm.kron(_uniform(2, 1), _tied(sm.convolution((6, 15), 2, 3, 3, padding=1)).T),
+    "grid tied by direction": lambda: sm.grid((36, 36)).tie(np.arange(2520) // 1260),
+    "tied grid and more": lambda: _tied(sm.grid((30, 40))) + sm.circulant(1200, [0, 1]),
+    "kron of a Laplacian": lambda: sm.kron(np.eye(2), _heat(_frozen(sm.grid((6, 20))))),
     "sum": lambda: sm.grid((3, 4)) + sm.random(12, fan_in=2, seed=0),
 }
 

@@ -120,6 +120,6 @@ def test_data_replaced_between_forward_and_backward():
 
 def test_a_damaged_pickle_is_refused():
     state = GRID.__getstate__()
-    for change in ({"shape": (5, 5)}, {"n_params": 3}, {"length": state["length"] * 2**58}, {"version": 2}):
+    for change in ({"shape": (5, 5)}, {"n_params": 3}, {"length": state["length"] * 2**58}, {"version": 3}):
         with pytest.raises(ValueError):
             sm.Pattern.__new__(sm.Pattern).__setstate__({**state, **change})

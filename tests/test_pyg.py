@@ -79,7 +79,7 @@ def test_a_graph_on_a_device_is_not_copied_to_the_host(name, monkeypatch):
     make, ours = LAYERS[name]
     layer, index, x = make().double(), edges(), 30 * leaf(N, 5)
     with monkeypatch.context() as patch:
-        patch.setattr(Resident, "joined", lambda _: pytest.fail("the terms went to the host"))
+        patch.setattr(Resident, "explicit", lambda _: pytest.fail("the terms went to the host"))
         graph = sm.graph(index, n_nodes=N)
         check_step(lambda x: ours(layer, graph, x, "scatter"), lambda x: layer(x, index), x)
     assert isinstance(graph._structure.terms, Resident) and graph == sm.graph(index.numpy(), n_nodes=N)

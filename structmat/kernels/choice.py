@@ -90,10 +90,15 @@ class Chooser:
             )
 
     def layout_for(self, width: int, dtype: torch.dtype = torch.float32, wide_nodes: bool = False) -> str:
-        demand, costs = Demand(width, dtype, wide_nodes, self.kernels.rates(dtype)), {}
-        for name, layout in self.layouts.items():
-            if (cost := layout.cost(self, demand)) == CERTAIN:
-                return name
-            if cost is not None:
-                costs[name] = cost
+        costs = self.costs(Demand(width, dtype, wide_nodes, self.kernels.rates(dtype)))
         return min(costs, key=costs.__getitem__)
+
+    def costs(self, demand: Demand) -> dict[str, float]:
+        """Those of the layouts that apply, up to the first that is certain."""
+        costs = {}
+        for name, layout in self.layouts.items():
+            if (cost := layout.cost(self, demand)) is not None:
+                costs[name] = cost
+            if cost == CERTAIN:
+                break
+        return costs

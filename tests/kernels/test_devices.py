@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import structmat as sm
 from structmat.kernels import calls
+from structmat.kernels.layouts.panels import search
 from structmat.kernels.plan import Sizes
 from structmat.kernels.triton_backend import launch, tables
 from tests.helpers import PATTERNS, chooser, choosers, close, pattern_named
@@ -112,7 +113,7 @@ def test_a_layers_layout_follows_width_dtype_and_tf32():
     "options", [{}, {"unit": True}, {"unit": True, "upper": True}, {"diagonal": -1}], ids=str
 )
 def test_a_triangle_is_a_few_aligned_panels(options):
-    panels = chooser(sm.triangular(8192, **options), "triton", META).panels
+    panels = chooser(sm.triangular(8192, **options), "triton", META).found(search)
     assert 4 <= len(panels.blocks) <= 8 and not (panels.blocks % 8).any() and not (panels.offsets % 8).any()
 
 

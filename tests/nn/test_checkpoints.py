@@ -16,6 +16,8 @@ from torch.nn import Linear, ReLU, Sequential
 import structmat as sm
 from structmat.pattern.checksum import LANES, checksum
 from structmat.pattern.terms import Runs
+from structmat.pattern.terms.convolution import Convolution
+from structmat.pattern.terms.kronecker import Kronecker
 from tests.helpers import PATTERNS, close, pattern_named
 
 
@@ -115,10 +117,12 @@ def test_a_layer_on_runs_never_lists_its_terms(make, monkeypatch):
         lambda: sm.kron(torch.ones(300, 300), sm.circulant(1000)),
     ],
 )
-def test_a_layer_on_a_product_needs_only_its_factors(make):
+def test_a_layer_on_a_product_needs_only_its_factors(make, monkeypatch):
+    monkeypatch.setattr(Kronecker, "explicit", None)
+    monkeypatch.setattr(Convolution, "pieces", None)
     layer = sm.nn.Linear(make())
     sm.nn.Linear(make()).load_state_dict(layer.state_dict())
-    assert repr(layer) and "_store" not in vars(layer.pattern._structure.terms)
+    assert repr(layer)
 
 
 def test_load_keeps_an_equal_pattern():

@@ -113,7 +113,6 @@ def test_requests_that_cannot_fit():
             lambda: sm.Pattern(10**12, [], []).select(None, [0]),
             lambda: sm.block_diag(*[small] * 5000),
             lambda: sm.block_diag(small, wide),
-            lambda: wide.tie_orbits([torch.arange(30_000)]),
             lambda: sm.Operator(sm.circulant(10**5), torch.ones(10**5)).normalize("row"),
             lambda: sm.grid((600, 600, 600), radius=4, connectivity=3),
             lambda: sm.grid((600, 600, 600), radius=4, connectivity=3, periodic=True, symmetric=False),
