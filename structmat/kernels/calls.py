@@ -31,7 +31,7 @@ class Key(NamedTuple):
     keeper: Tensor | None  # the backward graph takes it as an input, and so keeps the structure alive
 
 
-class Bound(NamedTuple):
+class PlannedCall(NamedTuple):
     """All that follows from x's shape and dtype, worked out once."""
 
     shape: torch.Size
@@ -87,7 +87,7 @@ class Call:
                 )
         return cast(Structure, structure)
 
-    def bind(self, x: Tensor, batch_ndim: int) -> Bound:
+    def bind(self, x: Tensor, batch_ndim: int) -> PlannedCall:
         """For the input `x` of this call, whose first `batch_ndim` axes are θ's. Neither side is empty."""
         structure, device = self.structure if type(self.structure) is Structure else self.found(), x.device
         chooser = structure._cache.entries.get((chooser_for, self.backend, device)) or cached(
@@ -106,13 +106,13 @@ class Call:
             widens = x.dtype in _HALF and not plan.takes_half
             if len(chooser.bound) >= _KEPT_SHAPES:
                 chooser.bound.clear()
-            bound = chooser.bound[key] = Bound(
+            bound = chooser.bound[key] = PlannedCall(
                 shape, x.dtype, device, plan, sizes, tuple(self.output_shape(x)), counts, widens, heads
             )
         return bound
 
 
-def _ready(tensor: Tensor, bound: Bound, role: int) -> Tensor:
+def _ready(tensor: Tensor, bound: PlannedCall, role: int) -> Tensor:
     """θ (role 0), the input (1) or data like the output (2), as a plan takes it.
 
     Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again.

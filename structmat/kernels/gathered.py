@@ -39,7 +39,7 @@ def groups(count: int, sizes: Sizes, *tensors: Tensor) -> Sequence[tuple[Sizes, 
     return [(sizes._replace(matrices=len(parts[0])), parts) for parts in zip(*pieces, strict=True)]
 
 
-class Remembered:
+class CachedValues:
     """A `ValueMap` for one θ, which lays each group of its matrices out once."""
 
     def __init__(self, value_map: ValueMap) -> None:
@@ -56,7 +56,7 @@ class Remembered:
         self.map.gradient(dvalues, dtheta, matrices)
 
 
-class Gathered(Plan):
+class GatherPlan(Plan):
     """`inner` runs on `value_map`'s values."""
 
     def __init__(self, inner: Plan, value_map: ValueMap) -> None:
@@ -65,7 +65,7 @@ class Gathered(Plan):
 
     def prepared(self) -> Plan:
         plan = copy.copy(self)
-        plan.map = Remembered(self.map)
+        plan.map = CachedValues(self.map)
         return plan
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:

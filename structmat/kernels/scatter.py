@@ -13,7 +13,7 @@ from .._util.arrays import to_tensor
 from .._util.cache import cached
 from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT, Explicit, Listed, Resident, Storage
-from .gathered import Gathered
+from .gathered import GatherPlan
 from .plan import Kernels, Plan, Sizes, Slots
 
 # The most elements that one chunk's terms × batch temporary may have.
@@ -139,7 +139,7 @@ class ScatterKernels(Kernels):
         return ScatterPlan(_on_device(terms, n_params, self.device))
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
-        return Gathered(inner, IndexedValues(slots, n_params, self.device))
+        return GatherPlan(inner, IndexedValues(slots, n_params, self.device))
 
     def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
         rows, cols, params = (index.to(self.device) for index in (terms.rows, terms.cols, terms.params))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from .._util import registry
 from .._util.cache import cached
 from .._util.modes import are_plain
-from .._util.torch_private import only_reverse_mode, saved_tensors_are_hooked, version
+from .._util.torch_private import only_reverse_mode, version
+from ..kernels import outer
 from ..pattern import Pattern, derived
 from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT
@@ -32,7 +34,7 @@ def _stretches(s: Any) -> tuple[Tensor, tuple[tuple[Structure | None, bool, bool
     return numbers, tuple((t.weights, t.is_passed_on, t.has_unit, t.unit == CONSTANT) for t in stretches)
 
 
-def expanded(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
+def expanded(pattern: Pattern, theta: Tensor, backend: str, sums: Callable[..., Tensor] = row_sums) -> Matrix:
     """The same matrix on a pattern without degrees, differentiably."""
     if not pattern._structure.has_degrees:
         return pattern, theta
@@ -45,10 +47,24 @@ def expanded(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
             unit = theta.new_ones(1) if unit_is_one else theta.narrow(-1, numbers.shape[1 + count + k], 1)
             part = concatenated(part, unit)
         if weights is not None:
-            values += [-part, row_sums(weights, part, backend)]
+            values += [-part, sums(weights, part, backend)]
         elif is_passed_on:
             values.append(part)
     return source_of(pattern), torch.cat(values, -1)
+
+
+class _RowSums(torch.autograd.Function):
+    """It saves no tensor, so any number of backward passes can go through it, and a checkpoint does not see it."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Structure, theta: Tensor, backend: str) -> Tensor:
+        ctx.weights, ctx.backend = weights, backend
+        return row_sums(weights, theta, backend)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor, None]:
+        ones = g.new_ones((*g.shape[:-1], ctx.weights.shape[1]))
+        return None, outer(ctx.weights, ctx.backend, g, ones, -1, g.dim() - 1), None
 
 
 class Expansion:
@@ -57,12 +73,11 @@ class Expansion:
     kept: tuple[Any, Tensor] | None = None
 
     def __call__(self, pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
-        is_plain = not torch.jit.is_tracing() and only_reverse_mode() and are_plain(theta)
-        # A checkpoint's second run must save the tensors that its first run saved.
-        if not is_plain or theta.is_inference() or saved_tensors_are_hooked():
+        if torch.jit.is_tracing() or not (only_reverse_mode() and are_plain(theta)):
             return expanded(pattern, theta, backend)
-        key = version(theta), theta.requires_grad, theta.data_ptr(), torch.is_inference_mode_enabled()
+        changes = None if theta.is_inference() else version(theta)
+        key = changes, theta.requires_grad, theta.data_ptr(), torch.is_inference_mode_enabled()
         if (kept := self.kept) is None or kept[0] != key:
             with torch.enable_grad():
-                kept = self.kept = key, expanded(pattern, theta, backend)[1]
+                kept = self.kept = key, expanded(pattern, theta, backend, _RowSums.apply)[1]
         return source_of(pattern), kept[1]

@@ -11,14 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from .._util.torch_private import version
 from ..kernels.scatter import widest
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 SINGLE = (torch.float32, torch.complex64)
-_MOST_STEPS = 64  # a loop that derives for ever must not remember for ever
+_MOST_STEPS = 32  # a loop that derives for ever must not remember for ever
 
 
 class History(NamedTuple):
@@ -26,6 +25,7 @@ class History(NamedTuple):
 
     start: Any
     steps: tuple[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], bool], ...] = ()
+    size: int = 0  # the steps, with those of the operators among their arguments
     changes: int | None = None  # those of the resulting θ, when it was made
 
 
@@ -43,11 +43,12 @@ def record(
     result: Any, W: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     """Note that `result` is `method(W, *args, **kwargs)`."""
-    start, steps, _ = history_of(W) or History(W)
-    if len(steps) < _MOST_STEPS and result.dtype not in (torch.float16, torch.bfloat16):
+    start, steps, size, _ = history_of(W) or History(W)
+    size += 1 + sum([other.size for other in map(history_of, args) if other is not None])
+    if size <= _MOST_STEPS and result.dtype not in (torch.float16, torch.bfloat16):
         counts = not (torch.compiler.is_compiling() or result._theta.is_inference())
         step = (method, args, kwargs, torch.is_grad_enabled())
-        result._history = History(start, (*steps, step), version(result._theta) if counts else None)
+        result._history = History(start, (*steps, step), size, version(result._theta) if counts else None)
 
 
 def recorded(method: Method) -> Method:
@@ -68,8 +69,7 @@ def in_double(W: Any) -> Any:
     """The operator in the widest precision of its device."""
     theta, history = W._values(), history_of(W)
     if history is None:
-        wide = torch.promote_types(theta.dtype, widest(theta.device))
-        return W if wide == theta.dtype else type(W)(W.pattern, theta.to(wide), backend=W._backend)
+        return moved(W, theta.device, theta.dtype)
     result, is_on = in_double(history.start), torch.is_grad_enabled()
     for method, args, kwargs, was_on in history.steps:
         with torch.set_grad_enabled(is_on and was_on):
@@ -78,8 +78,5 @@ def in_double(W: Any) -> Any:
 
 
 def moved(W: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """The step for `to`, which keeps the precision."""
-    theta: Tensor = W._values()
-    return type(W)(
-        W.pattern, theta.to(device, torch.promote_types(dtype, widest(device))), backend=W._backend
-    )
+    """As `to`, but in the widest precision."""
+    return W.to(device, torch.promote_types(dtype, widest(device)))

@@ -77,13 +77,12 @@ class Structure(Owner):
         result.mirror = self
         return result
 
-    def without_constants(self) -> Structure:
-        """The constant terms on one more parameter, so that they can be scaled with the rest."""
+    def without_constants(self, param: int | None = None) -> Structure:
+        """The constant terms on one more parameter, the next or a later one, so that they scale with the rest."""
         if self.mirror is not None:
-            return self.mirror.without_constants().transposed()
-        return Structure(
-            self.shape, self.n_params + 1, self.terms.with_constants_on(self.n_params), self.distinct
-        )
+            return self.mirror.without_constants(param).transposed()
+        param = self.n_params if param is None else param
+        return Structure(self.shape, param + 1, self.terms.with_constants_on(param), self.distinct)
 
     def magnitudes(self) -> Structure:
         """Every coefficient replaced by its magnitude."""

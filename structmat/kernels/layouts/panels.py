@@ -85,7 +85,7 @@ def _cover(lefts: Array, rights: Array, n_rows: int, group: int) -> Panels:
 
 
 class PanelPlan(Plan):
-    """A plan whose θ is the panels' values. Wrap it in `Gathered` to take a pattern's θ."""
+    """A plan whose θ is the panels' values. Wrap it in `GatherPlan` to take a pattern's θ."""
 
     takes_half = keeps_values = True
 

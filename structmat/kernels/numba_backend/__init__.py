@@ -7,7 +7,7 @@ import torch
 
 from ...pattern.terms import Explicit, Listed, Runs
 from ...simd.widths import tile_width
-from ..gathered import Gathered
+from ..gathered import GatherPlan
 from ..layouts.panels import PanelPlan
 from ..plan import Extremes, Kernels, Panels, Plan, Rates, RowTable, Slots
 from .extremes import CpuExtremes
@@ -63,7 +63,7 @@ class CpuKernels(Kernels):
         return PanelPlan(panels, shape)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
-        return Gathered(inner, Values(slots, n_params))
+        return GatherPlan(inner, Values(slots, n_params))
 
     def keeps_order(self, n_terms: int, shape: tuple[int, int], lanes: float) -> bool:
         return lanes <= tile_width(torch.float32) and can_spread(n_terms, shape)

@@ -15,7 +15,7 @@ from ..._util.memory import empty
 from ...pattern.terms import Explicit, Listed, ones
 from ...simd.launch import MANY_TASKS, Launcher, address
 from ...simd.widths import lanes_for, padded_width, tile_width
-from ..gathered import Remembered, ValueMap, groups
+from ..gathered import CachedValues, ValueMap, groups
 from ..plan import Plan, Sizes, Slots
 from .compress import compress
 from .gathers import balanced_blocks
@@ -279,14 +279,14 @@ class _PreparedRows(RowPlan):
 
     @cached_property
     def by_row(self) -> _Side:
-        return _remembering(self.plan.by_row)
+        return _with_cached_values(self.plan.by_row)
 
     @cached_property
     def by_col(self) -> _Side:
-        return _remembering(self.plan.by_col)
+        return _with_cached_values(self.plan.by_col)
 
 
-def _remembering(side: _Side) -> _Side:
+def _with_cached_values(side: _Side) -> _Side:
     value_map, side = side.map, copy.copy(side)
-    side.map, side.params = Remembered(value_map), 0
+    side.map, side.params = CachedValues(value_map), 0
     return side

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._util.arrays import offsets_of
 from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Explicit, Listed, Runs
-from ..gathered import Gathered
+from ..gathered import GatherPlan
 from ..plan import Plan, Sizes, Slots
 from .launch import held, room_for_sums
 from .sums import Sums, VectorSums
@@ -78,7 +78,7 @@ def _is_theta(terms: Explicit, count: int, n_params: int) -> bool:
     return bool((runs.step[[ROW, PARAM]] == 1).all() and (runs.start[[ROW, PARAM]] == places).all())
 
 
-class _WideGathered(Gathered):
+class _WideGatherPlan(GatherPlan):
     """The values' gradient stays in float32 until a parameter's share of it has been added up."""
 
     takes_half = True
@@ -100,5 +100,7 @@ def on_theta(tables: Tables, inner: Plan, slots: Slots, n_params: int) -> Plan:
         fixed = runs.params == CONSTANT
         moving = runs.take(~fixed)
         if moving.n_terms > LONG_RUN * len(moving.length) and (moving.step[[ROW, PARAM]] == 1).all():
-            return _WideGathered(inner, _Copied(tables, moving, terms.take(fixed).listed(), count, n_params))
-    return _WideGathered(inner, _Listed(tables, terms.listed(), count, n_params))
+            return _WideGatherPlan(
+                inner, _Copied(tables, moving, terms.take(fixed).listed(), count, n_params)
+            )
+    return _WideGatherPlan(inner, _Listed(tables, terms.listed(), count, n_params))

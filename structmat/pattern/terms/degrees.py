@@ -107,4 +107,5 @@ class WithDegrees(Mapped):
         ]
         passes = self.source.has_constants
         source = self.source.without_constants() if passes else self.source
-        return WithDegrees(source, (*stretches, Stretch(1, is_passed_on=passes)))
+        skipped = Stretch(param - sum(s.size for s in stretches), is_passed_on=False)
+        return WithDegrees(source, (*stretches, *[skipped][: skipped.size], Stretch(1, is_passed_on=passes)))

@@ -58,7 +58,9 @@ class Kronecker(Factored):
         return self if (left, right) == self.operands else Kronecker(left, right, self.fixed)
 
     def with_constants_on(self, param: int) -> Kronecker:
-        left, right = (s if k == self.fixed else s.without_constants() for k, s in enumerate(self.operands))
+        left, right = (
+            s if k == self.fixed else s.without_constants(param) for k, s in enumerate(self.operands)
+        )
         return Kronecker(left, right, self.fixed)
 
     def explicit(self) -> Listed:

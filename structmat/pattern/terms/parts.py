@@ -132,6 +132,14 @@ class Assembled(Joined):
             )
         return counts
 
+    def with_constants_on(self, param: int) -> Assembled:
+        return Assembled(
+            [
+                Part(s.without_constants(param - k) if s.has_constants else s, i, j, k)
+                for s, i, j, k in self.parts
+            ]
+        )
+
     def magnitudes(self) -> Assembled:
         parts = tuple(part._replace(structure=part.structure.magnitudes()) for part in self.parts)
         return self if parts == self.parts else Assembled(parts)

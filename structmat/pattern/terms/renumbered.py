@@ -152,6 +152,9 @@ class Renumbered(Mapped):
     def largest_coefficient(self) -> float:
         return self.source.terms.largest_coefficient() * float(np.abs(self.scales).max(initial=1))
 
+    def has_only_signs(self) -> bool:
+        return bool((np.abs(self.scales) == 1).all()) and self.source.terms.has_only_signs()
+
     def magnitudes(self) -> Renumbered:
         source = self.source.magnitudes()
         if (self.scales >= 0).all():

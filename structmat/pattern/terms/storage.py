@@ -143,7 +143,10 @@ class Storage(ABC):
         return self.explicit().row_counts(n_rows)
 
     def counts_before(self, rows: Array, cols: Array) -> Array:
-        """For each of `rows` and each of `cols`, how many terms lie above and to the left of it, in float64."""
+        """For each of `rows` and each of `cols`, how many terms lie above and to the left of it, in float64.
+
+        It is for pictures, so a map on θ is passed over: its source's terms are counted.
+        """
         return self.explicit().counts_before(rows, cols)
 
     # Other terms on the same entries
