@@ -153,6 +153,25 @@ def convolution(device, dtype, toy):
     return steps(ways, weight, x)
 
 
+def tied_convolution(device, dtype, toy):
+    """A 3 × 3 convolution of 32 channels on 32 images of 16², with each filter in its four quarter turns."""
+    side, batch = (6, 2) if toy else (16, 32)
+    filters = torch.arange(8 * 32 * 9).view(8, 32, 3, 3)
+    labels = torch.cat([filters.rot90(turn, (2, 3)) for turn in range(4)])
+    pattern, labels = (
+        sm.convolution((side, side), 32, 32, 3, padding=1).tie(labels.flatten()),
+        labels.to(device),
+    )
+    theta, x = normal(device, dtype, pattern.n_params), normal(device, dtype, batch, 32, side, side)
+    ways = {
+        "conv2d": lambda: F.conv2d(
+            x, theta.index_select(0, labels.flatten()).view_as(labels), padding=1
+        ).flatten(1),
+        "structmat": lambda: sm.Operator(pattern, theta).matvec(x.flatten(1)),
+    }
+    return steps(ways, theta, x)
+
+
 def blocks(device, dtype, toy):
     """32 dense blocks of 128² along the diagonal, at batch 256."""
     size, batch = (16, 4) if toy else (128, 256)
@@ -225,6 +244,7 @@ JOBS = {
     "new-graphs-large": lambda device, dtype, toy: new_graphs(device, dtype, toy, 45_000),
     "circulant": circulant,
     "convolution": convolution,
+    "tied-convolution": tied_convolution,
     "blocks": blocks,
     "recurrent": recurrent,
     "propagation": propagation,

@@ -116,6 +116,11 @@ USUAL = {
     "convolution": "even convolution, strided convolution",
     "kronecker": "kron of identity, kron with fixed",
     "blocks": "equal blocks",
+    "mapped runs": "grid orbits",
+    "mapped convolution": "tied convolution",
+    "mapped transposed": "frozen convolution transposed",
+    "mapped fourier": "tied wide convolution",
+    "mapped kronecker": "kron scaled twice",
 }
 
 
@@ -129,6 +134,21 @@ def test_contract(name, device, large_tiles):
     """Every pattern, in one form each. `test_contract.py` has them all, and takes many minutes interpreted."""
     narrow = [FORMS[k] for k in (0, 1, 4, 6, 3)]
     check_form(usual(name, device), "triton", device, *narrow[list(PATTERNS).index(name) % len(narrow)])
+
+
+@pytest.mark.parametrize(
+    "name", ["grid orbits", "tied convolution", "tied wide convolution", "kron scaled twice"]
+)
+def test_a_mapped_layout_in_half_precision(name, device, large_tiles):
+    pattern = usual(name, device)
+    theta, x = (leaf(n, device=device, dtype=torch.float16) for n in (pattern.n_params, pattern.shape[1]))
+    check_step(
+        lambda t, x: sm.Operator(pattern, t, backend="triton") @ x,
+        lambda t, x: (dense(pattern, t.float()) @ x.float()).half(),
+        theta,
+        x,
+        tolerance=4e-3,
+    )
 
 
 def small(layout, device):
