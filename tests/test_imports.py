@@ -12,8 +12,9 @@ LEVELS = {
     "pattern": 2,
     "kernels": 3,
     **dict.fromkeys(["operator", "builders"], 4),
-    **dict.fromkeys(["nn", "linalg", "io", "plot", "distributed"], 5),
-    "_released": 6,
+    **dict.fromkeys(["nn", "linalg", "io", "plot"], 5),
+    "distributed": 6,
+    "_released": 7,
 }
 
 
@@ -39,7 +40,7 @@ def imports():
 
 
 def level(name):
-    return LEVELS[name.split(".")[1]] if "." in name else 7
+    return LEVELS[name.split(".")[1]] if "." in name else 8
 
 
 def test_imports_run_downward():

@@ -1,11 +1,9 @@
 """What ranks send each other: the values of halo nodes, and the gradients of the parameters that they share.
 
-Data is `(matrices, batch, nodes, features)` and θ is `(matrices, n_params)`, without autograd history.
+Data has any leading axes, and no autograd history. Its axis of nodes or parameters, `dim`, is negative.
 """
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from .._util.arrays import Array, group_starts, sort_order, to_tensor
 from .._util.cache import Owner, cached
+from .._util.memory import empty
 from .._util.torch_private import plain_tensors
 from .partition import Partition
 from .ranks import Ranks
@@ -29,16 +28,15 @@ class Index(Owner):
     def on(self, device: torch.device) -> Tensor:
         return cached(self, _on_device, device)
 
-    def _spread(self, like: Tensor, dim: int) -> Tensor:
-        """`gather` and `scatter_add` are several times faster than `index_select` on an inner axis."""
-        shape = (*like.shape[:dim], len(self.places), *like.shape[dim + 1 :])
-        return self.on(like.device)[(slice(None), *[None] * (like.ndim - dim - 1))].expand(shape)
+    def spread(self, like: Tensor, dim: int) -> Tensor:
+        """For `gather` and `scatter`, which are several times faster than `index_select` on an inner axis."""
+        shape = list(like.shape)
+        shape[dim] = len(self.places)
+        return self.on(like.device)[(slice(None), *[None] * (-1 - dim))].expand(shape)
 
     def take(self, source: Tensor, dim: int) -> Tensor:
-        return source.gather(dim, self._spread(source, dim))
-
-    def add(self, target: Tensor, dim: int, values: Tensor) -> Tensor:
-        return target.scatter_add_(dim, self._spread(target, dim), values)
+        """With the axis in front, as a message has it."""
+        return source.gather(dim, self.spread(source, dim)).movedim(dim, 0)
 
 
 def _on_device(index: Index, device: torch.device) -> Tensor:
@@ -46,10 +44,10 @@ def _on_device(index: Index, device: torch.device) -> Tensor:
 
 
 class Halo:
-    """The other ranks' nodes that this rank's rows read, in ascending order."""
+    """The other ranks' nodes that this rank's rows read. They follow its own nodes, in ascending order."""
 
     def __init__(self, nodes: Spans, partition: Partition, ranks: Ranks) -> None:
-        self.ranks, wanted = ranks, nodes.listed()
+        self.ranks, self.own, self.count, wanted = ranks, partition.nodes.count, nodes.count, nodes.listed()
         owners = partition.owners_of(wanted)
         order = sort_order(owners)
         self._received: list[int] = np.bincount(owners, minlength=ranks.size).tolist()
@@ -57,69 +55,55 @@ class Halo:
         with plain_tensors():
             asked = ranks.swap(to_tensor(wanted[order], ranks.device), self._received, self._sent)()
             self._asked = Index(partition.nodes.numbers(asked.numpy(force=True)))
-        # Messages are in the order of their owners, which for consecutive blocks is that of the nodes.
-        in_order = bool((np.diff(owners) >= 0).all())
-        self._orders = None if in_order else (Index(order), Index(sort_order(order)))
+        self._arriving = Index(self.own + order)
 
-    def fetch(self, x: Tensor) -> Callable[[], Tensor]:
-        """Start the exchange. The result waits for x at the halo."""
-        wait = self.ranks.swap(self._asked.take(x, 2).movedim(2, 0), self._sent, self._received)
+    def extend(self, x: Tensor, dim: int = -2) -> Tensor:
+        """x, followed by its values at the halo."""
+        wait = self.ranks.swap(self._asked.take(x, dim), self._sent, self._received)
+        if not self.count:
+            wait()
+            return x
+        shape = list(x.shape)
+        shape[dim] += self.count
+        result = empty(shape, x)
+        result.narrow(dim, 0, self.own).copy_(x)
+        return result.scatter_(dim, self._arriving.spread(x, dim), wait().movedim(0, dim))
 
-        def finish() -> Tensor:
-            halo = wait().movedim(0, 2)
-            return halo if self._orders is None else self._orders[1].take(halo, 2)
-
-        return finish
-
-    def send_back(self, halo: Tensor) -> Callable[[Tensor], Tensor]:
-        """The adjoint. The result adds what arrives to its argument, in place."""
-        halo = halo if self._orders is None else self._orders[0].take(halo, 2)
-        wait = self.ranks.swap(halo.movedim(2, 0), self._received, self._sent)
-        return lambda x: self._asked.add(x, 2, wait().movedim(0, 2))
+    def fold(self, y: Tensor, dim: int = -2) -> Tensor:
+        """The adjoint of `extend`, in place."""
+        arrived = self.ranks.swap(self._arriving.take(y, dim), self._received, self._sent)()
+        return y.narrow(dim, 0, self.own).scatter_add_(
+            dim, self._asked.spread(y, dim), arrived.movedim(0, dim)
+        )
 
 
 class Copies:
-    """This rank's parameters that other ranks hold too.
+    """This rank's parameters that other ranks hold too."""
 
-    `inner` and `outer` are the numbers of those of `params` that the interior and the boundary use.
-    """
-
-    def __init__(self, params: Spans, inner: Spans, outer: Spans, ranks: Ranks) -> None:
-        self.ranks, self.outer = ranks, Index(outer.listed())
+    def __init__(self, params: Spans, ranks: Ranks) -> None:
         shared = [
             params.starts[:0] if rank == ranks.rank else params.shared_with(Spans(*theirs))
             for rank, theirs in enumerate(ranks.collect((params.starts, params.stops)))
         ]
-        self._counts = [len(places) for places in shared]
+        self.ranks, self._counts = ranks, [len(places) for places in shared]
         self._sent = Index(np.concatenate(shared))
-        self._any = Index(_distinct(self._sent.places))
+        own = Index(_distinct(self._sent.places))
+        self._by_rank = [own if rank == ranks.rank else Index(places) for rank, places in enumerate(shared)]
         #: Those that a lower rank holds, and speaks for where each parameter must count once.
         self.echoes = Index(_distinct(self._sent.places[: sum(self._counts[: ranks.rank])]))
-        # If only edges that cross are shared, their gradients can travel while the interior runs.
-        crossing = (inner.numbers(self._any.places) < 0).all()
-        self._early = Index(outer.numbers(self._sent.places)) if crossing else None
 
-    def total(self, boundary: Tensor) -> Callable[[Tensor], Tensor]:
-        """Takes the boundary's dθ. The result adds it, and the other ranks', to the interior's, in place."""
-        early = None if self._early is None else self._send(self._early.take(boundary, 1))
-
-        def finish(dtheta: Tensor) -> Tensor:
-            self.outer.add(dtheta, 1, boundary)
-            wait = early or self._send(self._sent.take(dtheta, 1))
-            shared, own = self._any.on(dtheta.device), self._any.take(dtheta, 1)
-            dtheta.index_fill_(1, shared, 0)
-            sent = self._sent.on(dtheta.device).split(self._counts)
-            # All ranks add in the same order, so they get the same bits.
-            for rank, received in enumerate(wait().split(self._counts)):
-                places, values = (shared, own) if rank == self.ranks.rank else (sent[rank], received.T)
-                if len(places):
-                    dtheta.scatter_add_(1, places.expand(values.shape), values)
-            return dtheta
-
-        return finish
-
-    def _send(self, values: Tensor) -> Callable[[], Tensor]:
-        return self.ranks.swap(values.T, self._counts, self._counts)
+    def total(self, dtheta: Tensor) -> Tensor:
+        """Give each copy the sum over all copies, in place. All ranks add in one order, and get the same bits."""
+        parts = list(
+            self.ranks.swap(self._sent.take(dtheta, -1), self._counts, self._counts)().split(self._counts)
+        )
+        own = self._by_rank[self.ranks.rank]
+        parts[self.ranks.rank] = own.take(dtheta, -1)
+        dtheta.index_fill_(-1, own.on(dtheta.device), 0)
+        for index, part in zip(self._by_rank, parts, strict=True):
+            if len(part):
+                dtheta.scatter_add_(-1, index.spread(dtheta, -1), part.movedim(0, -1))
+        return dtheta
 
 
 def _distinct(values: Array) -> Array:

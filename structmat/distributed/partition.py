@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Array, number_groups
+from .._util.arrays import Array, offsets_of
 from .._util.checks import as_integers, check_range, require_square
 from ..pattern import Pattern
 from ..pattern.structure import Structure
-from ..pattern.terms import ROW, Listed, Runs
+from ..pattern.terms import ROW
 from .ranks import Ranks
 from .spans import Spans
 
@@ -103,20 +103,9 @@ def _first_row(structure: Structure, share: float) -> int:
 
 def _entries_before(structure: Structure) -> Callable[[int], int]:
     """Of runs that cross one another, such as a triangle's Laplacian, the terms are counted instead."""
-    store = structure.terms.explicit()
-    if isinstance(store, Listed):
-        rows = (
-            np.sort(store.rows)
-            if structure.distinct
-            else store.rows[number_groups(store.rows, store.cols)[1]]
-        )
-        return lambda row: int(np.searchsorted(rows, row))
-    assert isinstance(store, Runs)
-    runs = store.union()[0] if store.is_diagonal and not structure.distinct else store
-    start, step, length = runs.start[ROW].copy(), runs.step[ROW].copy(), runs.length
-
-    def before(row: int) -> int:
-        passed = np.where(step > 0, -((start - row) // np.maximum(step, 1)), (start < row) * length)
-        return int(passed.clip(0, length).sum())
-
-    return before
+    terms, runs = structure.terms, structure.terms.as_runs()
+    if not structure.distinct and (runs is None or runs.is_diagonal):
+        terms = terms.numbered(structure.shape, ROW, False)[0]
+    if (runs := terms.as_runs()) is not None:
+        return lambda row: runs.clipped(ROW, 0, row).n_terms
+    return offsets_of(terms.row_counts(structure.shape[0])).item

@@ -1,22 +1,17 @@
-"""One rank's rows, and the three contractions of the whole matrix on them, without derivatives.
-
-The *interior* has the terms on this rank's own columns, and runs while the halo is on its way. The *boundary*
-has the rest. It is numbered compactly, so that its cost is the halo's and not that of all rows and parameters.
-Data is `(matrices, batch, nodes, features)` and θ is `(matrices, n_params)`.
-"""
+"""One rank's rows, as a pattern whose columns are its own nodes and then its halo."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ..kernels import calls, outer, product
 from ..pattern import Pattern
 from ..pattern.structure import Structure
-from ..pattern.terms import COL, PARAM, ROW, Explicit, Runs
-from .exchange import Copies, Halo, Index
+from ..pattern.terms import COL, PARAM, ROW, Explicit, concatenate
+from .exchange import Copies, Halo
+from .linear_maps import LinearMap
 from .partition import Partition
 from .ranks import Ranks
 from .spans import Spans
@@ -34,63 +29,27 @@ class Rows:
             terms = _compact(nodes.select(whole.terms.explicit(), ROW))
             self.params = Spans.covering(terms, PARAM)
             terms = self.params.select(terms, PARAM)
-            inside = _compact(nodes.select(terms, COL))
             outside = nodes.complement(whole.shape[0]).select(terms, COL, renumber=False)
-            rows, halo, params = used = [Spans.covering(outside, axis) for axis in (ROW, COL, PARAM)]
-            for axis, spans in enumerate(used):
-                outside = _compact(spans.select(outside, axis))
-            self.interior = Structure((nodes.count, nodes.count), self.params.count, inside, whole.distinct)
-            #: The interior as a pattern: this rank's own block of the matrix.
-            self.block = Pattern._of(self.interior)
-            self.boundary = Structure((rows.count, halo.count), params.count, outside, whole.distinct)
-            inner = Spans.covering(inside, PARAM)
-        ranks.agree(f"plans the exchanges of sharding {self.name}")
-        self.halo, self.copies = Halo(halo, partition, ranks), Copies(self.params, inner, params, ranks)
-        self.boundary_rows, self.boundary_params = Index(rows.listed()), self.copies.outer
-
-    def product(
-        self, backend: str, theta: Tensor, x: Tensor, constants: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """W·x, and x at the halo."""
-        arrival = self.halo.fetch(x)
-        y = product(self.interior, backend, theta, x, -2, False, constants)
-        halo, theta = arrival(), self.boundary_params.take(theta, 1)
-        rest = product(self.boundary, backend, theta, halo, -2, False, constants)
-        return self.boundary_rows.add(y, 2, rest), halo
-
-    def transposed(self, backend: str, theta: Tensor, g: Tensor, constants: bool = True) -> Tensor:
-        """Wᵀ·g."""
-        near = self.boundary_params.take(theta, 1), self.boundary_rows.take(g, 2)
-        finish = self.halo.send_back(product(self.boundary, backend, *near, -2, True, constants))
-        return finish(product(self.interior, backend, theta, g, -2, True, constants))
-
-    def outer(self, backend: str, g: Tensor, x: Tensor, halo: Tensor | None = None) -> Tensor:
-        """The whole dθ of this rank's parameters. `halo` is x there, if a product has fetched it."""
-
-        def start(halo: Tensor) -> Callable[[Tensor], Tensor]:
-            return self.copies.total(
-                outer(self.boundary, backend, self.boundary_rows.take(g, 2), halo, -2, 1)
+            halo = Spans.covering(outside, COL)
+            terms = concatenate(
+                [nodes.select(terms, COL), halo.select(outside, COL).shifted(0, nodes.count, 0)]
             )
+            shape = (nodes.count, nodes.count + halo.count)
+            self.pattern = Pattern._of(Structure(shape, self.params.count, _compact(terms), whole.distinct))
+        ranks.agree(f"plans the exchanges of sharding {self.name}")
+        self.halo, self.copies = Halo(halo, partition, ranks), Copies(self.params, ranks)
 
-        if halo is not None:
-            return start(halo)(outer(self.interior, backend, g, x, -2, 1))
-        arrival, dtheta = self.halo.fetch(x), outer(self.interior, backend, g, x, -2, 1)
-        return start(arrival())(dtheta)
+    def exchange(self, dim: int, action: str = "exchanges a halo") -> LinearMap:
+        """From data at this rank's nodes, along the axis `dim`, to data at the pattern's columns."""
+        extend, fold = (partial(function, dim=dim) for function in (self.halo.extend, self.halo.fold))
+        return LinearMap(self.ranks, f"{action} of sharding {self.name}", extend, fold, dim, is_private=True)
 
-    def backward(
-        self, backend: str, theta: Tensor, g: Tensor, x: Tensor, halo: Tensor, constants: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Both gradients of a real product, in one pass where the backend has one."""
-        boundary, interior = (
-            calls.Call(s, backend, -2, False, constants) for s in (self.boundary, self.interior)
-        )
-        near = self.boundary_params.take(theta, 1), self.boundary_rows.take(g, 2)
-        rest, dhalo = calls.run_backward(*near, halo, boundary)
-        finish_x, finish_theta = self.halo.send_back(dhalo), self.copies.total(rest)
-        dtheta, dx = calls.run_backward(theta, g, x, interior)
-        return finish_theta(dtheta), finish_x(dx)
+    def shared(self, theta: Tensor) -> Tensor:
+        """θ, such that each copy of a parameter gets the gradient of all."""
+        action = f"shares the parameters of sharding {self.name}"
+        return LinearMap(self.ranks, action, Tensor.detach, self.copies.total, -1, True, True)(theta)
 
 
-def _compact(store: Explicit) -> Explicit:
+def _compact(terms: Explicit) -> Explicit:
     """A scattered partition shreds runs, and then a list is smaller."""
-    return store.listed() if isinstance(store, Runs) and store.n_terms < 2 * len(store.length) else store
+    return terms.listed() if terms.n_terms < 2 * len(terms.coefs) else terms

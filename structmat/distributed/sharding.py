@@ -12,10 +12,10 @@ from torch import Tensor
 from .._util.checks import as_int
 from .._util.memory import require_memory
 from .._util.modes import outside_graphs
-from ..operator import check_tensor
+from ..operator import Operator, check_tensor
 from ..pattern import Pattern
-from .derivatives import linear, total
-from .operator import NOT_SAVED, ShardedOperator, check_theta
+from .linear_maps import LinearMap
+from .operator import NOT_SAVED, ShardedOperator
 from .ranks import Ranks
 from .rows import Rows
 from .spans import Spans
@@ -80,11 +80,12 @@ class Shard:
         """
         rows = self._rows
         with rows.ranks.checking():
-            check_theta(rows, theta, backend)
+            _check_length(rows, theta)
+            local = Operator(rows.pattern, theta, backend=backend)
         rows.ranks.agree(
             f"makes an operator of sharding {rows.name} with batch axes {tuple(theta.shape[:-1])} in {theta.dtype}"
         )
-        return ShardedOperator(rows, theta, backend)
+        return ShardedOperator(rows, local, False)
 
     @outside_graphs
     def gather_nodes(self, x: Tensor, *, dim: int | None = None) -> Tensor:
@@ -121,8 +122,7 @@ class Shard:
         rows = self._rows
         with rows.ranks.checking():
             check_tensor(theta)
-            if theta.shape[-1] != self.n_params:
-                check_theta(rows, theta)
+            _check_length(rows, theta)
         return self._gather(theta, -1, rows.params, rows.whole_params, True)
 
     def _gather(self, values: Tensor, dim: int, mine: Spans, size: int, of_params: bool) -> Tensor:
@@ -148,10 +148,10 @@ class Shard:
             return whole
 
         def adjoint(whole: Tensor) -> Tensor:
-            return total(ranks, whole).index_select(dim, torch.from_numpy(mine.listed()).to(whole.device))
+            return ranks.reduce(whole).index_select(dim, torch.from_numpy(mine.listed()).to(whole.device))
 
         name = f"gathers the {'parameters' if of_params else 'nodes'} of sharding {self._rows.name}"
-        return linear(ranks, name, values, forward, adjoint, dim)
+        return LinearMap(ranks, name, forward, adjoint, dim)(values)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
         return self
@@ -163,7 +163,15 @@ class Shard:
         rows = self._rows
         return (
             f"Shard(rank={rows.ranks.rank} of {rows.ranks.size}, nodes={self.n_nodes} of {rows.whole_nodes}, "
-            f"params={self.n_params} of {rows.whole_params}, halo={rows.boundary.shape[1]})"
+            f"params={self.n_params} of {rows.whole_params}, halo={rows.halo.count})"
+        )
+
+
+def _check_length(rows: Rows, theta: Any) -> None:
+    if isinstance(theta, Tensor) and theta.shape[-1:] != (rows.params.count,):
+        raise ValueError(
+            f"theta has shape {tuple(theta.shape)} but this rank's rows use {rows.params.count} of the pattern's "
+            f"{rows.whole_params} parameters. Pass theta[..., part.params]."
         )
 
 

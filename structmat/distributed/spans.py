@@ -8,7 +8,7 @@ import numpy as np
 
 from .._util.arrays import Array, offsets_of, ragged_range
 from .._util.memory import require_memory
-from ..pattern.terms import CONSTANT, PARAM, Explicit, Listed, Runs, concatenate, ones
+from ..pattern.terms import CONSTANT, PARAM, Explicit, Runs
 
 _FIELDS = ("rows", "cols", "params")
 
@@ -29,13 +29,9 @@ class Spans:
     @staticmethod
     def covering(store: Explicit, axis: int) -> Spans:
         """The rows, columns or parameters that the terms use."""
-        if isinstance(store, Listed):
-            starts = np.sort(getattr(store, _FIELDS[axis]))
-            stops = starts + 1
-        else:
-            assert isinstance(store, Runs)
-            runs = _single_terms(store, store.step[axis] > 1)
-            starts, stops = np.sort(runs.start[axis]), np.sort(runs.last[axis] + 1)
+        if (runs := store.as_runs()) is not None:
+            store = _single_terms(runs, runs.step[axis] > 1)
+        starts, stops = np.sort(store.first[axis]), np.sort(store.last[axis]) + 1
         opens = np.ones(len(starts), dtype=bool)
         opens[1:] = starts[1:] > stops[:-1]
         return Spans(np.maximum(starts[opens], 0), stops[np.roll(opens, -1)])
@@ -81,29 +77,21 @@ class Spans:
 
     def select(self, store: Explicit, axis: int, *, renumber: bool = True) -> Explicit:
         """The terms whose index on `axis` is in the set, with its number in its place. Constants stay."""
-        if isinstance(store, Listed):
-            indices = getattr(store, _FIELDS[axis])
-            numbers = self.numbers(indices)
-            kept = (numbers >= 0) | (indices == CONSTANT)
-            store = replace(store, **{_FIELDS[axis]: numbers}) if renumber else store
-            if kept.all():
-                return store
-            store = store.take(kept)
-            return replace(store, coefs=ones(store.n_terms)) if (store.coefs == 1).all() else store
-        assert isinstance(store, Runs)
+        runs = store.as_runs()
+        if runs is None:
+            terms = store.listed()
+            numbers = self.numbers(terms.first[axis])
+            kept = (numbers >= 0) | (terms.first[axis] == CONSTANT)
+            terms = replace(terms, **{_FIELDS[axis]: numbers}) if renumber else terms
+            return terms if kept.all() else terms.take(kept)
         # A run with a long step may pass more spans than it has terms.
-        store = _single_terms(
-            store, self._overlaps(store.start[axis], store.last[axis] + 1)[1] > store.length
-        )
-        first, counts = self._overlaps(store.start[axis], store.last[axis] + 1)
+        runs = _single_terms(runs, self._overlaps(runs.first[axis], runs.last[axis] + 1)[1] > runs.length)
+        first, counts = self._overlaps(runs.first[axis], runs.last[axis] + 1)
         run, k = ragged_range(counts)
-        span = first[run] + k
-        pieces = store.take(run).clipped(axis, self.starts[span], self.stops[span])
+        pieces = runs.take(run).clipped(axis, self.starts[first[run] + k], self.stops[first[run] + k])
         if renumber:
             pieces.start[axis] = self.numbers(pieces.start[axis])
-        if axis == PARAM and store.has_constants:
-            return concatenate([pieces, store.take(store.params == CONSTANT)])
-        return pieces
+        return Runs.joined([pieces, runs.take(runs.params == CONSTANT)]) if axis == PARAM else pieces
 
 
 def _single_terms(runs: Runs, which: Array) -> Runs:
@@ -111,7 +99,4 @@ def _single_terms(runs: Runs, which: Array) -> Runs:
     if not which.any():
         return runs
     terms = runs.take(which).listed()
-    singles = Runs.of((terms.rows, terms.cols, terms.params), (1, 1, 0), 1, terms.coefs)
-    joined = concatenate([runs.take(~which), singles])
-    assert isinstance(joined, Runs)
-    return joined
+    return Runs.joined([runs.take(~which), Runs.of(terms.first, (1, 1, 0), 1, terms.coefs)])

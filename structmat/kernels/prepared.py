@@ -7,6 +7,7 @@ runs after the last of them, and takes one contraction over all that they left.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._util.cache import cached
-from .._util.modes import are_plain
+from .._util.modes import are_plain, outside_graphs
 from .._util.torch_private import backward_pass_id, only_reverse_mode, will_run
 from ..pattern.structure import Structure
 from . import calls, dispatch
@@ -29,7 +30,7 @@ _WAITING_PER_PARAM, WAITING = 8, 1 << 22
 _SMALL_MATRIX = 1 << 19
 
 
-class Owed:
+class DeferredGradient:
     """The gradient that one backward pass has yet to give to θ."""
 
     def __init__(self) -> None:
@@ -54,16 +55,19 @@ class Owed:
         return self.total
 
 
-class Collect(Function):
+class GatherGradient(Function):
+    """The identity on θ, whose backward pass adds what the nodes after it have left in its `deferred`."""
+
     @staticmethod
     def forward(ctx: Any, theta: Tensor) -> Tensor:
-        ctx.owed, ctx.shape = {}, theta.shape  # by backward pass
+        ctx.deferred, ctx.shape = defaultdict(DeferredGradient), theta.shape  # by backward pass
         ctx.set_materialize_grads(False)
         return theta.detach()
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, given: Tensor | None) -> Tensor | None:
-        total = ctx.owed.pop(backward_pass_id(), Owed()).settle()
+        total = ctx.deferred.pop(backward_pass_id(), DeferredGradient()).settle()
         if total is None:
             return given
         return total.view(ctx.shape) if given is None else given + total.view(ctx.shape)
@@ -91,9 +95,9 @@ class _Product(Function):
         if theta is not None:
             dx = calls.run_product(theta, g, call.but(not call.transpose, True), ctx.plans)
         if x is not None:
-            owed = ctx.collector.owed.setdefault(backward_pass_id(), Owed())
+            deferred = ctx.collector.deferred[backward_pass_id()]
             pair = (x.detach(), g) if call.transpose else (g, x.detach())
-            owed.add(call, ctx.batch_ndim, *pair, max(WAITING, _WAITING_PER_PARAM * size))
+            deferred.add(call, ctx.batch_ndim, *pair, max(WAITING, _WAITING_PER_PARAM * size))
         return dtheta, dx, None, None, None
 
 
@@ -159,7 +163,7 @@ class Prepared:
                 ):
                     self.forms[key] = _Dense.apply(theta, structure), None
                 else:
-                    self.forms[key] = Collect.apply(theta), {}
+                    self.forms[key] = GatherGradient.apply(theta), {}
         theta, plans = self.forms[key]
         if plans is None:
             return (

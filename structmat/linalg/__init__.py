@@ -1,9 +1,10 @@
 """Differentiable solves, determinants, eigenpairs and matrix exponentials."""
 
 from .determinants import logdet, slogdet
+from .eigenpairs import eigsh
 from .exponential import expm_multiply
-from .solving import Factorization, factorize, solve
-from .spectra import eigsh
+from .factorization import Factorization, factorize
+from .solving import solve
 
 Factorization.__module__ = __name__  # the name that pickles hold
 

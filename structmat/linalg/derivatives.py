@@ -1,89 +1,69 @@
-"""The solve primitive, with derivative and batching rules that call it again.
+"""The solve primitive, S·b, and its one rule, dS = −S·dW·S, which calls it again and so holds to any order.
 
-θ is `(..., n_params)`, `fixed` is `(..., n)` and b is `(..., n, k)`, all with the same leading axes.
-The primitive is S·b, where S inverts W on the free nodes and is zero elsewhere. So dS = −S·dW·S.
+S and the shapes are as in `Inverse`.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
-from torch.linalg import LinAlgError
 
 from .._util.modes import outside_graphs
-from .._util.torch_private import forward_mode_on, only_reverse_mode
+from .._util.torch_private import backward_pass_id, forward_mode_on, only_reverse_mode, will_run
 from ..kernels.derivatives import batch_first
-from .arguments import Columns
-from .system import System
-from .tracing import all_finite, readable, require_finite
+from ..kernels.prepared import WAITING
+from .columns import Columns
+from .inverse import Inverse
 
 
-def solve(system: System, theta: Tensor, fixed: Tensor | None, b: Tensor, transpose: bool = False) -> Tensor:
-    """For derivative rules. It passes NaN in b on, as loss scaling expects."""
-    return solve_steps(theta, b, None, Steps(system, fixed, transpose, False))
+class Task(NamedTuple):
+    """x = S·(x + offset), `steps` times from x = b. With `columns`, b and the last x are as the caller has them."""
 
-
-class Steps(NamedTuple):
-    """x = S·(x + offset), `count` times from x = b. With `columns`, b and x are in the caller's shape."""
-
-    system: System
+    inverse: Inverse
     fixed: Tensor | None
     transpose: bool
     strict: bool
-    count: int = 1  # type: ignore[assignment]
+    steps: int = 1
     guess: Tensor | None = None
     columns: Columns | None = None
 
-    def run(self, solve: Any, theta: Tensor, b: Tensor, offset: Tensor | None, keep: bool) -> list[Tensor]:
-        """The last x, after the earlier ones if it should `keep` them."""
-        system, fixed, transpose, strict, count, guess, columns = self
-        x, earlier = b if columns is None else columns.gather(b), []
-        for step in range(count):
-            if keep and step:
-                earlier.append(x)
-            x = solve(theta, fixed, x if offset is None else x + offset, guess, system, transpose, strict)
-        return [*earlier, x if columns is None else columns.restore(x)]
 
-
-def solve_steps(theta: Tensor, b: Tensor, offset: Tensor | None, steps: Steps) -> Tensor:
-    if not only_reverse_mode():
-        return steps.run(_Solve.apply, theta, b, offset, False)[0]
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (theta, b, offset)):
-        return _EagerSteps.apply(theta, b, offset, steps)[0]
-    return steps.run(_substitute, theta, b, offset, False)[0]
-
-
-def _substitute(
-    theta: Tensor,
-    fixed: Tensor | None,
-    b: Tensor,
-    guess: Tensor | None,
-    system: System,
-    transpose: bool,
-    strict: bool,
+def solve(
+    inverse: Inverse, theta: Tensor, fixed: Tensor | None, b: Tensor, transpose: bool = False
 ) -> Tensor:
-    """Only a `strict` solve refuses NaN in b."""
-    b, given = readable(b), b.shape
-    shape = (math.prod(given[:-2]), given[-2], given[-1])
-    solver = system.solver(theta, fixed, shape[2]) if shape[0] and shape[1] else None
-    if solver is None or not shape[2]:
-        return b.new_zeros(given)
-    if guess is not None:
-        guess = readable(guess).reshape(shape)
-        require_finite(guess, "x0")
-    x = solver.solve(b.reshape(shape), transpose, guess, strict)
-    # NaN in b shows in x, except at a fixed node.
-    if strict and not (all_finite(x) if fixed is None else all_finite(x, b)):
-        require_finite(b, "b")
-        raise LinAlgError(
-            f"The solution overflows {b.dtype}, so the matrix is nearly singular or b is too large. Scale "
-            "them, or add to the diagonal with add_diagonal."
-        )
-    return x.reshape(given)
+    """For derivative rules. It passes NaN in b on, as loss scaling expects."""
+    return run(theta, b, None, Task(inverse, fixed, transpose, False))
+
+
+def run(theta: Tensor, b: Tensor, offset: Tensor | None, task: Task) -> Tensor:
+    if not only_reverse_mode():
+        return _steps(lambda *inputs: _Solve.apply(*inputs, task.inverse), theta, b, offset, task, False)[0]
+    if torch.is_grad_enabled() and (
+        theta.requires_grad or b.requires_grad or (offset is not None and offset.requires_grad)
+    ):
+        return _apply_eager(theta, b, offset, task)[0]
+    return _steps(task.inverse.apply, theta, b, offset, task, False)[0]
+
+
+def _steps(
+    apply: Any, theta: Tensor, b: Tensor, offset: Tensor | None, task: Task, keep: bool
+) -> list[Tensor]:
+    """The result, and then each step's x if it should `keep` them."""
+    _, fixed, transpose, strict, steps, guess, columns = task
+    x, states = b if columns is None else columns.gather(b), []
+    for _ in range(steps):
+        x = apply(theta, fixed, x if offset is None else x + offset, guess, transpose, strict)
+        if keep:
+            states.append(x)
+    return [x if columns is None else columns.restore(x), *states]
+
+
+def _factors(adjoint: Tensor, x: Tensor, transpose: bool) -> tuple[Tensor, Tensor]:
+    """W's gradient is the outer product of these."""
+    return (x, -adjoint) if transpose else (-adjoint, x)
 
 
 def all_first(info: Any, in_dims: tuple[Any, ...], *tensors: Tensor | None) -> list[Any]:
@@ -100,14 +80,16 @@ def primals(ctx: Any) -> list[Any]:
 
 
 class _Solve(Function):
+    """One step, for `torch.func` and forward mode. It takes the arguments of `Inverse.apply`, then the inverse."""
+
     @staticmethod
     @outside_graphs
     def forward(*inputs: Any) -> Tensor:
-        return _substitute(*inputs).detach()  # not a view, which could not be changed in place
+        return inputs[-1].apply(*inputs[:-1]).detach()  # not a view, which could not be changed in place
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        theta, fixed, _, _, ctx.system, ctx.transpose, _ = inputs
+        theta, fixed, _, _, ctx.transpose, _, ctx.inverse = inputs
         ctx.save_for_backward(theta, fixed, output if ctx.needs_input_grad[0] else None)
         ctx.save_for_forward(theta, fixed, output)
         ctx.set_materialize_grads(False)
@@ -118,8 +100,8 @@ class _Solve(Function):
         if g is None:
             return (None,) * 7
         theta, fixed, x = ctx.saved_tensors
-        adjoint = solve(ctx.system, theta, fixed, g, not ctx.transpose)
-        dtheta = None if x is None else -ctx.system.outer(*((x, adjoint) if ctx.transpose else (adjoint, x)))
+        adjoint = solve(ctx.inverse, theta, fixed, g, not ctx.transpose)
+        dtheta = None if x is None else ctx.inverse.outer(*_factors(adjoint, x, ctx.transpose))
         return dtheta, None, adjoint, None, None, None, None
 
     @staticmethod
@@ -128,8 +110,8 @@ class _Solve(Function):
             theta, fixed, x = primals(ctx)
             change = torch.zeros_like(x) if db is None else db
             if dtheta is not None:
-                change = change - ctx.system.along(dtheta, x, ctx.transpose)
-            return solve(ctx.system, theta, fixed, change, ctx.transpose)
+                change = change - ctx.inverse.product(dtheta, x, ctx.transpose)
+            return solve(ctx.inverse, theta, fixed, change, ctx.transpose)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
@@ -143,43 +125,61 @@ class _Solve(Function):
         return x.unflatten(-1, (b.shape[-1], info.batch_size)), x.ndim
 
 
-class _EagerSteps(Function):
-    """All steps as one node, with one contraction for θ's gradient.
+class _EagerSolve(Function):
+    """All steps as one node, without the `setup_context` of `torch.func`, which costs as much as a small solve.
 
-    It has no `setup_context`, which `torch.func` needs and which costs as much as a small solve. The earlier
-    steps are a second output, so that the backward pass can itself be differentiated.
+    The steps' x are outputs too, so that the backward pass can itself be differentiated. Where θ comes from a
+    node that collects its gradient, one contraction there serves a whole loop of solves.
     """
 
     @staticmethod
-    @outside_graphs
-    def forward(ctx: Any, theta: Tensor, b: Tensor, offset: Tensor | None, steps: Steps) -> Any:
-        trained = ctx.needs_input_grad[0]
-        *states, x = steps.run(_substitute, theta, b, offset, trained)
-        x, earlier = x.detach(), torch.stack(states, -3) if states else None
-        ctx.steps = steps
-        ctx.save_for_backward(theta, x if trained else None, earlier)
+    def forward(ctx: Any, theta: Tensor, b: Tensor, offset: Tensor | None, task: Task) -> Any:
+        result, *states = _steps(task.inverse.apply, theta, b, offset, task, ctx.needs_input_grad[0])
+        ctx.task, ctx.collector = task, theta.grad_fn
+        ctx.save_for_backward(theta, *states)
         ctx.set_materialize_grads(False)
-        return x, earlier
+        return result.detach(), *states
 
     @staticmethod
     @outside_graphs
-    def backward(ctx: Any, g: Tensor | None, g_earlier: Tensor | None) -> Any:
-        if g is None and g_earlier is None:
-            return None, None, None, None
-        (theta, x, earlier), (system, fixed, transpose, _, count, _, columns) = ctx.saved_tensors, ctx.steps
-        adjoint, adjoints = torch.zeros_like(x) if g is None else g, []
-        adjoint = adjoint if columns is None else columns.gather(adjoint)
-        for step in reversed(range(count)):
-            if g_earlier is not None and step < count - 1:
-                adjoint = adjoint + g_earlier.select(-3, step)
-            adjoint = solve(system, theta, fixed, adjoint, not transpose)
-            if x is not None or ctx.needs_input_grad[2]:
-                adjoints.append(adjoint)
-        dtheta = None
-        if x is not None:
-            left, right = adjoint, x if columns is None else columns.gather(x)
-            if count > 1:
-                left, right = torch.stack(adjoints[::-1], -3), torch.cat([earlier, right.unsqueeze(-3)], -3)
-            dtheta = system.outer(*((right, -left) if transpose else (-left, right)), inner=2 + (count > 1))
-        doffset = sum(adjoints[1:], adjoints[0]) if ctx.needs_input_grad[2] else None
-        return dtheta, adjoint if columns is None else columns.restore(adjoint), doffset, None
+    def backward(ctx: Any, g: Tensor | None, *g_states: Tensor | None) -> Any:
+        (theta, *states), (inverse, fixed, transpose, _, steps, _, columns) = ctx.saved_tensors, ctx.task
+        adjoint, collector = g if g is None or columns is None else columns.gather(g), ctx.collector
+        is_last = (
+            not torch.is_grad_enabled() and only_reverse_mode()
+        )  # no derivative of this pass will be taken
+        dtheta = doffset = None
+        for step in range(steps - 1, -1, -1):
+            if states and g_states[step] is not None:
+                adjoint = _sum(adjoint, g_states[step])
+            if adjoint is None:
+                continue
+            if is_last:
+                adjoint = inverse.apply(theta, fixed, adjoint, None, not transpose, False)
+            else:
+                adjoint = solve(inverse, theta, fixed, adjoint, not transpose)
+            if ctx.needs_input_grad[2]:
+                doffset = _sum(doffset, adjoint)
+            if not states:
+                continue
+            on_rows, x = _factors(adjoint, states[step], transpose)
+            if not (is_last and hasattr(collector, "deferred")):
+                dtheta = _sum(dtheta, inverse.outer(on_rows, x))
+            elif will_run(collector):
+                collector.deferred[backward_pass_id()].add(
+                    inverse.call, 1, on_rows, inverse.at_columns(x), WAITING
+                )
+        return (
+            dtheta,
+            adjoint if adjoint is None or columns is None else columns.restore(adjoint),
+            doffset,
+            None,
+        )
+
+
+# `Function.apply` only adds what `torch.func` needs, which does not come this way.
+_apply_eager = super(Function, _EagerSolve).apply
+
+
+def _sum(a: Tensor | None, b: Any) -> Tensor:
+    return b if a is None else a + b

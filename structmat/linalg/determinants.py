@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
 from .._util.modes import can_inspect, outside_graphs
-from .._util.torch_private import forward_mode_on
-from ..operator import Operator
+from ..operator import Operator, arithmetic
 from .arguments import check_operator
-from .choice import triangle
-from .derivatives import primals
 from .equations import Equations
-from .inverses import LogdetGradient, OfMatrix, Slogdet
+from .factor_derivatives import Phase, Slogdet
 from .solver import Options
-from .system import System
+from .solvers.triangular import triangle, zero_pivot
 from .tracing import require_finite
+
+_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}  # Dynamo cannot trace `to_real`
 
 
 def logdet(W: Operator) -> Tensor:
@@ -56,7 +53,7 @@ def slogdet(W: Operator) -> tuple[Tensor, Tensor]:
 
 
 def _is_triangle(W: Any) -> bool:
-    return isinstance(W, Operator) and W.pattern.shape[0] == W.pattern.shape[1] and bool(triangle(W.pattern))
+    return isinstance(W, Operator) and W.shape[-2] == W.shape[-1] and bool(triangle(W.pattern))
 
 
 @outside_graphs
@@ -66,70 +63,34 @@ def _factored(W: Operator, definite: bool) -> tuple[Tensor, Tensor]:
 
 
 def logdet_of(equations: Equations) -> Tensor:
-    if triangle(equations.W.pattern) and not equations.system.options.nullspace:
-        return _triangular_logdet(equations.W, equations.fixed)
+    if _is_triangle(equations.W) and not equations.inverse.options.nullspace:
+        return _triangular_logdet(equations.W, equations.given_mask)
     return _slogdet_of(equations, True)[1]
 
 
 def _slogdet_of(equations: Equations, definite: bool) -> tuple[Tensor, Tensor]:
-    arguments = (*equations.matrices(), equations.system)
-    sign, log = Slogdet.apply(*arguments, definite)
+    arguments = (*equations.matrices(), equations.inverse)
+    sign, log = map(equations.restore, Slogdet.apply(*arguments, definite))
     if not equations.is_complex:
         return sign, log
     # The real form's determinant is |det W|².
-    return sign if definite else (1j * _Phase.apply(*arguments)).exp(), log / 2
-
-
-class _Phase(OfMatrix):
-    """The angle of a complex determinant. θ is that of the real form, [Re, −Im, Im, Re]."""
-
-    @staticmethod
-    @outside_graphs
-    def forward(theta: Tensor, fixed: None, system: System) -> Tensor:
-        from scipy.sparse.linalg import splu
-
-        from .assembly import Assembly
-        from .direct import swaps
-
-        problem, angles = system.problem(theta, None), np.zeros(math.prod(theta.shape[:-1]))
-        for matrix in range(problem.count if (n := problem.n // 2) else 0):
-            left = Assembly(problem.part(slice(matrix, matrix + 1))).matrix[:, :n]
-            lu = splu((left[:n] + 1j * left[n:]).tocsc())
-            angles[matrix] = np.angle(lu.U.diagonal()).sum() + np.pi * (swaps(lu.perm_r[lu.perm_c]).sum() % 2)
-        return torch.from_numpy(angles % (2 * np.pi)).to(theta).reshape(theta.shape[:-1]).detach()
-
-    @staticmethod
-    @outside_graphs
-    def backward(ctx: Any, g: Tensor) -> Any:
-        return g[..., None] * _phase_gradient(*ctx.saved_tensors, ctx.system), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, dtheta: Tensor, *_: None) -> Tensor:
-        with forward_mode_on():
-            return (dtheta * _phase_gradient(*primals(ctx), ctx.system)).sum(-1)
-
-
-def _phase_gradient(*arguments: Any) -> Tensor:
-    """The first two quarters of the real form's gradient are the real and imaginary parts of log det's."""
-    real, imaginary, _, _ = LogdetGradient.apply(*arguments).tensor_split(4, -1)
-    return torch.cat([imaginary, 0 * real, real, 0 * real], -1)
+    return sign if definite else (1j * equations.restore(Phase.apply(*arguments))).exp(), log / 2
 
 
 def _triangular_slogdet(W: Operator, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
     """Plain tensor code, so it compiles and stays on its device. There a bad value gives NaN or −inf."""
-    diagonal = W.diagonal() if fixed is None else torch.where(fixed, 1, W.diagonal())
+    pattern, theta = W._in_double()
+    diagonal = arithmetic.diagonal(pattern, theta, W.backend)
+    diagonal = diagonal if fixed is None else torch.where(fixed, 1, diagonal)
     if can_inspect(diagonal):
-        require_finite(W.theta.detach(), "theta")
+        require_finite(theta.detach(), "theta")
         if (diagonal == 0).any():
-            raise LinAlgError(
-                "The matrix is singular: it is triangular with a zero on the diagonal at node "
-                f"{int((diagonal == 0).nonzero()[0, -1])}. Use add_diagonal, or sm.triangular(..., unit=True)."
-            )
+            raise zero_pivot("The matrix", int((diagonal == 0).nonzero()[0, -1]))
     # The backward pass of `prod` looks for zeros, and so waits for the device.
     sign = (
         (1j * diagonal.angle().sum(-1)).exp() if diagonal.is_complex() else diagonal.detach().sgn().prod(-1)
     )
-    return sign, diagonal.abs().log().sum(-1)
+    return sign.to(W.dtype), diagonal.abs().log().sum(-1).to(_REAL.get(W.dtype, W.dtype))
 
 
 def _triangular_logdet(W: Operator, fixed: Tensor | None) -> Tensor:

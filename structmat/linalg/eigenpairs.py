@@ -1,244 +1,202 @@
-"""One matrix's eigenpairs, by SciPy's ARPACK on our factors or our product, and the solve for their derivatives.
-
-All is done for C = ±M^(-1/2) W M^(-1/2), in float64, whose smallest eigenvalues are the wanted ones.
-"""
+"""`eigsh`: a few eigenpairs at one end of a symmetric operator's spectrum, and their derivatives."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+import math
+from typing import Any
 
-import numpy as np
 import torch
-from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from torch import Tensor
-from torch.linalg import LinAlgError
+from torch.autograd import Function
 
-from .._util.memory import memory_size, require_memory
+from .._util.checks import as_choice, as_int
+from .._util.modes import outside_graphs
+from .._util.torch_private import forward_mode_on
+from ..kernels import outer, product
 from ..operator import Operator
-from ..operator.arithmetic import add_diagonal, split
+from ..operator.arithmetic import broadcast_batches
 from ..pattern import Pattern
-from .cg import NotDefinite, conjugate_gradients
-from .choice import factor_cost, make_solver
-from .combined import OUT_OF_MEMORY
-from .krylov import Correction, norm
-from .problem import Problem
-from .solver import Factored, Options
-from .tracing import precise
+from .arguments import check_data, check_operator
+from .derivatives import all_first, primals
+from .pencil import Pencil
+from .system import System
+from .tracing import NEEDS_VALUES, readable, require_finite
 
-# Up to this many rows the matrix is made dense. So it is if the vectors asked for take a third of that room.
-DENSE_ROWS = 200
-# A factorisation that is estimated to take longer than this many seconds is left for plain Lanczos iterations.
-_FACTOR_SECONDS = 20
-# Relative to the norm: how far below the spectrum a shift stays, and how near two eigenvalues are the same.
-_MARGIN, _SAME = 1e-9, 1e-13
-MAX_RESTARTS = 1000
+_FIRST_ORDER = "eigsh has only first derivatives. For higher ones, use torch.linalg.eigh(W.to_dense())."
 
 
-class Pencil:
-    """`values` and `vectors` are as `eigsh` returns them."""
+@outside_graphs
+def eigsh(
+    W: Operator, k: int, *, which: str = "smallest", mass: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """k eigenpairs of `W v = λ diag(mass) v` for a real symmetric W, with first derivatives in θ and `mass`.
 
-    def __init__(
-        self, pattern: Pattern, backend: str, theta: Tensor, mass: Tensor, sign: int, k: int
-    ) -> None:
-        self.problem = problem = Problem(pattern, backend, theta[None], None)
-        if not problem.traits.symmetric:
+    It returns the values `(..., k)`, ascending, and the vectors `(..., n, k)`, with `Vᵀ diag(mass) V = I`. In each
+    vector, the first entry of at least half the largest magnitude is positive. At a repeated eigenvalue the
+    gradient is that of a loss which does not depend on the basis there.
+
+    Args:
+        W: a square operator, or a batch of them.
+        k: how many, from 1 to n.
+        which: `"smallest"` or `"largest"`, both algebraic.
+        mass: positive, `(..., n)`; by default ones.
+
+    Examples:
+        >>> L = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()
+        >>> sm.linalg.eigsh(L, 2, which="largest")[0]
+        tensor([1., 3.])
+    """
+    check_operator(W, "eigsh")
+    as_choice(which, "which", ("smallest", "largest"))
+    (pattern, theta), n, k = W._in_double(), W.shape[-1], as_int(k, "k", minimum=1)
+    if W.dtype.is_complex:
+        raise TypeError(
+            f"eigsh needs a real symmetric matrix, but theta is {W.dtype}. Use torch.linalg.eigh."
+        )
+    if k > n:
+        raise ValueError(f"k is {k}, but a matrix with {n} rows has only {n} eigenpairs. Pass a smaller k.")
+    if mass is None:
+        mass = theta.new_ones(n, dtype=W.dtype)
+    check_data(mass, "mass", W.dtype, W.device)
+    if mass.shape[-1:] != (n,):
+        raise ValueError(f"mass has shape {tuple(mass.shape)} but the matrix has {n} nodes. Pass (..., {n}).")
+    batch = broadcast_batches(theta.shape[:-1], mass.shape[:-1])
+    spectra = _Spectra(pattern, W.backend, W.dtype, k, -1 if which == "largest" else 1)
+    values, vectors = _Eigenpairs.apply(theta.expand(*batch, -1), mass.to(theta).expand(*batch, -1), spectra)
+    return values.to(W.dtype), vectors.to(W.dtype)
+
+
+class _Spectra:
+    """One call's matrices. They are found inside a primitive, where `torch.func` has unwrapped θ."""
+
+    def __init__(self, pattern: Pattern, backend: str, dtype: torch.dtype, k: int, sign: int) -> None:
+        self.pattern, self.backend, self.dtype, self.k, self.sign = pattern, backend, dtype, k, sign
+        self.pencils: list[Pencil] = []
+
+    def find(self, theta: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+        batch, n = theta.shape[:-1], mass.shape[-1]
+        theta, mass = (readable(t).detach().reshape(math.prod(batch), t.shape[-1]) for t in (theta, mass))
+        if theta.is_meta:
+            raise NotImplementedError(NEEDS_VALUES)
+        require_finite(theta, "theta")
+        require_finite(mass, "mass")
+        if not (mass > 0).all():
             raise ValueError(
-                "eigsh needs a symmetric matrix, but this one is not symmetric. Use a symmetric pattern, or pass "
-                "(W + W.T) / 2. For a normalised Laplacian, pass W.laplacian() with mass=W.degree()."
+                f"mass must be positive, but is {float(mass.min()):g} at node {int(mass.argmin()) % n}. If it "
+                "holds degrees, drop the isolated nodes or add a small number."
             )
-        self.sign, self.mass, n = sign, precise(mass)[None, :, None], problem.n
-        self.roots = self.mass.rsqrt()
-        # Gershgorin's bounds, for M⁻¹W.
-        centres, radii = (
-            sign * problem.diagonal / self.mass,
-            (problem.sizes - problem.diagonal.abs()) / self.mass,
-        )
-        self.floor, self.norm = float((centres - radii).min()), float((centres.abs() + radii).max()) or 1.0
-        self.shift: float | None = None
-        self.factors: Factored | None = None
-        self.rest: tuple[Tensor, Tensor] | None = None  # all other eigenpairs, if they are known
-        self.random = np.random.default_rng(0)
-        require_memory(8 * n * min(8 * k + 40, 4 * n), f"{k:,} eigenvectors", "Ask for fewer.")
-        self.levels, self.basis = self._densely(k) if n <= max(DENSE_ROWS, 3 * k) else self._iteratively(k)
+        values, vectors = theta.new_empty(len(theta), self.k), theta.new_empty(len(theta), n, self.k)
+        for number in range(len(theta)):
+            system = System(self.pattern, self.backend, theta[number, None].clone(), None, self.dtype)
+            pencil = Pencil(system, mass[number], self.sign, self.k)
+            values[number], vectors[number] = pencil.values, pencil.vectors
+            pencil.keep_factors(len(theta))
+            self.pencils.append(pencil)
+        return values.view(*batch, self.k).detach(), vectors.view(*batch, n, self.k).detach()
 
-        if sign < 0:
-            self.levels, self.basis = self.levels.flip(0), self.basis.flip(1)
-        magnitudes = (self.roots[0] * self.basis).abs()
-        leading = (magnitudes >= 0.4999 * magnitudes.amax(0)).byte().argmax(0, keepdim=True)
-        self.basis = self.basis * self.basis.gather(0, leading).sign()
-        self.values, self.vectors = sign * self.levels, self.roots[0] * self.basis
-        self.same = self._are_same(self.levels)
 
-    def _are_same(self, others: Tensor) -> Tensor:
-        """For each of some eigenvalues and each of ours, whether only rounding parts them."""
-        sizes = torch.maximum(others.abs()[:, None], self.levels.abs())
-        return (others[:, None] - self.levels).abs() <= _SAME * self.norm + 8 * self.problem.eps * sizes
+class _Eigenpairs(Function):
+    """With R the reduced resolvent, dλ = vᵀ (dW − λ dM) v and dv = −R (dW − λ dM) v − ½ V Vᵀ dM v.
 
-    def _apply(self, x: Tensor) -> Tensor:
-        return self.problem.apply(self.roots * x).mul_(self.sign * self.roots)
+    There V has the vectors of v's own eigenvalue, and R inverts W − λM on all others.
+    """
 
-    def _invert(self, x: Tensor) -> Tensor:
-        """(C − shift)⁻¹ x."""
-        assert self.factors is not None
-        return self.factors.solve(x / self.roots, False).div_(self.roots)
+    @staticmethod
+    @outside_graphs
+    def forward(theta: Tensor, mass: Tensor, spectra: _Spectra) -> tuple[Tensor, Tensor]:
+        return spectra.find(theta, mass)
 
-    def _densely(self, k: int) -> tuple[Tensor, Tensor]:
-        problem = self.problem
-        matrix = Operator(problem.pattern, problem.theta[0], backend=problem.backend).to_dense()
-        levels, basis = torch.linalg.eigh(
-            self.sign / 2 * self.roots[0] * (matrix + matrix.T) * self.roots[0].T
-        )
-        self.rest = levels[k:], basis[:, k:]
-        return levels[:k], basis[:, :k]
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.spectra = inputs[2]
+        ctx.save_for_backward(*output)
+        ctx.save_for_forward(*output)
+        ctx.set_materialize_grads(False)
 
-    def _iteratively(self, k: int) -> tuple[Tensor, Tensor]:
-        if factor_cost(self.problem).seconds <= _FACTOR_SECONDS:
-            with contextlib.suppress(*OUT_OF_MEMORY):
-                self._choose_shift()
-        operator = self._reflect if self.factors is None else self._invert
-        levels, basis = self._polish(self._dominant(operator, k, 1e-12), k)
-        # An eigenvalue very near the shift drowns the others' last digits, so those are found again without it.
-        good = norm(self._apply(basis[None]) - basis * levels).flatten() <= 1e-11 * self.norm
-        if good.any() and not good.all():
-            again = self._dominant(_without(basis[:, good], operator), int((~good).sum()), 1e-12)
-            levels, basis = self._polish(torch.cat([basis[:, good], again], 1), k)
-        # Lanczos can miss a copy of a repeated eigenvalue. That then dominates what is left without the others.
-        while True:
-            deflated = _without(basis, operator)
-            other = self._dominant(deflated, 1, 1e-3)
-            if not (other.T @ self._apply(other[None])[0] < levels[-1] - _SAME * self.norm):
-                return levels, basis
-            before = levels.sum()
-            levels, basis = self._polish(torch.cat([basis, self._dominant(deflated, 1, 1e-12)], 1), k)
-            if not levels.sum() < before:
-                return levels, basis
+    @staticmethod
+    @outside_graphs
+    def backward(ctx: Any, g_values: Tensor | None, g_vectors: Tensor | None) -> Any:
+        spectra, (values, vectors) = ctx.spectra, map(_NoDerivative.apply, ctx.saved_tensors)
+        left, scaling = torch.zeros_like(vectors), 0
+        if g_values is not None:
+            left = vectors * g_values[..., None, :]
+        if g_vectors is not None:
+            resolved, same = _Resolvent.apply(values, g_vectors, spectra)
+            left, scaling = left - resolved, vectors @ (same * (vectors.mT @ g_vectors)) / 2
+        dtheta = dmass = None
+        if ctx.needs_input_grad[0]:
+            # Half for each of two mirrored entries, should they have a parameter each.
+            ends = torch.cat([left, vectors], -1), torch.cat([vectors, left], -1)
+            dtheta = outer(spectra.pattern._structure, spectra.backend, *ends, -2, left.ndim - 2) / 2
+        if ctx.needs_input_grad[1]:
+            dmass = -((left * values[..., None, :] + scaling) * vectors).sum(-1)
+        return dtheta, dmass, None
 
-    def _reflect(self, x: Tensor) -> Tensor:
-        """Positive definite, and largest where C is smallest."""
-        return 2 * x - self._apply(x) / self.norm
+    @staticmethod
+    def jvp(ctx: Any, dtheta: Tensor | None, dmass: Tensor | None, _: None) -> tuple[Tensor, Tensor]:
+        with forward_mode_on():
+            spectra, (values, vectors) = ctx.spectra, map(_NoDerivative.apply, primals(ctx))
+            weighted = 0 * vectors if dmass is None else dmass[..., None] * vectors
+            change = -weighted * values[..., None, :]
+            if dtheta is not None:
+                ends = (spectra.pattern._structure, spectra.backend, dtheta, vectors, -2)
+                change = change + (product(*ends, False, False) + product(*ends, True, False)) / 2
+            resolved, same = _Resolvent.apply(values, change, spectra)
+            dvectors = -resolved - vectors @ (same * (vectors.mT @ weighted)) / 2
+            return (vectors * change).sum(-2), dvectors
 
-    def _dominant(self, operator: Callable[[Tensor], Tensor], k: int, tolerance: float) -> Tensor:
-        n, like, unit = self.problem.n, self.mass, self.norm if self.factors else 1
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
+        return _Eigenpairs.apply(*all_first(info, in_dims, *inputs[:2]), inputs[2]), (0, 0)
 
-        def multiply(x: np.ndarray) -> np.ndarray:
-            return (unit * operator(torch.from_numpy(x).to(like).view(1, n, 1))).numpy(force=True).ravel()
 
-        scipys, start = LinearOperator((n, n), multiply, dtype=float), self.random.standard_normal(n)
-        room = min(n, 2 * k + (8 if self.factors else 40))
-        try:
-            vectors = eigsh(scipys, k, which="LA", v0=start, ncv=room, maxiter=MAX_RESTARTS, tol=tolerance)[1]
-        except ArpackError as error:
-            raise LinAlgError(
-                f"eigsh did not converge ({error}). The eigenvalues at this end lie too close together for the "
-                "matrix's norm. Ask for another k, or narrow the range of the weights."
-            ) from error
-        return torch.from_numpy(vectors).to(like)
+class _NoDerivative(Function):
+    """The identity, which refuses to be differentiated."""
 
-    def _polish(self, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The k lowest Ritz pairs of C itself."""
-        basis = torch.linalg.qr(vectors)[0].contiguous()
-        levels, turn = torch.linalg.eigh(basis.T @ self._apply(basis[None])[0])
-        return levels[:k], basis @ turn[:, :k]
+    generate_vmap_rule = True
 
-    def _choose_shift(self) -> None:
-        """Factor just below the spectrum. That a Cholesky factorisation succeeds proves that it is below."""
-        shifts, constant = [self.floor], (1 / self.roots) / self.mass.sum().sqrt()
-        if float((constant * self._apply(constant)).sum()) > self.floor + 1e-6 * self.norm:  # no Laplacian
-            rough = self._dominant(self._reflect, 1, 1e-3)
-            estimate = float(rough.T @ self._apply(rough[None])[0])
-            guesses = [estimate - gap * self.norm for gap in (1e-3, 1e-2, 1e-1)]
-            if 0 < estimate < 1e-2 * self.norm:  # many matrices are semi-definite
-                guesses.append(0.0)
-            shifts = sorted({self.floor, *(guess for guess in guesses if guess > self.floor)}, reverse=True)
-        for shift in shifts:
-            self.shift = shift - _MARGIN * self.norm
-            with contextlib.suppress(LinAlgError):
-                if (factors := self._factor()).obstacle is None:
-                    self.factors = factors
-                    return
-        self.shift = None
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.clone()
 
-    def _factor(self) -> Factored:
-        problem, entries = self.problem, split(self.problem.pattern)[0]
-        assert self.shift is not None
-        pattern, theta = add_diagonal(
-            entries, self.sign * problem.symmetric_values, -self.shift * self.mass[..., 0]
-        )
-        return make_solver(Problem(pattern, problem.backend, theta, None), Options("direct"))  # type: ignore[return-value]
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """There is nothing to save."""
 
-    def keep_factors(self, matrices: int) -> None:
-        """Only if those of a whole batch fit. Otherwise a derivative factors again."""
-        if self.factors is not None and 64 * matrices * factor_cost(self.problem).entries > memory_size():
-            self.factors = None
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(_FIRST_ORDER)
 
-    def resolve(self, b: Tensor) -> Tensor:
-        """For b `(count, n, k)`: (W − λM)⁻¹ on each column at its own λ, without the eigenvectors of that λ."""
-        b = self.roots * b
-        x = self._within(b, self.levels, self.basis)
-        if self.rest is not None:
-            x += self._within(b, *self.rest)
-        else:
-            columns = self._beyond(b.transpose(0, 1).flatten(1)[None], self.levels.repeat(len(b)))
-            x += columns[0].unflatten(1, (len(b), -1)).transpose(0, 1)
-        return self.sign * self.roots * x
+    jvp = backward
 
-    def _within(self, b: Tensor, levels: Tensor, basis: Tensor) -> Tensor:
-        gaps = (levels[:, None] - self.levels).masked_fill(self._are_same(levels), torch.inf)
-        return basis @ (basis.T @ b / gaps)
 
-    def _beyond(self, b: Tensor, levels: Tensor) -> Tensor:
-        """The part outside our vectors, where C − λ is positive: one solve by conjugate gradients."""
-        scale = b.abs().amax(-2, keepdim=True)
-        used = (scale.isfinite() & (scale > 0)).flatten()
-        x, b, levels = 0 * b, (b / scale)[..., used], levels[used]
-        if not b.numel():
-            return x
-        refactors, known = self.factors is None and self.shift is not None, self.basis
-        if refactors:
-            self.factors = self._factor()
+class _Resolvent(_NoDerivative):
+    """R applied to each column, at that column's eigenvalue; and which pairs of eigenvalues are the same.
 
-        def project(y: Tensor) -> Tensor:
-            return y[0].addmm_(known, known.T @ y[0], alpha=-1)[None]
+    `values` says which of b's leading axes are the matrices'.
+    """
 
-        def apply(p: Tensor) -> Tensor:
-            return project(self._apply(p).addcmul_(p, levels, value=-1))
+    generate_vmap_rule = False
 
-        def precondition(r: Tensor) -> Tensor:
-            return project(r.clone() if self.factors is None else self._invert(r))
-
-        goal, r = max(1e-10, self.problem.eps / 10) * norm(b), project(project(b.clone()))
-        try:
-            while True:
-                task = Correction(apply, precondition, r.clone(), goal, 300 if self.factors else 20_000, 1)
-                with contextlib.suppress(NotDefinite):
-                    step = conjugate_gradients(task)[0]
-                    size = norm(step)
-                    converged = norm(r - apply(step)) <= 10 * goal + 1e-14 * self.norm * size
-                    if (converged & (_SAME * self.norm * size <= norm(b))).all():
-                        x[..., used] = step * scale[..., used]
-                        return x
-                known = self._with_a_twin(known)
-                project(r)
-        finally:
-            self.factors = None if refactors else self.factors
-
-    def _with_a_twin(self, known: Tensor) -> Tensor:
-        """k may have cut through a repeated eigenvalue, whose other vectors must be left out too."""
-        operator = self._reflect if self.factors is None else self._invert
-        other = self._dominant(_without(known, operator), 1, 1e-12)
-        level = (other * self._apply(other[None])[0]).sum(0)
-        if not self._are_same(level).any() or known.shape[1] > self.basis.shape[1] + 32:
-            raise LinAlgError(
-                "The solve for the eigenvectors' derivative did not converge, since eigenvalues beyond the k asked "
-                "for lie at or near the last. Raise k to take them in, and use only the vectors that you need."
+    @staticmethod
+    @outside_graphs
+    def forward(values: Tensor, b: Tensor, spectra: _Spectra) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        b, k = readable(b), spectra.k
+        x, same = b.new_empty(b.shape), b.new_empty(*values.shape, k)
+        if spectra.pencils:
+            count = len(spectra.pencils)
+            parts = (
+                b.reshape(count, -1, *b.shape[-2:]),
+                x.view(count, -1, *b.shape[-2:]),
+                same.view(count, k, k),
             )
-        return torch.cat([known, other], 1)
+            for pencil, columns, out, flags in zip(spectra.pencils, *parts, strict=True):
+                out[:], flags[:] = pencil.resolve(columns), pencil.same
+        return x, same
 
-
-def _without(known: Tensor, operator: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    def deflated(x: Tensor) -> Tensor:
-        y = operator(x - known @ (known.T @ x))
-        return y - known @ (known.T @ y)
-
-    return deflated
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], values: Tensor, b: Tensor, spectra: _Spectra) -> Any:
+        if in_dims[0] is not None:
+            return _Resolvent.apply(*all_first(info, in_dims, values, b), spectra), (0, 0)
+        axis = values.ndim - 1  # the same matrices for all: the mapped axis goes behind theirs
+        return _Resolvent.apply(values, b.movedim(in_dims[1], axis), spectra), (axis, None)

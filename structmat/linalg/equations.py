@@ -1,4 +1,4 @@
-"""An operator and a mask, as the real system that the primitives take."""
+"""An operator and a mask, as the real matrices in double precision that the primitives take."""
 
 from __future__ import annotations
 
@@ -10,123 +10,147 @@ import torch
 from torch import Tensor
 
 from .._util.cache import cached
-from .._util.torch_private import plain_tensors
-from ..kernels import product
+from .._util.torch_private import only_reverse_mode, plain_tensors
+from ..kernels.prepared import GatherGradient
 from ..operator import Operator
 from ..operator.arithmetic import broadcast_batches, homogeneous
 from ..pattern import Pattern, algebra
 from . import derivatives
-from .arguments import Columns, as_fixed, check_data
-from .derivatives import Steps, solve_steps
-from .solver import Info, Options
+from .arguments import as_fixed, check_data
+from .columns import Columns
+from .derivatives import Task
+from .inverse import Inverse
+from .solver import Info, Options, Preconditioner
 from .system import System
-from .tracing import precise
+
+MakeInverse = Callable[[Pattern, str, torch.dtype, Options], Inverse]
 
 
 class Equations:
-    def __init__(self, W: Operator, fixed: Any, options: Options) -> None:
-        self.W, self.fixed, self.is_complex = W, as_fixed(fixed, W), W.dtype.is_complex
-        pattern = W.pattern
-        if self.is_complex:
-            pattern = cached(homogeneous(pattern, W.theta)[0], _real_form)
-        self.system = System(pattern, W.backend, options)
+    """θ is `(matrices, n_params)`, and the mask `(matrices, n)`. `batch` is how the caller has the matrices."""
+
+    def __init__(self, W: Operator, fixed: Any, options: Options, make: MakeInverse = Inverse) -> None:
+        self.W, self.given_mask, self.is_complex = W, as_fixed(fixed, W), W.dtype.is_complex
+        self.batch, self.fixed = tuple(W.shape[:-2]), self.given_mask
+        if (mask := self.given_mask) is not None:
+            self.batch = broadcast_batches(self.batch, mask.shape[:-1])
+            self.fixed = self._flattened(torch.cat([mask, mask], -1) if self.is_complex else mask)
+        self._made_for, (pattern, self._theta) = self._state(), self._derive()
+        self.inverse = make(pattern, W.backend, W.dtype, options)
         self._last: tuple[Any, Any] = None, None
 
+    def _flattened(self, values: Tensor) -> Tensor:
+        return values.expand(*self.batch, -1).reshape(math.prod(self.batch), values.shape[-1])
+
+    def _state(self) -> tuple[Any, ...]:
+        given = self.W._theta
+        return given.shape, given.dtype, given.device, given.requires_grad, torch.is_inference_mode_enabled()
+
+    def _derive(self) -> tuple[Pattern, Tensor]:
+        """With its history whatever the grad mode, since a factorisation may be used in another."""
+        with torch.enable_grad():
+            pattern, theta = self.W._in_double()
+            if self.is_complex:
+                pattern, theta = homogeneous(pattern, theta)
+                pattern = cached(pattern, _real_form)
+                theta = torch.cat([theta.real, -theta.imag, theta.imag, theta.real], -1)
+            theta = self._flattened(theta)
+            return pattern, GatherGradient.apply(
+                theta
+            ) if theta.requires_grad and only_reverse_mode() else theta
+
     def matrices(self) -> tuple[Tensor, Tensor | None]:
-        """The system's θ and mask. They are derived on each use, under that use's grad mode."""
-        theta, fixed = self.W._values(), self.fixed
-        if self.is_complex:
-            theta = homogeneous(self.W.pattern, theta)[1]
-            theta = torch.cat([theta.real, -theta.imag, theta.imag, theta.real], -1)
-            fixed = None if fixed is None else torch.cat([fixed, fixed], -1)
-        if fixed is None or fixed.shape[:-1] == theta.shape[:-1]:
-            return theta, fixed
-        batch = broadcast_batches(theta.shape[:-1], fixed.shape[:-1])
-        return theta.expand(*batch, -1), fixed.expand(*batch, -1)
+        if (state := self._state()) != self._made_for:
+            if state[:3] != self._made_for[:3]:  # kernels check no bounds
+                raise RuntimeError("theta's data was replaced after it was factored. Factor it again.")
+            self._made_for, self._theta = state, self._derive()[1]
+        return self._theta, self.fixed
+
+    def restore(self, values: Tensor) -> Tensor:
+        """A real result with one row per matrix, in the caller's batch and precision."""
+        return values.reshape((*self.batch, *values.shape[1:])).to(self.W.dtype.to_real())
 
     def prepare(self) -> None:
         theta, fixed = self.matrices()
-        nothing = theta.new_zeros((*theta.shape[:-1], self.system.pattern.shape[0], 0))
-        derivatives.solve(self.system, theta.detach(), fixed, nothing)
+        nothing = theta.new_zeros((len(theta), self.inverse.pattern.shape[0], 0))
+        derivatives.solve(self.inverse, theta.detach(), fixed, nothing)
 
     def columns(self, b: Tensor, dim: int | None) -> Columns:
         """A loop of solves brings the same shapes each time."""
-        check_data(b, "b", self.W)
-        (known, columns), key = self._last, (b.shape, self.W._theta.shape, type(dim), dim)
+        check_data(b, "b", self._made_for[1], self._made_for[2])
+        (known, columns), key = self._last, (b.shape, type(dim), dim)
         if known != key:
-            self._last = key, (columns := Columns(b, "b", dim, self.W, self.fixed))
+            self._last = (
+                key,
+                (columns := Columns(b, "b", dim, self.W, self.given_mask, self._theta.dtype)),
+            )
         return columns
 
     def solve(self, b: Tensor, dim: int | None, x0: Tensor | None = None, steps: int = 1) -> Tensor:
-        columns, system, (theta, fixed) = self.columns(b, dim), self.system, self.matrices()
+        (theta, fixed), inverse, columns = self.matrices(), self.inverse, self.columns(b, dim)
         if not steps:
             return b.expand(columns.shape).clone()
         if x0 is not None:
-            check_data(x0, "x0", self.W)
+            check_data(x0, "x0", b.dtype, b.device)
             if x0.shape not in (b.shape, columns.shape):
                 raise ValueError(
-                    f"x0 has shape {tuple(x0.shape)} but the solution has {tuple(columns.shape)}. Pass one guess a "
-                    "right-hand side."
+                    f"x0 has shape {tuple(x0.shape)} but the solution has {tuple(columns.shape)}. Pass one guess "
+                    "per right-hand side."
                 )
-            x0 = as_real(columns.gather(x0.detach()))
-        if fixed is None and not self.is_complex:
-            return solve_steps(theta, b, None, Steps(system, None, False, True, steps, x0, columns))
-        data, job = as_real(columns.gather(b)), Steps(system, fixed, False, True, steps, x0)
+            x0 = columns.gather(x0.detach())
         if fixed is None:
-            return columns.restore(from_real(solve_steps(theta, data, None, job), b.dtype))
+            return derivatives.run(theta, b, None, Task(inverse, None, False, True, steps, x0, columns))
+        data = columns.gather(b)
         known = torch.where(fixed[..., None], data, 0)
-        pull = product(system.pattern._structure, system.backend, theta, -known, -2)
-        return columns.restore(from_real(known + solve_steps(theta, data, pull, job), b.dtype))
+        pull = inverse.product(theta, -known, constants=True)
+        task = Task(inverse, fixed, False, True, steps, x0)
+        return columns.restore(known + derivatives.run(theta, data, pull, task))
 
     def info(self, b: Tensor, dim: int | None, x: Tensor) -> Info:
-        """About the solve that just gave x. An iterative method knows its residual, and another's is found."""
-        system, columns = self.system, self.columns(b, dim)
-        if system.made is None or not x.numel():
-            return Info("direct")
-        if system.made.info.method not in ("direct", "triangular"):
-            return system.made.info
+        """About the solve that just gave x."""
+        inverse, columns = self.inverse, self.columns(b, dim)
+        info = Info("direct") if inverse.solver is None else inverse.solver.info
+        if not math.isnan(info.residual):
+            return info
+        if not x.numel():
+            return info._replace(residual=0.0)
         theta, fixed = self.matrices()
-        theta, b, x = (precise(t.detach()) for t in (theta, *(as_real(columns.gather(t)) for t in (b, x))))
-        structure = system.pattern._structure
-        residual = b - product(structure, system.backend, theta, x, -2)
+        theta, b, x = theta.detach(), columns.gather(b.detach()), columns.gather(x.detach())
+        residual = b - inverse.product(theta, x, constants=True)
         if fixed is not None:
-            b = b - product(structure, system.backend, theta, x * fixed[..., None], -2)
+            b = b - inverse.product(theta, x * fixed[..., None], constants=True)
             residual, b = (t.masked_fill(fixed[..., None], 0) for t in (residual, b))
         scale = b.abs().amax(-2, keepdim=True)
         ratios = torch.func.debug_unwrap(
             ((residual / scale).norm(dim=-2) / (b / scale).norm(dim=-2)).nan_to_num(0)
         )
         with plain_tensors():
-            return system.made.info._replace(residual=float(ratios.max()))
+            return info._replace(residual=float(ratios.max()))
 
-    def on_columns(
-        self, function: Callable[[Tensor], Tensor], columns: Columns
-    ) -> Callable[[Tensor], Tensor]:
-        """A caller's preconditioner, which takes the solution's shape and dtype, as one that solvers can use."""
-        dtype, shape, batch, count = self.W.dtype, columns.shape, columns.batch, columns.count
 
-        def once(r: Tensor) -> Tensor:
-            padded = torch.nn.functional.pad(r, (0, count - r.shape[-1])).reshape(*batch, -1, count)
-            given = columns.restore(from_real(padded, dtype).to(dtype, copy=True))
-            with torch.no_grad():
-                z = function(given)
-            if not isinstance(z, Tensor) or (z.shape, z.device) != (shape, r.device):
-                got = f"{tuple(z.shape)} on {z.device}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-                raise ValueError(
-                    f"The preconditioner must return a tensor like the residual, {tuple(shape)} on {r.device}, "
-                    f"but returned {got}. Convert its result."
-                )
-            z = as_real(columns.gather(z.detach().to(dtype)))
-            return z.reshape(len(r), -1, count)[..., : r.shape[-1]].to(r.dtype)
+def callers_preconditioner(
+    function: Callable[[Tensor], Tensor], columns: Columns, system: System
+) -> Preconditioner:
+    """From a function that takes the solution's shape and dtype."""
 
-        def precondition(r: Tensor) -> Tensor:
-            """A trial solve has fewer columns than b, and under `vmap` there are more."""
-            blocks = r.split(math.prod(batch))
-            return torch.cat(
-                [torch.cat([once(part) for part in rows.split(count, -1)], -1) for rows in blocks]
+    def once(r: Tensor) -> Tensor:
+        given = columns.restore(torch.nn.functional.pad(r, (0, columns.count - r.shape[-1]))).clone()
+        with torch.no_grad():
+            z = function(given)
+        if not isinstance(z, Tensor) or (z.shape, z.device) != (columns.shape, r.device):
+            got = f"{tuple(z.shape)} on {z.device}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+            raise ValueError(
+                f"The preconditioner must return a tensor like the residual, {tuple(columns.shape)} on "
+                f"{r.device}, but returned {got}. Convert its result."
             )
+        return columns.gather(z.detach().to(given.dtype))[..., : r.shape[-1]]
 
-        return precondition
+    def precondition(r: Tensor) -> Tensor:
+        """A trial solve has fewer columns than b, and under `vmap` there are more."""
+        blocks = (rows.split(columns.count, -1) for rows in r.split(columns.matrices))
+        return system.free(torch.cat([torch.cat([once(part) for part in parts], -1) for parts in blocks]))
+
+    return Preconditioner(precondition)
 
 
 def _real_form(pattern: Pattern) -> Pattern:
@@ -134,11 +158,3 @@ def _real_form(pattern: Pattern) -> Pattern:
     n = pattern.shape[0]
     parts = [(pattern._structure, row, col) for row in (0, n) for col in (0, n)]
     return Pattern._of(algebra.assemble((2 * n, 2 * n), parts, disjoint=True))
-
-
-def as_real(data: Tensor) -> Tensor:
-    return torch.cat([data.real, data.imag], -2) if data.is_complex() else data
-
-
-def from_real(data: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.complex(*data.tensor_split(2, -2)) if dtype.is_complex else data

@@ -11,17 +11,25 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._util.cache import cached
 from .._util.modes import outside_graphs
 from .._util.torch_private import only_reverse_mode, plain_tensors, under_dispatch_mode
 from ..kernels import product
 from ..operator import Operator
-from ..operator.arithmetic import add_diagonal, diagonal, entries, row_sums
-from ..pattern import Pattern
-from .arguments import Columns, check_operator
+from ..operator.arithmetic import add_diagonal, diagonal, row_sums
+from ..pattern import Pattern, algebra
+from ..pattern.structure import Structure
+from .arguments import check_data, check_operator
+from .columns import Columns
 from .tracing import NEEDS_VALUES, all_finite, readable, require_finite
 
-# The largest norm of one step. Its terms grow to about e^norm before they fall, and that much can cancel.
-_STEP_NORM = {torch.float32: 2.0, torch.float64: 4.0}
+# By the result's precision and the one worked in: the largest norm of one step, and the smallest term that counts.
+# A step's terms grow to about e^norm before they fall, and that much can cancel.
+_STEPS = {
+    (torch.float64, torch.float64): (4.0, 2e-16),
+    (torch.float32, torch.float64): (8.0, 1e-13),
+    (torch.float32, torch.float32): (2.0, 1e-7),
+}
 _MAX_NORM = 1e6
 
 
@@ -42,33 +50,37 @@ def expm_multiply(W: Operator, x: Tensor, *, dim: int | None = None) -> Tensor:
         tensor([0.6839, 0.3161])
     """
     check_operator(W, "expm_multiply")
-    columns, theta, backend = Columns(x, "x", dim, W), W._values(), W.backend
+    check_data(x, "x", W.dtype, W.device)
+    (pattern, theta), backend = W._in_double(), W.backend
+    columns = Columns(x, "x", dim, W, None, theta.dtype)
+    theta = theta.reshape(columns.matrices, theta.shape[-1])
     _inspect(theta, require_finite, "theta")
     _inspect(x, require_finite, "x")
     # exp(W) = e^μ exp(W − μI) for any constant μ, and the mean of the diagonal about halves a Laplacian's norm.
-    shift = diagonal(W.pattern, theta.detach(), backend).sum(-1, keepdim=True) / max(columns.n, 1)
-    pattern, theta = add_diagonal(W.pattern, theta, -shift)
-    norm = _norm(pattern, theta.detach(), backend)
+    pivots = diagonal(pattern, theta.detach(), backend)
+    shift = pivots.sum(-1, keepdim=True) / max(columns.n, 1)
+    norm = _norm(pattern._structure, theta.detach().abs(), (pivots - shift).abs(), backend)
+    pattern, theta = add_diagonal(pattern, theta, -shift)
     if not norm <= _MAX_NORM:
         raise ValueError(
             f"expm_multiply takes time in proportion to W's norm, which must be at most {_MAX_NORM:g} but is "
             f"{norm:g}. For so stiff a problem, take implicit steps with factorize."
         )
-    real = theta.dtype.to_real()
-    steps = max(1, math.ceil(norm / _STEP_NORM[real]))
-    series = functools.partial(_taylor, pattern, backend, steps)
-    degree = _degree(norm / steps, torch.finfo(real).eps)
+    step_norm, accuracy = _STEPS[W.dtype.to_real(), theta.dtype.to_real()]
+    steps = max(1, math.ceil(norm / step_norm))
+    series, degree = functools.partial(_taylor, pattern, backend, steps), _degree(norm / steps, accuracy)
     y, growth = columns.gather(x), (shift / steps).exp()[..., None]
     for _ in range(steps):
         if only_reverse_mode():
             y = growth * _Recomputed.apply(series, degree, theta, y)[0]
         else:  # with room for two derivatives outside the transforms
             y = growth * series(degree + _transforms(theta) + 2, theta, y)[0]
+    y = columns.restore(y)
     if not _inspect(y, all_finite):
         raise OverflowError(
             f"exp(W) @ x overflows {y.dtype}. Scale W down; for diffusion, check the sign: it is exp(-t * L)."
         )
-    return columns.restore(y)
+    return y
 
 
 def _inspect(tensor: Tensor, function: Callable[..., Any], *args: Any) -> Any:
@@ -79,13 +91,17 @@ def _inspect(tensor: Tensor, function: Callable[..., Any], *args: Any) -> Any:
     if under_dispatch_mode():
         readable(tensor)
     with plain_tensors():
-        return function(readable(tensor), *args)
+        return function(readable(tensor).detach(), *args)
 
 
-def _norm(pattern: Pattern, theta: Tensor, backend: str) -> float:
-    """The lesser of the 1-norm and the ∞-norm, each the largest in the batch."""
-    free, values = entries(pattern, theta, backend)
-    sums = (row_sums(side._structure, values.abs(), backend) for side in (free, free.T))
+def _norm(structure: Structure, sizes: Tensor, pivots: Tensor, backend: str) -> float:
+    """A bound on the 1-norm or the ∞-norm, whichever is less, from the magnitudes of θ and of a new diagonal.
+
+    It takes only products, so it lists no entries that they do not.
+    """
+    structure, ones = cached(structure, Structure.magnitudes), torch.ones_like(pivots)
+    change = pivots - row_sums(cached(structure, algebra.diagonal), sizes, backend)
+    sums = (product(structure, backend, sizes, ones, -1, side) + change for side in (False, True))
     return min(_inspect(total, lambda t: float(t.max()) if t.numel() else 0.0) for total in sums)
 
 

@@ -1,27 +1,49 @@
-"""What a solver supplies, and what the caller may ask of it."""
+"""What solvers and preconditioners supply, and what the caller may ask of them."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
+from .system import System
+
+OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
+
+
+class Preconditioner(NamedTuple):
+    #: From residuals, `(matrices, n, k)`, to fresh approximate solutions.
+    apply: Callable[[Tensor], Tensor]
+    #: The iterations between two tests for the end, each of which waits for the device.
+    stride: int = 8
+    #: Whether it is within a small factor of W⁻¹ in every direction, so that it turns a residual into an error.
+    faithful: bool = False
+
 
 class Options(NamedTuple):
-    """The caller's choices, checked. A caller's preconditioner is wrapped to take `(matrices, n, k)`."""
+    """The caller's choices, checked, and what follows from the call."""
 
     method: str
     rtol: float | None = None
     maxiter: int | None = None
-    preconditioner: str | Callable[[Tensor], Tensor] = "auto"
+    #: A name in the table of preconditioners, `"auto"`, or a function that makes one.
+    preconditioner: str | Callable[[System], Preconditioner] = "auto"
     nullspace: str | None = None
-    #: Whether `"auto"` prepares for many solves, as in `factorize`.
+    #: About how many right-hand sides each matrix has.
+    columns: int = 1
+    #: Whether many solves will follow, as after `factorize`.
     reused: bool = False
     #: Whether a residual at the level of rounding will do in place of `rtol`, as it does for a direct solver.
     lenient: bool = False
+    #: The share of `rtol` that this system may use, if it is part of a larger one.
+    rtol_share: float = 1.0
+    #: The estimated time of the best method of another family. One that runs longer may raise `OutOfTime`.
+    seconds: float = math.inf
 
 
 class Info(NamedTuple):
@@ -29,39 +51,53 @@ class Info(NamedTuple):
 
     method: str
     iterations: int = 0
-    residual: float = 0.0
+    #: A solver that does not measure it leaves NaN, and `solve` finds it if it is asked for.
+    residual: float = math.nan
 
 
 class Unsolved(LinAlgError):
     """This method failed, though another may succeed."""
 
 
-class Solver(ABC):
-    """The inverses of a problem's matrices on their free nodes."""
+class FamilyFailed(Unsolved):
+    """The method that suits the matrix best in its family failed, so only another family may succeed."""
 
-    #: About the last solve. Only iterative methods fill in the numbers.
-    info = Info("direct")
-    #: Whether it can do all that `Factored` lists.
-    exact = False
+
+class OutOfTime(Unsolved):
+    """The method has used up `Options.seconds`. It is tried again, without a limit, if all others fail."""
+
+
+class Solver(ABC):
+    """The inverses of a system's matrices on their free nodes."""
+
+    #: About the last solve.
+    info: Info
 
     @abstractmethod
     def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
-        """A fresh x like b, `(matrices, n, k)`. At the fixed nodes b is ignored and x is 0.
+        """A fresh x like b: `(matrices, n, k)`, in θ's dtype. At the fixed nodes b is ignored and x is 0.
 
         A `strict` solve is the caller's own, and the others serve its derivatives.
         """
 
-    def solve_columns(self, b: Tensor, count: int, transpose: bool) -> Tensor:
-        """`solve` for one matrix and a b of any shape, whose values are in the order of `(n, count)`."""
-        return self.solve(b.detach().reshape(1, -1, count), transpose).reshape(b.shape).detach()
+    @property
+    def factors(self) -> Factored | None:
+        """Its exact factors, if it has any."""
+        return None
 
 
 class Factored(Solver):
-    """A solver with exact factors. Its results are in float64, with one row a matrix."""
+    """A solver with exact factors. Its results have one row per matrix."""
 
-    exact = True
+    info = Info("direct")
     #: Why the matrices are not symmetric positive definite, if they are not.
     obstacle: str | None = None
+    #: About how much memory the factors of one matrix keep.
+    nbytes = 0.0
+
+    @property
+    def factors(self) -> Factored | None:
+        return self
 
     @abstractmethod
     def slogdet(self) -> tuple[Tensor, Tensor]:
@@ -69,12 +105,27 @@ class Factored(Solver):
 
     @abstractmethod
     def inverse_entries(self) -> Tensor:
-        """W⁻ᵀ at W's entries, in the order of `entries`: the gradient of log |det W|."""
+        """W⁻ᵀ at W's entries, in the order of `System.values`: the gradient of log |det W|."""
 
     @abstractmethod
     def inverse_diagonal(self) -> Tensor:
         """For definite matrices: `(matrices, n)`."""
 
     @abstractmethod
-    def colour(self, noise: Tensor) -> Tensor:
+    def sample(self, noise: Tensor) -> Tensor:
         """For definite matrices: R·noise, `(matrices, n, k)`, where R·Rᵀ = W⁻¹."""
+
+
+class Method(NamedTuple):
+    """A row of the table of solvers. `method=` selects rows by their `name` or their `family`."""
+
+    name: str
+    #: `"direct"` or `"iterative"`. Determinants and variances need a direct row whose solver is `Factored`.
+    family: str
+    #: Whether it is worth trying. A row that the caller names is made anyway, and says what is wrong.
+    applies: Callable[[System, Options], bool]
+    #: The seconds for one matrix's forward and backward pass on a small CPU. With 0 no other row is estimated.
+    cost: Callable[[System, Options], float]
+    make: Callable[[System, Options], Solver]
+    #: Whether it needs no values on the host and does not wait for them. On an accelerator it is tried first.
+    stays_on_device: bool = False

@@ -1,70 +1,304 @@
-"""One θ's solvers, and the contractions that derivative rules need beside them."""
+"""What a solver sees: a product, an inner product, maxima, a diagonal, magnitudes, and perhaps the entries."""
 
 from __future__ import annotations
 
-import math
-from typing import cast
+import copy
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import outer, product
+from .._util.arrays import to_tensor
+from .._util.cache import cached
+from .._util.modes import can_inspect
+from ..kernels import product
+from ..operator.arithmetic import diagonal, scale_cols, scale_rows, split
 from ..pattern import Pattern
 from ..pattern.structure import Structure
-from .choice import make_solver
-from .problem import Problem
-from .solver import Factored, Options, Solver
-from .tracing import readable, require_finite
+from .components import Components, graph_of
+from .entries import equal_their_mirror_images, mirror_places, take
+
+#: From this condition number on, a matrix counts as singular. Only a device without float64 works in float32.
+CONDITION_LIMITS = {torch.float32: 1 / torch.finfo(torch.float32).eps, torch.float64: 1e14}
+OVERFLOWED = "The matrix must be finite, but an entry overflowed to infinity. Scale theta down."
+
+
+class Traits(NamedTuple):
+    """What holds for every matrix of a system. The defaults are assumed on the meta device."""
+
+    finite: bool = True
+    #: To the rounding of the caller's dtype,
+    symmetric: bool = True
+    #: and to that of θ's.
+    closely_symmetric: bool = True
+    positive_diagonal: bool = True
+    #: No entry off the diagonal is positive, and no row sums to less than zero, beyond rounding.
+    laplacian: bool = True
+    #: The diagonal dominates so clearly that the condition number is below its limit.
+    regular: bool = True
+    #: The least of (|diagonal| − the rest) / (|diagonal| + the rest), over the rows.
+    dominance: float = 1.0
 
 
 class System:
-    """The solver of one θ and one mask.
+    """Real, finite, square matrices without autograd history, less the rows and columns of their fixed nodes.
 
-    It is made on first use inside a primitive, where `torch.func` has unwrapped them. Every later call,
-    and every derivative, brings the same values.
+    `theta` is `(matrices, n_params)`, in double precision, and `fixed`, if any, is `(matrices, n)`. `dtype` is the
+    one that the caller gave. Node data is `(matrices, n, k)`, and each of its columns is a problem of its own.
+
+    Here one process holds all nodes. A subclass that holds only some overrides the methods from `total` to
+    `advise`. Code that decides from their results alone then decides alike in every process.
     """
 
-    def __init__(self, pattern: Pattern, backend: str, options: Options) -> None:
-        self.pattern, self.backend, self.options = pattern, backend, options
-        self.made: Solver | None = None
-        self._exact: Solver | None = None
-        self._made_for: tuple[object, ...] = ()
+    def __init__(
+        self, pattern: Pattern, backend: str, theta: Tensor, fixed: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        self.pattern, self.backend, self.theta, self.fixed, self.dtype = pattern, backend, theta, fixed, dtype
+        self.count, self.n, self.device = len(theta), pattern.shape[0], theta.device
+        self.eps, self.limit = torch.finfo(dtype).eps, CONDITION_LIMITS[theta.dtype]
+        #: The nodes in all processes together.
+        self.size = self.n
+        #: Each matrix's number in the caller's batch, if there is one.
+        self.numbers = range(self.count) if self.count != 1 else None
 
-    def solver(self, theta: Tensor, fixed: Tensor | None, columns: int = 1) -> Solver:
-        if self.made is None:
-            self.made = make_solver(self.problem(theta, fixed), self.options, columns)
-        self._require_same(theta)
-        return self.made
+    def total(self, partial: Tensor) -> Tensor:
+        """From this process's share of some sums, which it may overwrite, to the sums."""
+        return partial
 
-    def factors(self, theta: Tensor, fixed: Tensor | None) -> Factored:
-        """The solver if it has exact factors, and otherwise one that has."""
-        if self._exact is None and self.made is not None and self.made.exact:
-            self._exact = self.made
-        elif self._exact is None:
-            options = Options("direct", nullspace=self.options.nullspace)
-            self._exact = make_solver(self.problem(theta, fixed), options)
-            if self.made is None and self.options.method in ("direct", "auto"):
-                self.made = self._exact
-        self._require_same(theta)
-        return cast(Factored, self._exact)
+    def highest(self, x: Tensor) -> Tensor:
+        """Each column's maximum over the nodes, `(matrices, 1, k)`."""
+        return x.amax(-2, keepdim=True)
 
-    def problem(self, theta: Tensor, fixed: Tensor | None) -> Problem:
-        self._require_same(theta)
-        count = math.prod(theta.shape[:-1])
-        theta = readable(theta).reshape(count, theta.shape[-1])
-        require_finite(theta, "theta")
-        fixed = None if fixed is None else readable(fixed).reshape(count, fixed.shape[-1])
-        return Problem(self.pattern, self.backend, theta, fixed)
+    def at_columns(self, x: Tensor) -> Tensor:
+        """Node data at the pattern's columns, of which the first are its rows."""
+        return x
 
-    def _require_same(self, theta: Tensor) -> None:
-        kind = (theta.numel(), theta.shape[-1], theta.dtype, theta.device)
-        self._made_for = self._made_for or kind
-        if kind != self._made_for:  # kernels check no bounds
-            raise RuntimeError("theta's data was replaced after it was factored. Factor it again.")
+    def from_columns(self, y: Tensor) -> Tensor:
+        """The adjoint of `at_columns`. It may overwrite y."""
+        return y
 
-    def along(self, tangent: Tensor, x: Tensor, transpose: bool) -> Tensor:
-        """dW·x."""
-        return product(self.pattern._structure, self.backend, tangent, x, -2, transpose, False)
+    def node_numbers(self) -> Tensor:
+        """As the caller counts, `(n, 1)`."""
+        return torch.arange(self.n, device=self.device)[:, None]
 
-    def outer(self, g: Tensor, x: Tensor, structure: Structure | None = None, inner: int = 2) -> Tensor:
-        """The gradient of gᵀ·W·x in θ, summed over the last `inner` axes."""
-        return outer(structure or self.pattern._structure, self.backend, g, x, -2, g.ndim - inner)
+    def components_of(self, edges: Tensor) -> Components:
+        """The strongly connected ones of a graph, given by one bool per entry."""
+        from scipy.sparse.csgraph import connected_components
+
+        kind = "weak" if self.traits.symmetric else "strong"
+        count, labels = connected_components(graph_of(self.pattern, edges), connection=kind)
+        return Components(count, labels, self.ones)
+
+    def noise(self) -> Tensor:
+        """The same normal draws for each matrix, on each device and on each call."""
+        return self.ones * cached(self.pattern._structure, normal_draws, 0, self.device)
+
+    def advise(self, other_methods: str) -> str:
+        """The end of an error message, which names other methods if they can solve this kind of system."""
+        return other_methods
+
+    def dot(self, a: Tensor, b: Tensor) -> Tensor:
+        """Of each pair of columns, `(matrices, 1, k)`."""
+        if a.shape == b.shape and a.shape[0] == a.shape[-1] == 1:
+            return self.total(torch.dot(a.flatten(), b.flatten()).view(1, 1, 1))
+        return self.total((a * b).sum(-2, keepdim=True))
+
+    def norm(self, x: Tensor) -> Tensor:
+        return self.dot(x, x).sqrt()
+
+    def largest(self, x: Tensor) -> Tensor:
+        return self.highest(x.abs())
+
+    def anywhere(self, flags: Tensor) -> Tensor:
+        """For each column, whether the flag of some node is set."""
+        return self.highest(flags.view(torch.uint8)) > 0
+
+    def find(self, flags: Tensor, *data: Tensor) -> tuple[Any, ...] | None:
+        """For an error message: the matrix and node of a flag that is set, and the value of each `data` there."""
+        hits = self.anywhere(flags).nonzero()
+        if not len(hits):
+            return None
+        (matrix, _, column), numbers = hits[0].tolist(), self.node_numbers()
+        place = (slice(matrix, matrix + 1), slice(None), slice(column, column + 1))
+        node = -int(self.highest(torch.where(flags[place], -numbers, -self.size)))
+        values = (torch.where(numbers == node, x.expand(flags.shape)[place], 0).sum()[None] for x in data)
+        return matrix, node, *(float(self.total(value)) for value in values)
+
+    def which(self, matrix: int) -> str:
+        """One of the matrices, as the subject of an error message."""
+        name = f"Matrix {self.numbers[matrix]} of the batch" if self.numbers else "The matrix"
+        return name if self.fixed is None else f"{name}, less its fixed nodes,"
+
+    def part(self, which: slice) -> System:
+        """Some of the matrices."""
+        part = self.with_fixed(None if self.fixed is None else self.fixed[which])
+        part.theta, part.numbers = self.theta[which], self.numbers and self.numbers[which]
+        part.count = len(part.theta)
+        return part
+
+    def with_fixed(self, fixed: Tensor | None) -> System:
+        other = copy.copy(self)
+        other.fixed = fixed
+        other.forget("ones", "traits")
+        return other
+
+    def forget(self, *also: str) -> None:
+        """Free the large tensors that were derived from θ."""
+        for name in ("values", "_symmetrised", "diagonal", "sizes", "sums", "components", *also):
+            vars(self).pop(name, None)
+
+    def free(self, x: Tensor) -> Tensor:
+        """Zero the fixed nodes, in place."""
+        return x if self.fixed is None else x.masked_fill_(self.fixed[..., None], 0)
+
+    def _or_one(self, x: Tensor) -> Tensor:
+        return x if self.fixed is None else x.masked_fill_(self.fixed[..., None], 1)
+
+    @cached_property
+    def ones(self) -> Tensor:
+        """1 at the free nodes and 0 at the fixed ones."""
+        return self.free(self.theta.new_ones(self.count, self.n, 1))
+
+    def _product(self, structure: Structure, theta: Tensor, x: Tensor, transpose: bool) -> Tensor:
+        if transpose:
+            return self.from_columns(product(structure, self.backend, theta, x, -2, True))
+        return product(structure, self.backend, theta, self.at_columns(x), -2)
+
+    def apply(self, x: Tensor, transpose: bool = False) -> Tensor:
+        """W·x, for an x that is zero at the fixed nodes."""
+        y = self._product(self.pattern._structure, self.theta, x, transpose)
+        return y if self.fixed is None else y.mul_(self.ones)
+
+    def apply_magnitudes(self, x: Tensor, transpose: bool = False) -> Tensor:
+        """|W|·x; or, without the entries, a bound on it."""
+        if self.has_entries:
+            return self._product(self.entries._structure, self.values.abs(), x, transpose)
+        structure = cached(self.pattern._structure, Structure.magnitudes)
+        return self.free(self._product(structure, self.theta.abs(), x, transpose))
+
+    @cached_property
+    def diagonal(self) -> Tensor:
+        """With 1 at the fixed nodes, as have `sums` and `sizes`."""
+        return self._or_one(diagonal(self.pattern, self.theta, self.backend)[..., None])
+
+    @cached_property
+    def sums(self) -> Tensor:
+        """Each row's sum."""
+        return self._or_one(self.apply(self.ones))
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """Each row's sum of magnitudes."""
+        return self._or_one(self.apply_magnitudes(self.ones))
+
+    def line_sizes(self, of_columns: bool) -> Tensor:
+        return self._or_one(self.apply_magnitudes(self.ones, True)) if of_columns else self.sizes
+
+    def dominance(self, by_columns: bool) -> Tensor:
+        """As in `Traits`, for each matrix: `(matrices, 1, 1)`."""
+        return -self.highest((1 - 2 * self.diagonal.abs() / self.line_sizes(by_columns)).nan_to_num(0))
+
+    @property
+    def is_listable(self) -> bool:
+        """Whether one value per entry takes little more room than θ. For a large Toeplitz matrix it does not."""
+        structure = self.pattern._structure
+        return structure.n_terms <= max(1 << 22, 200 * (structure.n_params + self.n))
+
+    @property
+    def has_entries(self) -> bool:
+        return self.is_listable or "values" in vars(self)
+
+    @property
+    def entries(self) -> Pattern:
+        """The pattern with one parameter per entry."""
+        return split(self.pattern)[0]
+
+    @cached_property
+    def values(self) -> Tensor:
+        """The θ of `entries`. It is zero in the fixed nodes' rows and columns."""
+        values = scale_rows(self.pattern, self.theta, self.ones[..., 0], False, self.backend)[1]
+        if self.fixed is None:
+            return values
+        return scale_cols(self.entries, values, self.at_columns(self.ones)[..., 0], True, self.backend)[1]
+
+    def line_sums(self, values: Tensor, of_columns: bool = False) -> Tensor:
+        """The row sums, or the column sums, of one value per entry."""
+        return self._product(self.entries._structure, values, torch.ones_like(self.ones), of_columns)
+
+    def at_ends(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """From one value per node, each entry's value at its row and at its column."""
+        ones = torch.ones_like(self.values)
+        at_rows = scale_rows(self.entries, ones, x[..., 0], True, self.backend)[1]
+        return at_rows, scale_cols(self.entries, ones, self.at_columns(x)[..., 0], True, self.backend)[1]
+
+    @cached_property
+    def components(self) -> Components:
+        """Those of the non-zero entries. A fixed node is one by itself."""
+        return self.components_of(self.values != 0)
+
+    def _positive_links(self) -> Tensor:
+        """Whether a row has a positive entry off the diagonal, beyond float64's rounding."""
+        return ((self.sizes + self.sums) / 2 - self.diagonal).abs() > 1e-13 * self.sizes
+
+    @cached_property
+    def _symmetrised(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The values made exactly symmetric, and the two traits of symmetry."""
+        values, mirrors = self.values, mirror_places(self.pattern, self.device)
+        if can_inspect(values) and equal_their_mirror_images(values, mirrors):
+            return values, *values.new_ones(2, dtype=torch.bool).unbind()  # type: ignore[return-value]
+        gap, sizes = take(F.pad(values, (0, 1)), mirrors) - values, values.abs()
+        # An entry that is small beside both its pivots may be what cancellation left.
+        pivots, fine = torch.minimum(*self.at_ends(self.diagonal.abs())), torch.finfo(values.dtype).eps
+        symmetric = closely = (gap.abs() <= 8 * fine * torch.maximum(sizes, pivots)).all()
+        whole_gap = gap * (1 + (mirrors == len(mirrors)))  # an entry without a mirror image goes
+        if self.eps > fine:
+            # Not so in a Laplacian, whose weakest edges count. It keeps its row sums, too.
+            least = (self._or_one(self.apply(self.ones, side)) / self.sizes for side in (False, True))
+            balanced = torch.logical_or(*(~self.anywhere(sums < -1e-14) for sums in least))
+            exact = balanced & ~self.anywhere(self._positive_links())
+            cancelled = torch.where(exact[..., 0], fine, self.eps) * pivots
+            symmetric = (gap.abs() <= 8 * torch.maximum(self.eps * sizes, cancelled)).all()
+            on_diagonal = mirrors == torch.arange(len(mirrors), device=self.device)
+            whole_gap -= on_diagonal * self.at_ends(exact * self.line_sums(whole_gap))[0]
+        return values + whole_gap / 2, symmetric, closely
+
+    @property
+    def symmetric_values(self) -> Tensor:
+        """`values`, made exactly symmetric, for `traits.symmetric` matrices."""
+        return self._symmetrised[0]
+
+    def _symmetry(self) -> tuple[Tensor, Tensor]:
+        return self._symmetrised[1:] if self.has_entries else self._probed_symmetry()
+
+    def _probed_symmetry(self) -> tuple[Tensor, Tensor]:
+        probe = self.noise()
+        gap = self.largest(((self.apply(probe) - self.apply(probe, True)) / self.sizes).nan_to_num(0)).max()
+        return gap <= 16 * self.eps, gap <= 16 * torch.finfo(gap.dtype).eps
+
+    @cached_property
+    def traits(self) -> Traits:
+        """Found with one wait for the device."""
+        dominance = self.dominance(False).min()
+        found = [
+            ~self.anywhere(~self.sizes.isfinite()).any(),
+            *self._symmetry(),
+            ~self.anywhere(self.diagonal <= 0).any(),
+            ~self.anywhere(self._positive_links() | (self.sums < -32 * self.eps * self.sizes)).any(),
+            dominance * self.limit > 16,
+            dominance,
+        ]
+        if self.device.type == "meta":
+            return Traits()
+        *flags, least = torch.stack([value.to(dominance.dtype) for value in found]).tolist()
+        traits = Traits(*map(bool, flags), least)  # type: ignore[call-arg]
+        if not traits.finite:
+            raise ValueError(OVERFLOWED)
+        return traits
+
+
+def normal_draws(structure: Structure, seed: int, device: torch.device) -> Tensor:
+    """One per row, `(rows, 1)`."""
+    return to_tensor(np.random.default_rng(seed).standard_normal((structure.shape[0], 1), np.float32), device)

@@ -7,8 +7,7 @@ import cmath
 import torch
 from torch import Tensor
 
-from .._util.modes import are_plain, is_exporting
-from .._util.torch_private import is_lazy_zero
+from .._util.modes import are_plain, in_memory, is_exporting
 
 NEEDS_VALUES = (
     "structmat.linalg needs ordinary tensors with values, but got a meta, fake or subclassed one, or runs under "
@@ -25,25 +24,17 @@ def refuse_recording() -> None:
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """`tensor` without history, and with its values in its memory."""
+    """`tensor`, with its values in its memory."""
+    if are_plain(tensor):
+        return in_memory(tensor)
     if tensor.is_meta and type(tensor) in (Tensor, torch.nn.Parameter):
-        return tensor.detach()  # the solvers that need values refuse it
-    if not are_plain(tensor):
-        raise NotImplementedError(NEEDS_VALUES)
-    tensor = tensor.detach()
-    if tensor.is_neg() or is_lazy_zero(tensor):
-        return tensor.clone()
-    if tensor.numel() and not tensor.data_ptr():
-        raise RuntimeError("A tensor's memory was freed before its use. Gather sharded parameters first.")
-    return tensor
+        return tensor  # the solvers that need values refuse it
+    raise NotImplementedError(NEEDS_VALUES)
 
 
-def all_finite(*tensors: Tensor) -> bool:
+def all_finite(tensor: Tensor) -> bool:
     """A sum is several times faster than `isfinite`, and can only err by overflowing."""
-    total = tensors[0].sum()
-    for tensor in tensors[1:]:
-        total += tensor.sum()
-    return total.is_meta or cmath.isfinite(total.item()) or all(t.isfinite().all() for t in tensors)
+    return tensor.is_meta or cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def require_finite(tensor: Tensor, name: str) -> None:
@@ -53,8 +44,3 @@ def require_finite(tensor: Tensor, name: str) -> None:
             f"{name} must be finite, but {len(bad)} of its values are NaN or infinite, such as "
             f"{bad[0].item()}. Find the step that made them."
         )
-
-
-def precise(tensor: Tensor) -> Tensor:
-    """In float64, on the devices that have it."""
-    return tensor if tensor.is_mps else tensor.double()

@@ -359,7 +359,7 @@ def check_solves_that_fail():
         (LinAlgError, "component of node 9", lambda: solve(L, 0 * b, fixed=part.nodes == 0)),
         (LinAlgError, "not symmetric", lambda: solve(W.laplacian("rw").add_diagonal(1), b)),
         (LinAlgError, "positive definite", lambda: solve(L.add_diagonal(-0.1), b)),
-        (LinAlgError, "positive definite", lambda: solve(-L, b)),
+        (LinAlgError, "positive definite", lambda: solve(-L.add_diagonal(1), b)),
         (LinAlgError, "positive definite", lambda: solve(W, b)),
         (LinAlgError, "did not converge", lambda: solve(L.add_diagonal(1e-3), b, maxiter=0)),
         (ValueError, "b must be finite", lambda: solve(L.add_diagonal(1), b / (not last))),

@@ -8,7 +8,8 @@ import torch
 from torch.linalg import LinAlgError
 
 import structmat as sm
-from structmat.linalg import expm_multiply, factorize, preconditioners, solve
+from structmat.linalg import expm_multiply, factorize, solve
+from structmat.linalg.preconditioners import approximate_cholesky
 from tests.helpers import close
 
 F32, F64 = torch.float32, torch.float64
@@ -23,7 +24,7 @@ WAYS = {
 
 @pytest.fixture(autouse=True)
 def small_graphs_merge_too(monkeypatch):
-    monkeypatch.setattr(preconditioners, "MERGE_FROM", 0)
+    monkeypatch.setattr(approximate_cholesky, "MERGE_FROM", 0)
 
 
 def options_for(way):
@@ -184,7 +185,7 @@ def test_high_derivatives_of_the_exponential_at_zero():
 
 
 def test_without_approx_chol(monkeypatch):
-    monkeypatch.setattr(preconditioners, "is_installed", lambda: False)
+    monkeypatch.setattr(approximate_cholesky, "is_installed", lambda: False)
     L, fixed = sm.Operator(sm.grid(5), torch.ones(4)).laplacian(), [True, False, False, False, True]
     close(factorize(L, fixed=fixed, method="iterative").solve(4 * torch.eye(5)[4]), [0, 1, 2, 3, 4])
     with pytest.raises(ImportError, match="pip install approx-chol"):

@@ -53,13 +53,12 @@ def test_singular_without_zero_sums(method, dtype, device):
         solve(laplacian(dtype, device, "sym"), torch.ones(90, dtype=dtype, device=device), method=method)
 
 
-@both_precisions
 @given(n=st.integers(2, 12), seed=st.integers(0, 999), symmetric=st.booleans())
-def test_rank_lost_to_within_rounding(dtype, n, seed, symmetric):
+def test_rank_lost_to_within_rounding(n, seed, symmetric):
     rng = np.random.default_rng(seed)
     left, right = rng.normal(size=(2, n, n - 1)) * 10 ** rng.uniform(-4, 4, size=(2, n, 1))
     with pytest.raises(LinAlgError, match="singular"):
-        factorize(full(torch.tensor(left @ (left if symmetric else right).T).to(dtype)))
+        factorize(full(torch.tensor(left @ (left if symmetric else right).T)))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_overflow():
 
 @pytest.mark.parametrize("derived", [False, True])
 def test_stale_factors(derived):
-    theta, b = torch.tensor([2.0, 1, 2], requires_grad=True), torch.ones(2)
+    theta, b = torch.tensor([2.0, 1, 2], dtype=F64, requires_grad=True), torch.ones(2, dtype=F64)
     W = sm.Operator(sm.symmetric(2), theta)
     factors = factorize(W.add_diagonal(1.0) if derived else W)
     x = solve(W, b)

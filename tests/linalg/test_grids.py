@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import structmat as sm
-from structmat.linalg import choice, dissection, factorize, fronts, logdet, solve
+from structmat.linalg import factorize, logdet, solve
+from structmat.linalg.solvers import dissection, triangular
+from structmat.linalg.solvers.dissection import cholesky, fronts
 from tests.helpers import check_step, close, leaf
 
 F64 = torch.float64
@@ -19,10 +21,10 @@ F64 = torch.float64
 @pytest.fixture(params=["kernels", "plain"])
 def dissected(request, monkeypatch):
     """Small grids are dissected too, and their levels fall into several groups."""
-    monkeypatch.setattr(choice, "DISSECT_FROM", 0)
+    monkeypatch.setattr(dissection, "DISSECT_FROM", 0)
     monkeypatch.setattr(fronts, "group_values", lambda device: 3000)
     if request.param == "plain":
-        monkeypatch.setattr(dissection, "has_kernels", lambda device: False)
+        monkeypatch.setattr(cholesky, "has_kernels", lambda device: False)
 
 
 def heat(grid, theta):
@@ -40,7 +42,7 @@ def check_everything(make, theta, fixed):
 
     def ours(theta, b):
         factors = factorize(make(theta), fixed=fixed)
-        assert isinstance(factors._equations.system.made, dissection.Dissection)
+        assert isinstance(factors._equations.inverse.solver.factors, cholesky.Dissection)
         return factors.solve(b) * factors.logdet()[..., None, None]
 
     def theirs(theta, b):
@@ -69,7 +71,7 @@ def test_any_grid(data, dissected, device):
     )
     batch = data.draw(st.sampled_from([(), (3,)]))
     fixed = torch.tensor(rng.random((*batch, grid.shape[0])) < data.draw(st.sampled_from([0, 0.2])))
-    if not choice.triangle(grid):
+    if not triangular.triangle(grid):
         check_everything(
             lambda t: heat(grid, t), leaf(*batch, grid.n_params, device=device), fixed.to(device)
         )

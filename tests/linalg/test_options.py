@@ -8,7 +8,8 @@ from torch import func
 from torch.linalg import LinAlgError
 
 import structmat as sm
-from structmat.linalg import choice, combined, costs, factorize, solve
+from structmat.linalg import factorize, solve
+from structmat.linalg.solvers import METHODS, direct, dissection, superlu
 from tests.helpers import check_step, close, leaf
 
 F64 = torch.float64
@@ -41,25 +42,27 @@ def test_auto_weighs_time():
 def test_auto_falls_back(monkeypatch):
     W = heat(leaf(GRID.n_params))
     with monkeypatch.context() as patch:
-        patch.setattr(choice, "MAX_FACTOR_ENTRIES", 10)
+        patch.setattr(direct, "MAX_FACTOR_ENTRIES", 10)
         assert method_for(W) == "cg"
-    monkeypatch.setattr(costs, "iterative_seconds", lambda *_: 0)
+    cheap = [row._replace(cost=lambda *_: 1e-9) if row.family == "iterative" else row for row in METHODS]
+    monkeypatch.setattr("structmat.linalg.solvers.auto.METHODS", cheap)
     assert method_for(W) == "cg" and method_for(W, maxiter=2) == "direct"
-    monkeypatch.setattr(choice, "MAX_FACTOR_ENTRIES", 10)
+    monkeypatch.setattr(direct, "MAX_FACTOR_ENTRIES", 10)
     with pytest.raises(LinAlgError, match="did not converge"):
         method_for(W, maxiter=2)
 
 
 @pytest.mark.parametrize("dissect_from", [0, 10**9])
 def test_a_batch_that_does_not_fit_is_taken_in_pieces(dissect_from, monkeypatch):
-    monkeypatch.setattr(choice, "DISSECT_FROM", dissect_from)
-    monkeypatch.setattr(choice, "memory_size", lambda: 300_000)
+    monkeypatch.setattr(dissection, "DISSECT_FROM", dissect_from)
+    for method in (dissection, superlu):
+        monkeypatch.setattr(method, "memory_size", lambda: 300_000)
     theta = leaf(40, GRID.n_params)
 
     def ours(theta, b):
         factors = factorize(heat(theta))
-        pieces = factors._equations.system.made
-        assert isinstance(pieces, combined.Pieces) and len(pieces.kept) < len(pieces.parts)
+        pieces = factors._equations.inverse.solver.factors
+        assert isinstance(pieces, direct.Pieces) and len(pieces.kept) < len(pieces.parts)
         return factors.solve(b)[..., 0] * factors.logdet()[:, None] + factors.inverse_diagonal().detach()
 
     def theirs(theta, b):
@@ -196,7 +199,7 @@ def test_steps_are_one_node():
     W, b = heat(leaf(GRID.n_params)), leaf(30)
     factors = factorize(W)
     inputs = [node for node, _ in factors.solve(b, steps=50).grad_fn.next_functions if node]
-    assert inputs[0] is W.theta.grad_fn and inputs[1].variable is b
+    assert len(inputs) == 2 and inputs[1].variable is b
     close(factors.solve(b, steps=0), b)
     with pytest.raises(ValueError, match="steps"):
         factors.solve(b, steps=-1)
@@ -207,7 +210,7 @@ def test_an_iterative_factorisation_keeps_its_options_and_factors_on_demand():
     factors = factorize(sm.Operator(PARTS, theta.exp()).laplacian(), method="iterative", nullspace="constant")
     inverse, twin = pseudo_inverse(theta)[0], pickle.loads(pickle.dumps(factors))
     close((twin.solve(inverse), twin.inverse_diagonal()), (inverse @ inverse, inverse.diagonal()), 1e-8)
-    assert twin._equations.system.made.info.method == "cg"
+    assert twin._equations.inverse.solver.info.method == "cg"
     with pytest.raises(ValueError, match="method must be one of"):
         factorize(heat(leaf(GRID.n_params)), method="lu")
 
@@ -216,13 +219,12 @@ def test_an_iterative_factorisation_keeps_its_options_and_factors_on_demand():
     "pattern", [sm.grid((46, 45)), sm.grid((4, 5), symmetric=False), sm.banded(50, 0, 1)]
 )
 @pytest.mark.parametrize(("before", "after", "dim"), [((), (), None), ((1,), (), -1), ((), (3,), None)])
-def test_a_loop_of_solves_takes_the_shortcut(pattern, before, after, dim):
+def test_a_loop_of_solves_gathers_its_gradient_once(pattern, before, after, dim):
     def loop(theta, b, reuses):
         W = heat(theta, pattern, 1.0)
         factors = factorize(W)
         for _ in range(4):
             b = (factors.solve(b, dim) if reuses else solve(W, b, dim=dim)).sin()
-        assert not reuses or factors._shortcut is not None
         return b
 
     def gradients(theta, b, reuses):
@@ -235,7 +237,7 @@ def test_a_loop_of_solves_takes_the_shortcut(pattern, before, after, dim):
     check_step(lambda t, b: gradients(t, b, True), lambda t, b: gradients(t, b, False), *inputs)
 
 
-def test_the_shortcut_checks_as_much():
+def test_later_solves_check_as_much_as_the_first():
     theta, b = torch.randn(GRID.n_params, requires_grad=True), torch.ones(30)
     factors = factorize(heat(theta))
     with torch.no_grad():

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import structmat as sm
 from benchmarks import solve_jobs
-from structmat.linalg import costs, factorize, solve, system
+from structmat.linalg import factorize, inverse, solve
+from structmat.linalg.solvers import superlu
 from tests.helpers import check_step, close, dense, leaf, path, run_python
 
 F64 = torch.float64
@@ -170,8 +171,8 @@ def test_nothing_to_solve(method, device):
 
 
 def test_one_factorisation_serves_every_step(monkeypatch, device):
-    calls, make = [], system.make_solver
-    monkeypatch.setattr(system, "make_solver", lambda *args: calls.append(1) or make(*args))
+    calls, make = [], inverse.make_solver
+    monkeypatch.setattr(inverse, "make_solver", lambda *args: calls.append(1) or make(*args))
     pattern = FAMILIES["definite"]
 
     def ours(theta, u):
@@ -241,7 +242,7 @@ def test_a_copied_factorisation_stands_alone():
     factors = factorize(W)
     factors.solve(b)
     twin = pickle.loads(pickle.dumps(factors))
-    factors._equations.system.made.factors.reciprocals[:] = 0
+    factors._equations.inverse.solver.factors.lu.reciprocals[:] = 0
     close(W @ twin.solve(b), b)
 
 
@@ -295,7 +296,7 @@ def test_estimate_of_the_factor(shape):
     grid = sm.grid(shape)
     W = shifted(grid.laplacian(), weights(grid))
     lu = scipy.sparse.linalg.splu(W.to_scipy().tocsc(), "MMD_AT_PLUS_A", options={"SymmetricMode": True})
-    assert 0 <= math.log2(costs.factor_entries(W.pattern) / lu.L.nnz) < 2
+    assert 0 <= math.log2(superlu.factor_entries(W.pattern) / lu.L.nnz) < 2
 
 
 def test_solving_loads_no_compiler():

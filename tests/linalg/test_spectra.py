@@ -10,7 +10,8 @@ from torch import func
 from torch.linalg import LinAlgError
 
 import structmat as sm
-from structmat.linalg import choice, eigenpairs, eigsh, factorize, slogdet
+from structmat.linalg import eigsh, factorize, pencil, slogdet
+from structmat.linalg.solvers import dissection
 from tests.helpers import check_step, close, dense, leaf
 
 F64 = torch.float64
@@ -20,9 +21,9 @@ GRID = sm.grid((7, 8))
 @pytest.fixture(params=["dense", "factors", "products"])
 def way(request, monkeypatch):
     if request.param != "dense":
-        monkeypatch.setattr(eigenpairs, "DENSE_ROWS", 0)
+        monkeypatch.setattr(pencil, "DENSE_ROWS", 0)
     if request.param == "products":
-        monkeypatch.setattr(eigenpairs, "_FACTOR_SECONDS", 0)
+        monkeypatch.setattr(pencil, "_FACTOR_SECONDS", 0)
 
 
 def dense_pairs(W, k, which="smallest", mass=None):
@@ -133,7 +134,7 @@ def test_eigsh_names_the_cause(monkeypatch):
         with pytest.raises(error, match=message):
             eigsh(**{"W": L, "k": 2, **arguments})
     for name, value in {"DENSE_ROWS": 0, "_FACTOR_SECONDS": 0, "MAX_RESTARTS": 1}.items():
-        monkeypatch.setattr(eigenpairs, name, value)
+        monkeypatch.setattr(pencil, name, value)
     with pytest.raises(LinAlgError, match="did not converge"):
         eigsh(sm.Operator(sm.grid(400), torch.ones(399)).laplacian(), 2)
 
@@ -166,7 +167,7 @@ def test_slogdet_has_second_derivatives_and_refuses_a_singular_matrix(device):
 @pytest.mark.parametrize("dissect_from", [0, 10**9])
 @pytest.mark.parametrize("method", ["direct", "iterative"])
 def test_variances_and_samples(method, dissect_from, monkeypatch, device):
-    monkeypatch.setattr(choice, "DISSECT_FROM", dissect_from)
+    monkeypatch.setattr(dissection, "DISSECT_FROM", dissect_from)
     theta, fixed = leaf(2, GRID.n_params, device=device), torch.rand(56, device=device) < 0.1
 
     def field(theta):

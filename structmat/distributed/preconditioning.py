@@ -1,0 +1,122 @@
+"""linalg's preconditioners on each rank's own block, and a correction for what no block sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.cache import cached
+from ..linalg.preconditioners import jacobi, make_preconditioner
+from ..linalg.singular import require_anchored
+from ..linalg.solver import Preconditioner
+from ..linalg.solvers.auto import make_factors
+from ..linalg.system import System
+from ..pattern import Pattern, algebra
+from .ranks import Ranks
+
+# Up to this many nodes, messages cost more than a block's exact factors.
+_SMALL = 4000
+# A cluster counts if it is held this many times more weakly than the preconditioner takes it to be.
+_LOOSE = 10
+# The thresholds are a factor of 10 apart, or further if there would be more of them than this.
+_LEVELS = 14
+
+
+def on_blocks(
+    ranks: Ranks, choice: str | Callable[[System], Preconditioner], system: System
+) -> Preconditioner:
+    if callable(choice):
+        return Preconditioner(lambda r: _together(ranks, choice(system).apply, r))
+    if choice == "jacobi" or (choice == "auto" and jacobi.is_dominant(system)):
+        return jacobi.make(system)
+    require_anchored(system)
+    on_host = choice != "auto" or system.device.type == "cpu"
+    inner = _together(ranks, _on_block, system, choice) if on_host else jacobi.make(system)
+    if ranks.size == 1 and inner.faithful:
+        return inner
+    apply = _with_clusters(ranks, system, inner) if system.traits.laplacian else inner.apply
+    return Preconditioner(apply, 1 if on_host else inner.stride)
+
+
+def _together(ranks: Ranks, function: Callable[..., Any], *arguments: Any) -> Any:
+    with ranks.checking():
+        result = function(*arguments)
+    ranks.agree("preconditions")
+    return result
+
+
+def _own_columns(pattern: Pattern) -> Pattern:
+    nodes = np.arange(pattern.shape[0])
+    return Pattern._of(algebra.select(pattern._structure, nodes, nodes))
+
+
+def _on_block(system: System, choice: str) -> Preconditioner:
+    """The block is the matrix with the other ranks' nodes fixed."""
+    if not system.n:
+        return Preconditioner(torch.clone)
+    block = System(
+        cached(system.pattern, _own_columns), system.backend, system.theta, system.fixed, system.dtype
+    )
+    if choice == "auto" and not block.traits.laplacian and block.n <= _SMALL:
+        factors = make_factors(block)
+        return Preconditioner(lambda r: factors.solve(r, False))
+    return make_preconditioner(block, choice)
+
+
+def _with_clusters(ranks: Ranks, system: Any, inner: Preconditioner) -> Callable[[Tensor], Tensor]:
+    """For a Laplacian: add 1·1ᵀ / (1ᵀ W 1) over each region of strong edges that hangs on by weak ones.
+
+    Such a cluster moves as a whole, at almost no cost. If it lies across a cut, each block takes the other side for
+    fixed, and so finds it stiff. Clusters are the connected components of the edges above some threshold.
+    """
+    weights, ones = (-system.values).clamp_(min=0), system.ones
+    elsewhere = system.at_ends(ones * ranks.rank)[1] != ranks.rank
+    stiffness = system.line_sums(weights * elsewhere) if inner.faithful else system.diagonal
+    sizes, clusters = torch.zeros_like(ones), []
+    for threshold in _thresholds(ranks, weights[weights > 0]):
+        parts = system.components_of(weights > threshold)
+        leaving = system.line_sums(weights * torch.ne(*system.at_ends(parts.names)))
+        columns = (system.sums.clamp(min=0) + leaving, stiffness, system.diagonal, ones, sizes)
+        hold, stiff, volume, size, before = parts.totals(torch.cat(columns, -1)).unbind(1)
+        # A cluster that the last threshold gave too counts once.
+        chosen = (
+            (_LOOSE * hold < stiff) & (before != size**2) & (hold > 16 * torch.finfo(hold.dtype).eps * volume)
+        )
+        nodes, sizes = chosen[parts.labels].nonzero()[:, 0], parts.at_nodes(size[:, None])
+        members = (chosen.cumsum(0) - 1)[parts.labels[nodes]]
+        clusters.append((nodes, members, hold[chosen, None], int(chosen[: parts.crossing].sum())))
+    clusters = [level for level in clusters if len(level[2])]
+    crossing = [count for *_, count in clusters]
+
+    def apply(r: Tensor) -> Tensor:
+        z, flat = inner.apply(r).contiguous(), r.flatten(0, 1)
+        totals = [
+            r.new_zeros(len(h), r.shape[-1]).index_add_(0, m, flat[nodes]) for nodes, m, h, _ in clusters
+        ]
+        shared = ranks.reduce(
+            torch.cat([flat[:0], *(t[:count] for t, count in zip(totals, crossing, strict=True))])
+        )
+        for (nodes, members, holds, count), total, part in zip(
+            clusters, totals, shared.split(crossing), strict=True
+        ):
+            total[:count] = part
+            z.flatten(0, 1).index_add_(0, nodes, (total / holds)[members])
+        return z
+
+    return apply if clusters else inner.apply
+
+
+def _thresholds(ranks: Ranks, weights: Tensor) -> list[float]:
+    """Descending, down to one that every edge passes."""
+    own = [float(end) for end in weights.aminmax()] if len(weights) else []
+    ends = [end for pair in ranks.collect(own) for end in pair]
+    if not ends:
+        return []
+    low = max(min(ends), max(ends) * 1e-28)
+    count = min(math.ceil(math.log10(max(ends) / low)), _LEVELS)
+    return [*np.geomspace(max(ends), low, count + 1)[1:-1], 0.0]

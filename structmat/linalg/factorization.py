@@ -1,0 +1,175 @@
+"""`factorize`, and the `Factorization` that it returns."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._util.checks import as_choice, as_int, require_version
+from .._util.memory import require_memory
+from .._util.modes import outside_graphs
+from ..operator import Operator, conversions
+from ..operator.freshness import Sources
+from . import derivatives
+from .arguments import as_fixed, as_options, check_operator
+from .columns import from_real
+from .determinants import logdet_of
+from .equations import Equations
+from .factor_derivatives import InverseDiagonal, Sample
+from .tracing import refuse_recording
+
+STATE_VERSION = 1
+
+
+def factorize(
+    W: Operator, *, fixed: Any = None, method: str = "auto", nullspace: str | None = None
+) -> Factorization:
+    """Factor W once, for any number of differentiable solves.
+
+    Args:
+        W: a square operator, or a batch of them.
+        fixed: a bool mask `(..., n)`, as in `solve`.
+        method: `"direct"`; `"iterative"`, which keeps the preconditioner; or `"auto"`, for direct if it fits.
+        nullspace: `"constant"` for a bare symmetric Laplacian, as in `solve`.
+
+    Examples:
+        >>> step = sm.linalg.factorize(sm.Operator(sm.grid(2), torch.ones(1)).laplacian().add_diagonal(1.0))
+        >>> step.solve(torch.tensor([9.0, 0.0]), steps=2)
+        tensor([5., 4.])
+    """
+    return Factorization(W, fixed=fixed, method=method, nullspace=nullspace)
+
+
+class Factorization:
+    """What `factorize` returns. Using it after θ was changed in place raises."""
+
+    @outside_graphs
+    def __init__(
+        self, W: Operator, *, fixed: Any = None, method: str = "auto", nullspace: str | None = None
+    ) -> None:
+        check_operator(W, "factorize")
+        self._open(W, fixed, method, nullspace, [])
+        self._equations.prepare()
+
+    def _open(
+        self, W: Operator, fixed: Any, method: str, nullspace: str | None, sources: list[Tensor]
+    ) -> None:
+        as_choice(method, "method", ("auto", "direct", "iterative"))
+        self._options = as_options(W, method, None, None, "auto", nullspace)._replace(reused=True)
+        self._operator, self._fixed = W, as_fixed(fixed, W)
+        self._sources = Sources([W._origin, *sources], [W._sources])
+
+    @cached_property
+    def _equations(self) -> Equations:
+        """Made on first use, since a pickle may be read before its tensors have their values."""
+        return Equations(self._operator, self._fixed, self._options)
+
+    @outside_graphs
+    def solve(self, b: Tensor, dim: int | None = None, *, steps: int = 1) -> Tensor:
+        """As `sm.linalg.solve(W, b, fixed=fixed, dim=dim)`. The backward pass uses these factors too.
+
+        Args:
+            b: the right-hand sides, shaped as x in `W @ x`.
+            dim: -1 for b shaped as x in `W.matvec(x)`.
+            steps: solve this many times, each with the last result, as one node of the autograd graph.
+        """
+        steps = steps if type(steps) is int and steps == 1 else as_int(steps, "steps", minimum=0)
+        return self._fresh().solve(b, dim, None, steps)
+
+    @outside_graphs
+    def logdet(self) -> Tensor:
+        """As `sm.linalg.logdet`, of W without the fixed nodes' rows and columns, and without a `nullspace`."""
+        return logdet_of(self._fresh())
+
+    @outside_graphs
+    def inverse_diagonal(self) -> Tensor:
+        """For positive definite W, the diagonal of W⁻¹, `(..., n)`: a Gaussian field's marginal variances.
+
+        Fixed nodes give 0. The result costs about two factorisations, but its derivative one solve a node.
+        """
+        equations = self._fresh()
+        variances = InverseDiagonal.apply(*equations.matrices(), equations.inverse)
+        return equations.restore(variances[:, : equations.W.shape[-1]])
+
+    @outside_graphs
+    def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
+        """For positive definite W, draws `(..., count, n)` from N(0, W⁻¹). Fixed nodes give 0.
+
+        Asking for their derivative raises.
+
+        Args:
+            count: how many, for each matrix.
+            generator: the source of the noise.
+        """
+        equations, count = self._fresh(), as_int(count, "count", minimum=0)
+        if not isinstance(generator, torch.Generator | None):
+            raise TypeError(
+                f"generator must be a torch.Generator, but is a {type(generator).__name__}. Use "
+                "torch.Generator().manual_seed(seed)."
+            )
+        (theta, fixed), W = equations.matrices(), equations.W
+        shape = (len(theta), count, equations.inverse.pattern.shape[0])
+        require_memory(24 * math.prod(shape), f"{count:,} draws", "Draw fewer at a time.")
+        source = W.device if generator is None else generator.device
+        noise = torch.randn(shape, generator=generator, dtype=W.dtype.to_real(), device=source)
+        draws = Sample.apply(theta, fixed, noise.to(W.device, theta.dtype).mT, equations.inverse)
+        draws = from_real(equations.restore(draws), W.dtype).mT.contiguous()
+        return draws / math.sqrt(2) if W.dtype.is_complex else draws
+
+    def to_linear_operator(self) -> Any:
+        """One matrix's inverse, as `solve` applies it, as a SciPy `LinearOperator`, without gradients."""
+        W, equations = self._operator, self._fresh()
+        conversions.require_one_matrix(equations.restore(equations.matrices()[0]), "to_linear_operator")
+
+        def apply(x: Tensor, adjoint: bool) -> Tensor:
+            if x.is_complex() and not W.dtype.is_complex:
+                return torch.complex(apply(x.real, adjoint), apply(x.imag, adjoint))
+            equations, x = self._fresh(), x.to(W.dtype)
+            (theta, fixed), inverse, columns = (
+                equations.matrices(),
+                equations.inverse,
+                equations.columns(x, None),
+            )
+            x = columns.gather(x)
+            if fixed is None:
+                return columns.restore(derivatives.solve(inverse, theta, None, x, adjoint))
+            # With K the mask, the map is x ↦ K x + S (x − W K x). Unlike `solve`, it projects out a nullspace.
+            if adjoint:
+                y = derivatives.solve(inverse, theta, fixed, x, True)
+                return columns.restore(y + fixed[..., None] * (x - inverse.product(theta, y, True, True)))
+            known = fixed[..., None] * x
+            x = x - inverse.product(theta, known, constants=True)
+            return columns.restore(known + derivatives.solve(inverse, theta, fixed, x))
+
+        return conversions.linear_operator(torch.no_grad()(apply), W.pattern.shape, W.dtype, W.device)
+
+    def _fresh(self) -> Equations:
+        refuse_recording()
+        self._sources.check()
+        return self._equations
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, without the factors: a copy factors again."""
+        return {
+            "version": STATE_VERSION,
+            "operator": self._operator,
+            "fixed": self._fixed,
+            "method": self._options.method,
+            "nullspace": self._options.nullspace,
+            "sources": self._sources.leaves(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_version(state, STATE_VERSION, "factorisation")
+        if "version" not in state:
+            self._open(state["_equations"].W, state["_equations"].fixed, "direct", None, [])
+        else:
+            self._open(*(state[name] for name in ("operator", "fixed", "method", "nullspace", "sources")))
+
+    def __repr__(self) -> str:
+        W = self._operator
+        return f"Factorization(shape={tuple(W.shape)}, dtype={W.dtype}, device={W.device})"

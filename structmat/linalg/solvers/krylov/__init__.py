@@ -1,0 +1,1 @@
+"""Krylov methods. Each finds corrections for `iterative.Iterative`, which vouches for the result."""

@@ -1,0 +1,184 @@
+"""The iterative solver, on any device: Krylov corrections in float64, until the answer can be vouched for.
+
+A small residual does not make a small error: a region that hangs on by 1e-10 can be wholly wrong and leave a
+residual of 1e-10. So the error is estimated too. A faithful preconditioner gives it from the residual. With any
+other it is bounded through ‖W⁻¹‖, which follows from a dominant diagonal, or else from one trial solve.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...preconditioners import make_preconditioner
+from ...singular import require_anchored, require_conditioned
+from ...solver import Info, Options, OutOfTime, Solver, Unsolved
+from ...system import System
+from .correction import Correction, Krylov
+
+#: The default bounds on the relative residual, and on the estimated error relative to x's largest value.
+DEFAULT_TOLERANCES = {torch.float32: (1e-6, 1e-6), torch.float64: (1e-10, 1e-8)}
+# After this many corrections in a row without progress, more iterations will not help.
+_PATIENCE = 3
+# A residual of this many rounding errors of W·x is as small as a direct solver's.
+_ROUNDINGS = 16
+
+#: From r and x: the factors by which each column misses what is required, and what is desired if rounding allows.
+Measure = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def cost(system: System, options: Options) -> float:
+    """That of approximate Cholesky, which takes about the same on any Laplacian."""
+    if options.preconditioner != "auto":  # the caller expects iterations
+        return 0
+    if options.reused:
+        return math.inf
+    return 0.02 + 5e-7 * min(system.pattern._structure.n_terms, 50 * system.n) * (1 + options.columns)
+
+
+def _iterations_within(system: System, options: Options) -> float:
+    """For each of the two passes, in `options.seconds`, with the diagonal as the preconditioner."""
+    each = 5e-5 + options.columns * (4e-10 * system.pattern._structure.n_terms + 4e-9 * system.n)
+    return max(200, options.seconds / each / 2)
+
+
+class Iterative(Solver):
+    """It raises `failure` if `krylov` does not converge."""
+
+    def __init__(
+        self, system: System, options: Options, name: str, krylov: Krylov, failure: type[Unsolved] = Unsolved
+    ) -> None:
+        self.system, self.krylov, self.failure, self.info = system, krylov, failure, Info(name, 0, 0.0)
+        self.lenient = options.lenient or (options.method == "auto" and options.rtol is None)
+        self.rtol_share = options.rtol_share
+        # Single precision aims for what double reaches, since a gradient takes differences of x.
+        self.aim, self.bound = (DEFAULT_TOLERANCES[d] for d in (system.theta.dtype, system.dtype.to_real()))
+        if options.rtol is not None:
+            self.aim = self.bound = options.rtol, min(100 * options.rtol, math.sqrt(options.rtol))
+        usual, limited = max(1000, min(10 * system.size, 100_000)), _iterations_within(system, options)
+        self.is_hurried = options.maxiter is None and limited <= 10_000
+        self.maxiter = (
+            int(limited) if self.is_hurried else usual if options.maxiter is None else options.maxiter
+        )
+        self.trial_maxiter = self.maxiter if self.is_hurried else max(self.maxiter, usual)
+        self.rounding = _ROUNDINGS * torch.finfo(system.theta.dtype).eps
+        self.preconditioner = make_preconditioner(system, options.preconditioner)
+        if not self.preconditioner.faithful:
+            require_anchored(system)
+        self._amplifications: dict[bool, Tensor] = {}
+
+    def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
+        # Each column is scaled to 1, so that tiny gradients do not underflow when they are squared.
+        system = self.system
+        target = system.free(b.clone(memory_format=torch.contiguous_format))
+        scale = system.largest(target)
+        wanted = scale.isfinite() & (scale > 0)
+        target = torch.where(wanted, target / scale, 0)
+        x = torch.zeros_like(target) if guess is None else system.free(torch.where(wanted, guess / scale, 0))
+        size, sizes = self.rtol_share * system.norm(target).clamp(min=1), self._sizes(transpose)
+
+        def measure(tolerances: tuple[float, float], r: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            allowed = tolerances[0] * size
+            # A derivative's x can be 1e10 times its b, and rounding alone then leaves more than rtol.
+            if self.lenient or not strict:
+                allowed += system.norm(self._rounding_errors(x, target, transpose))
+            misses = system.norm(r) / allowed
+            if not (misses <= 1).all():
+                return misses, torch.zeros_like(misses)
+            if self.preconditioner.faithful:
+                error = 2 * system.largest(self.preconditioner.apply(r))
+            else:
+                error = self._amplification(transpose) * system.largest(r / sizes)
+            return misses, (error / (tolerances[1] * system.largest(x))).nan_to_num(0, 1e300)
+
+        info, error = self._refine(target, transpose, x, functools.partial(measure, self.aim), self.maxiter)
+        if error and self.bound != self.aim and not isinstance(error, OutOfTime):
+            error = self._refine(target, transpose, x, functools.partial(measure, self.bound), 0)[1] and error
+        if error:
+            require_anchored(system, suspect=True)
+            raise error
+        self.info = info
+        return x * scale  # NaN where b is not finite
+
+    def _sizes(self, transpose: bool) -> Tensor:
+        return self.system.line_sizes(transpose and not self.system.traits.symmetric)
+
+    def _rounding_errors(self, x: Tensor, b: Tensor, transpose: bool) -> Tensor:
+        return self.rounding * (self.system.apply_magnitudes(x.abs(), transpose) + b.abs())
+
+    def _amplification(self, transpose: bool) -> Tensor:
+        """About ‖W⁻¹ diag(sizes)‖∞, for each matrix."""
+        system, traits = self.system, self.system.traits
+        transpose = transpose and not traits.symmetric
+        if transpose in self._amplifications:
+            return self._amplifications[transpose]
+        dominance, sizes = system.dominance(transpose), self._sizes(transpose)
+        if (dominance > 1e-4).all():
+            return self._amplifications.setdefault(transpose, 1 / dominance)
+        # A right-hand side with a part along every direction cannot be met until the weakest are resolved.
+        # A Laplacian's inverse is positive, so there ones are the worst case, and a rough solve is a proof.
+        trial, slack = (system.ones, 0.3) if traits.laplacian else (system.ones + system.noise(), 1e-4)
+
+        def measure(r: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            return torch.zeros_like(dominance), system.largest(r / sizes) / slack
+
+        x = torch.zeros_like(trial)
+        if error := self._refine(trial * sizes, transpose, x, measure, self.trial_maxiter)[1]:
+            require_anchored(system, suspect=True)
+            raise type(error)(
+                f"The residual is small, but the error cannot be vouched for, since a trial solve failed. {error}"
+            )
+        return self._amplifications.setdefault(transpose, 2 * system.largest(x).clamp(min=1))
+
+    def _refine(
+        self, b: Tensor, transpose: bool, x: Tensor, measure: Measure, budget: int
+    ) -> tuple[Info, Unsolved | None]:
+        """Correct x in place. Returns how that went, and the error to raise if x is not good enough."""
+        system, sizes = self.system, self._sizes(transpose)
+        apply, largest = functools.partial(system.apply, transpose=transpose), system.largest
+        used, stalls, size = 0, 0, system.norm(b).clamp(min=1e-300)
+        best, polished = torch.full_like(size, torch.inf).expand(2, -1, -1, -1), torch.zeros_like(size).bool()
+        while True:
+            r = b - apply(x)
+            left, (required, desired) = system.norm(r), measure(r, x)
+            if used and (desired > 1).any():
+                # Twice at the level of rounding, the second time on purpose, is as good as it gets.
+                rounded = largest(r / sizes) <= largest(self._rounding_errors(x, b, transpose) / sizes)
+                desired, polished = desired.masked_fill(rounded & polished, 0), polished | rounded
+            both = torch.stack([required, desired]).nan_to_num(torch.inf, torch.inf)
+            misses, info = both.amax(0), Info(self.info.method, used, float((left / size).max()))
+            if (misses <= 1).all():
+                self._require_bounded(x, b)
+                return info, None
+            stalls = 0 if ((both > 1) & (both < 0.999 * best)).any() else stalls + 1
+            best = torch.minimum(best, both.masked_fill(both <= 1, torch.inf))
+            if used >= budget or stalls >= _PATIENCE or misses.isinf().any():
+                return info, self._error(info, used >= budget)
+            r = torch.where((misses > 1) & (left > 0), r / left, 0)
+            goal = (torch.where(required > 1, 0.5, 0.1 / 100**stalls) / misses).clamp(min=self.rounding / 4)
+            precondition, stride, _ = self.preconditioner
+            step, count = self.krylov(Correction(system, apply, precondition, r, goal, budget - used, stride))
+            x.addcmul_(left, step)
+            used += count
+
+    def _require_bounded(self, x: Tensor, b: Tensor) -> None:
+        """An x this large solves only the rounding errors of a singular matrix."""
+        system, pivots = self.system, self.system.diagonal.abs()
+        root = torch.where(system.anywhere(pivots == 0), system.sizes, pivots).sqrt()
+        require_conditioned(
+            system, (system.norm(x * root) / system.norm(b / root)).nan_to_num(0), self.failure
+        )
+
+    def _error(self, info: Info, exhausted: bool) -> Unsolved:
+        rtol = self.bound[0] * self.rtol_share
+        doubt = ", but the error cannot be vouched for" if info.residual <= rtol else ""
+        advice = "Raise maxiter or rtol" if exhausted else "It has stopped falling, so raise rtol"
+        other = self.system.advise("Or use method='direct', which also tells whether the matrix is singular.")
+        return (OutOfTime if exhausted and self.is_hurried else self.failure)(
+            f"{info.method} did not converge: after {info.iterations} iterations the relative residual is "
+            f"{info.residual:.2e}, and rtol is {rtol:g}{doubt}. {advice}. {other}"
+        )

@@ -1,0 +1,1 @@
+"""Sparse triangular factors on the CPU, and their Numba kernels."""
