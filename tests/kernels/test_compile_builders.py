@@ -94,6 +94,7 @@ def test_a_whole_graph_refuses_to_build_a_pattern(name):
 USES = {
     "product": lambda W, x: W @ x,
     "normalised": lambda W, x: W.add_diagonal(1.0).normalize("sym") @ x,
+    "tied": lambda W, x: sm.Operator(W.pattern.tie([0, 1, 1, 0]), W.theta[:2]) @ x,
     "dot": lambda W, x: W.pattern.dot(x, x.cos()),
     "max": lambda W, x: W.reduce(x, "max"),
     "vmap": lambda W, x: torch.func.vmap(W.matvec)(x.T),
@@ -104,7 +105,7 @@ USES = {
 @pytest.mark.parametrize(
     ("use", "compiler"), [*((use, "aot_eager") for use in USES), ("product", "inductor")]
 )
-def test_a_pattern_lives_until_backward_and_no_longer(use, compiler):
+def test_compiled_code_keeps_its_pattern_until_backward(use, compiler, device):
     made = []
 
     @torch.compiler.disable
@@ -115,7 +116,7 @@ def test_a_pattern_lives_until_backward_and_no_longer(use, compiler):
     def f(theta, x, edges):
         return USES[use](sm.Operator(build(edges), theta.exp()), x)
 
-    compiled, inputs = torch.compile(f, backend=compiler), (leaf(4), leaf(4, 2))
+    compiled, inputs = torch.compile(f, backend=compiler), (leaf(4, device=device), leaf(4, 2, device=device))
     graphs = [RING, JUMPS, RING.flip(0), JUMPS.flip(0)]
     total = sum(compiled(*inputs, edges).sum() for edges in graphs)
     gc.collect()

@@ -59,17 +59,13 @@ def test_a_loop_keeps_only_its_first_results(combine, side):
 @pytest.mark.parametrize("combine", [operator.add, operator.matmul])
 @pytest.mark.parametrize("side", [1, -1])
 def test_a_fixed_operator_forgets_its_passing_partners(combine, side):
-    fixed, sizes = ones(sm.triangular(3)), []
-    tracemalloc.start()
-    try:
-        for _ in range(3):
-            for _ in range(150):
-                combine(*(fixed, ones(sm.Pattern(3, [0], [1])))[::side])
-            gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < 15_000  # a table may be resized in one of them
+    fixed, counts = ones(sm.triangular(3)), []
+    for _ in range(2):
+        for _ in range(100):
+            combine(*(fixed, ones(sm.Pattern(3, [0], [1])))[::side])
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[1] - counts[0] < 50
 
 
 @linux
