@@ -78,7 +78,8 @@ def circulant(n: int, offsets: Any = None) -> Pattern:
         [[0, 1, 2], [2, 0, 1], [1, 2, 0]]
     """
     n = as_int(n, "n", minimum=0)
-    offsets = _span((n, n), 0, n) if offsets is None else _as_offsets(offsets, (n, n)) % max(n, 1)
+    require_memory(600 * n * (offsets is None), f"A circulant of size {n:,}", "Pass offsets= to keep fewer.")
+    offsets = np.arange(n) if offsets is None else _as_offsets(offsets, (n, n)) % max(n, 1)
     _require_distinct(offsets, f" modulo {n}")
     params = np.tile(np.arange(len(offsets)), 2)
     runs = _runs((n, n), np.concatenate([offsets, offsets - n]), params, 0)

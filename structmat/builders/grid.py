@@ -145,13 +145,14 @@ def _structure(grid: Geometry) -> Structure:
 
 def _require_room(grid: Geometry) -> None:
     """For the runs of all offsets together. They are counted only if as many runs as terms would not fit."""
-    each, offsets = 250 if grid.symmetric else 140, range(len(grid.offsets))
+    offsets, what = range(len(grid.offsets)), f"A grid of shape {grid.shape} with these offsets"
+    each = (250 if grid.symmetric else 140) + 150 / max(len(offsets), 1)  # the last part is one offset's work
+    require_memory(120 * grid.n_nodes * grid.masked, what, "Use a smaller grid.")
     if each * sum(grid.counts) > memory_size():
         if grid.masked:
             count = sum(len(runs.length) for k in offsets for runs in _masked_runs(grid, k))
         else:
             count = sum(n_runs for k in offsets for _, _, n_runs in _regions(grid, k))
-        what = f"A grid of shape {grid.shape} with {len(offsets):,} offsets"
         require_memory(each * count, what, "Use a smaller grid or fewer offsets.")
 
 

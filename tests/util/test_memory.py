@@ -148,14 +148,24 @@ def test_messages_do_not_walk_the_terms():
         sm.Operator(huge, torch.ones(3))
 
 
-@pytest.mark.parametrize("options", [{}, {"symmetric": False, "periodic": True}, {"mask": "speckled"}])
-def test_a_grid_asks_for_the_memory_that_it_takes(options, monkeypatch):
-    options = {"mask": torch.rand(40, 40, 20) < 0.7} if "mask" in options else options
+SPECKLED = torch.rand(40, 40, 20, generator=torch.Generator().manual_seed(0)) < 0.7
+WIDE = {"radius": 2, "connectivity": 3}
+LARGE = {
+    "grid": lambda: sm.grid((40, 40, 20), **WIDE),
+    "periodic": lambda: sm.grid((40, 40, 20), **WIDE, symmetric=False, periodic=True),
+    "masked": lambda: sm.grid((40, 40, 20), **WIDE, mask=SPECKLED),
+    "one offset": lambda: sm.grid((50_000, 3), offsets=[(0, 1)], symmetric=False),
+    "one pair of offsets": lambda: sm.grid((50_000, 3), offsets=[(0, 1)]),
+    "circulant": lambda: sm.circulant(50_000),
+}
 
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_builder_asks_for_the_memory_that_it_takes(name, monkeypatch):
     def peak_of_building():
         tracemalloc.start()
         try:
-            sm.grid((40, 40, 20), radius=2, connectivity=3, **options)
+            LARGE[name]()
             return tracemalloc.get_traced_memory()[1]
         except MemoryError:
             return -tracemalloc.get_traced_memory()[1]
@@ -163,7 +173,19 @@ def test_a_grid_asks_for_the_memory_that_it_takes(options, monkeypatch):
             tracemalloc.stop()
 
     needed = peak_of_building()
-    monkeypatch.setattr(memory, "_machine_size", lambda: 1.5 * needed)
+    monkeypatch.setattr(memory, "_machine_size", lambda: 1.7 * needed)
     assert peak_of_building() > 0
     monkeypatch.setattr(memory, "_machine_size", lambda: 0.95 * needed)
     assert -needed / 10 < peak_of_building() < 0
+
+
+def test_many_small_parts_are_refused_before_all_are_listed(monkeypatch):
+    blocks = sm.block_diag(*[sm.convolution((20, 20), 4, 4, 3)] * 1000)  # 170 MB of runs
+    monkeypatch.setattr(memory, "_machine_size", lambda: 10**7)
+    tracemalloc.start()
+    try:
+        with pytest.raises(MemoryError, match="would need"):
+            blocks.terms  # noqa: B018
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()

@@ -146,8 +146,11 @@ class Assembled(Joined):
 
 
 def _join(parts: Sequence[Part]) -> Explicit:
-    terms = [part.structure.terms.explicit() for part in parts]
-    _require_room(terms)
+    terms: list[Explicit] = []
+    for count, part in enumerate(parts, 1):
+        terms.append(part.structure.terms.explicit())
+        if count.bit_count() == 1 or count == len(parts):  # at each doubling, as each part alone may fit
+            _require_room(terms)
     return concatenate([part.moved(own) for part, own in zip(parts, terms, strict=True)])
 
 
