@@ -145,9 +145,8 @@ class _EagerSolve(Function):
     def backward(ctx: Any, g: Tensor | None, *g_states: Tensor | None) -> Any:
         (theta, *states), (inverse, fixed, transpose, _, steps, _, columns) = ctx.saved_tensors, ctx.task
         adjoint, collector = g if g is None or columns is None else columns.gather(g), ctx.collector
-        is_last = (
-            not torch.is_grad_enabled() and only_reverse_mode()
-        )  # no derivative of this pass will be taken
+        # Whether no derivative of this pass will be taken.
+        is_last = not torch.is_grad_enabled() and only_reverse_mode()
         dtheta = doffset = None
         for step in range(steps - 1, -1, -1):
             if states and g_states[step] is not None:
@@ -169,12 +168,8 @@ class _EagerSolve(Function):
                 collector.deferred[backward_pass_id()].add(
                     inverse.call, 1, on_rows, inverse.at_columns(x), WAITING
                 )
-        return (
-            dtheta,
-            adjoint if adjoint is None or columns is None else columns.restore(adjoint),
-            doffset,
-            None,
-        )
+        db = adjoint if adjoint is None or columns is None else columns.restore(adjoint)
+        return dtheta, db, doffset, None
 
 
 # `Function.apply` only adds what `torch.func` needs, which does not come this way.

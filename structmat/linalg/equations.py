@@ -80,10 +80,8 @@ class Equations:
         check_data(b, "b", self._made_for[1], self._made_for[2])
         (known, columns), key = self._last, (b.shape, type(dim), dim)
         if known != key:
-            self._last = (
-                key,
-                (columns := Columns(b, "b", dim, self.W, self.given_mask, self._theta.dtype)),
-            )
+            columns = Columns(b, "b", dim, self.W, self.given_mask, self._theta.dtype)
+            self._last = key, columns
         return columns
 
     def solve(self, b: Tensor, dim: int | None, x0: Tensor | None = None, steps: int = 1) -> Tensor:

@@ -26,7 +26,7 @@ def refuse_recording() -> None:
 def readable(tensor: Tensor) -> Tensor:
     """`tensor`, with its values in its memory."""
     if are_plain(tensor):
-        return in_memory(tensor)
+        return tensor if tensor.data_ptr() and not tensor.is_neg() else in_memory(tensor)
     if tensor.is_meta and type(tensor) in (Tensor, torch.nn.Parameter):
         return tensor  # the solvers that need values refuse it
     raise NotImplementedError(NEEDS_VALUES)

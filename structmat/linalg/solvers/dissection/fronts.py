@@ -38,6 +38,7 @@ class Group:
     above: Tensor  # (count, ring): the rows of the parent's front
     places: Tensor  # its entries, in the order of `entries`,
     spots: Tensor  # and where they lie in the upper triangles of the flattened fronts
+    extents: Array  # (count, 2): where the padding starts among each box's pivots, and in its front
     entry_starts: Array  # where each box's entries start
     spans: Array  # for each box of the parents' group, where its children start in this one
     children: list[Group] = field(default_factory=list)
@@ -113,8 +114,9 @@ class Plan:
 
         front_slots, above = np.hstack([own_slots, ring_slots]).astype(np.int32), above.astype(np.int32)
         tables = front_slots, parents, above, places[level.entries[entry]], spots
+        extents = np.hstack([own, pivots + rest]).astype(np.int64)
         tensors = (torch.from_numpy(table).to(self.device) for table in tables)
-        group = Group(count, pivots, ring, self.n_slots, *tensors, entry_starts, spans)  # type: ignore[arg-type,call-arg]
+        group = Group(count, pivots, ring, self.n_slots, *tensors, extents, entry_starts, spans)  # type: ignore[arg-type,call-arg]
         self.groups.append(group)
         self.n_slots += count * pivots
         self.n_values += count * pivots * size

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from ...._util.memory import empty
 from ....simd.launch import Doubles, Lanes, Table, address, inline, kernel
+from ....simd.registers import REGISTER
 from ....simd.vectors import add, limit, load, masked, store, times, width, zeros
 from ..substitution.factors import tile_columns
 from .fronts import Group, Plan
-from .pointers import doubles_at, indices_at, shifted
+from .pointers import doubles_at, indices_at, shifted, table_at
+
+_WIDEST = max(8, REGISTER // 4)  # so that four sums stay in registers
 
 
 @inline
@@ -22,22 +25,25 @@ def _add_at(x: Any, place: int, value: Any, lanes: Any) -> None:
 
 
 @inline
-def _forward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
-    """blockᵀ · (x at the pivots) replaces x at the pivots and is added to it on the ring."""
+def _forward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
+    """blockᵀ · (x at the pivots) replaces x at the pivots and is added to it on the ring.
+
+    The block's rows are `step` apart. From row `own` on, and from column `size` on, it is padding.
+    """
     w, first = width(lanes), slots[0]
     if w == 1:
         for j in range(size):
             t[j] = 0.0
         for i in range(0, own - 3, 4):
-            a, b, c, d, p = x[first + i], x[first + i + 1], x[first + i + 2], x[first + i + 3], at + i * size
+            a, b, c, d, p = x[first + i], x[first + i + 1], x[first + i + 2], x[first + i + 3], i * step
             for j in range(size):
-                t[j] += (a * factor[p + j] + b * factor[p + size + j]) + (
-                    c * factor[p + 2 * size + j] + d * factor[p + 3 * size + j]
+                t[j] += (a * factor[p + j] + b * factor[p + step + j]) + (
+                    c * factor[p + 2 * step + j] + d * factor[p + 3 * step + j]
                 )
         for i in range(own - own % 4, own):
             a = x[first + i]
             for j in range(size):
-                t[j] += a * factor[at + i * size + j]
+                t[j] += a * factor[i * step + j]
         for j in range(own):
             x[first + j] = 0.0
         for j in range(size):
@@ -51,7 +57,7 @@ def _forward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: A
         j1, j2, j3 = min(j + 1, size - 1), min(j + 2, size - 1), min(j + 3, size - 1)
         s0 = s1 = s2 = s3 = zeros(lanes)
         for i in range(min(own, j + 4)):
-            y, p = load(t, i * w, lanes), at + i * size
+            y, p = load(t, i * w, lanes), i * step
             s0, s1 = add(s0, times(factor[p + j], y)), add(s1, times(factor[p + j1], y))
             s2, s3 = add(s2, times(factor[p + j2], y)), add(s3, times(factor[p + j3], y))
         _add_at(x, slots[j] * w, s0, lanes)
@@ -64,7 +70,7 @@ def _forward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: A
 
 
 @inline
-def _backward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
+def _backward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
     """x at the pivots = block · (x on the front)."""
     w, first = width(lanes), slots[0]
     for j in range(size):
@@ -72,7 +78,7 @@ def _backward(factor: Any, at: int, own: int, size: int, slots: Any, x: Any, t: 
     for i in range(0, own, 4):
         # Past the last row, that row is computed again.
         i1, i2, i3 = min(i + 1, own - 1), min(i + 2, own - 1), min(i + 3, own - 1)
-        p0, p1, p2, p3 = at + i * size, at + i1 * size, at + i2 * size, at + i3 * size
+        p0, p1, p2, p3 = i * step, i1 * step, i2 * step, i3 * step
         if w == 1:
             a = b = c = d = 0.0
             for j in range(size):
@@ -121,14 +127,15 @@ def _substitute(
         for j in range(n):
             store(x, node_slots[j] * w, load(b, origin + j * columns, part), lanes)
         for step in range(-groups if both_ways else 0, groups):
-            row = shifted(table, 5 * (step if step >= 0 else -1 - step))
-            own, size, slots = row[1], row[2], indices_at(row[3])
-            for box in range(row[0]):
-                factor, at = doubles_at(row[4]), (matrix * row[0] + box) * own * size
+            row = shifted(table, 6 * (step if step >= 0 else -1 - step))
+            boxes, pivots, stride = row[0], row[1], row[2]
+            for box in range(boxes):
+                block = shifted(doubles_at(row[4]), (matrix * boxes + box) * pivots * stride)
+                slots, extent = shifted(indices_at(row[3]), box * stride), shifted(table_at(row[5]), 2 * box)
                 if step < 0:
-                    _forward(factor, at, own, size, shifted(slots, box * size), x, t, lanes)
+                    _forward(block, stride, extent[0], extent[1], slots, x, t, lanes)
                 else:
-                    _backward(factor, at, own, size, shifted(slots, box * size), x, t, lanes)
+                    _backward(block, stride, extent[0], extent[1], slots, x, t, lanes)
         for j in range(n):
             store(out, origin + j * columns, load(x, node_slots[j] * w, lanes), part)
 
@@ -140,7 +147,10 @@ class Sweeps:
         self.blocks, self.room = blocks, plan.n_slots + plan.widest
         self.matrices = len(blocks[plan.groups[0]])
         self.entries = self.matrices * plan.n_values
-        rows = [(g.count, g.pivots, g.size, g.slots.data_ptr(), blocks[g].data_ptr()) for g in plan.groups]
+        rows = [
+            (g.count, g.pivots, g.size, g.slots.data_ptr(), blocks[g].data_ptr(), address(g.extents))
+            for g in plan.groups
+        ]
         self.plan, self.table = plan, np.array(rows, np.int64)
         self.is_small = self.entries <= 1 << 20
         self.spare: dict[int, tuple[Any, int, int, Tensor]] = {}
@@ -161,6 +171,6 @@ class Sweeps:
         return out
 
     def _prepare(self, columns: int) -> tuple[Any, int, int, Tensor]:
-        lanes, tiles = tile_columns(columns, self.matrices)
+        lanes, tiles = tile_columns(columns, self.matrices, _WIDEST)
         tasks, like = self.matrices * tiles, self.blocks[self.plan.groups[0]]
         return _substitute(torch.float64, lanes), tasks, tiles, empty((tasks * self.room * lanes,), like)

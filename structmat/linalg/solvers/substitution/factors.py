@@ -46,10 +46,10 @@ class Triangle(NamedTuple):
         return Triangle.of(csc_array((n, n)), False)
 
 
-def tile_columns(count: int, matrices: int = 1) -> tuple[int, int]:
+def tile_columns(count: int, matrices: int = 1, widest: int = 16) -> tuple[int, int]:
     """How many right-hand sides a thread substitutes at a time, and how many such tiles a matrix has."""
     share = -(-count // max(1, torch.get_num_threads() // matrices))
-    width = 1 if count == 1 else 4 if share <= 4 else 8 if share <= 8 else 16
+    width = 1 if count == 1 else 4 if share <= 4 else 8 if share <= 8 else widest
     return width, -(-count // width)
 
 
