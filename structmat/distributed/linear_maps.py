@@ -48,9 +48,9 @@ class LinearMap:
         return LinearMap(self.ranks, f"backwards {self.action}", forward, self.forward, self.dim)
 
 
-def trained(**tensors: Tensor) -> str:
+def trained(**tensors: Any) -> str:
     """Names those that need a gradient: all ranks must take part in the same backward pass."""
-    names = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    names = [name for name, tensor in tensors.items() if getattr(tensor, "requires_grad", False)]
     return f", with requires_grad on {' and '.join(names)}" if names and torch.is_grad_enabled() else ""
 
 

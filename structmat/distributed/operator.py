@@ -14,7 +14,7 @@ from .._util.modes import outside_graphs
 from .._util.torch_private import plain_tensors
 from ..linalg.arguments import check_data
 from ..linalg.solving import solve_with
-from ..operator import Operator, Scalar, check_tensor
+from ..operator import Operator, Scalar, check_tensor, history
 from .linear_maps import LinearMap, trained
 from .rows import Rows
 from .system import ShardedInverse
@@ -62,8 +62,15 @@ class ShardedOperator:
             raise NotImplementedError(
                 "A sharded operator cannot be traced. Gather θ, and trace an sm.Operator."
             )
-        W, theta = self._operator, self._operator._values()
-        return W if self._is_derived else Operator(W.pattern, self._rows.shared(theta), backend=W._backend)
+        W = self._operator
+        if self._is_derived:
+            W._values()  # it may be stale
+            return W
+        local = self._rows.shared(W)
+        # A solve repeats this in double precision, since the ranks' shares of its gradient nearly cancel.
+        if W.dtype in history.SINGLE:
+            history.record(local, W, self._rows.shared, (), {})
+        return local
 
     def _together(self, action: str, function: Callable[[Operator], Any]) -> Any:
         """`function` of this rank's rows. If it raises on one rank, or the actions differ, all raise."""
@@ -136,7 +143,7 @@ class ShardedOperator:
                 "differ. Pass d[..., part.nodes] on each."
             )
         if per_node:
-            return self._derive("adds one value per node", lambda W: W.add_diagonal(d))
+            return self._derive(f"adds one value per node{trained(d=d)}", lambda W: W.add_diagonal(d))
         return self._with_scalar(Operator.add_diagonal, d)
 
     @outside_graphs
@@ -192,7 +199,7 @@ class ShardedOperator:
             self._require_nodes(b, "b", dim)
             return solve_with(partial(ShardedInverse, self._rows), W, b, fixed, dim, "cg", *options)
 
-        return self._together("has solved", solve)
+        return self._together(f"has solved{trained(b=b)}", solve)
 
     def __reduce__(self) -> Any:
         raise TypeError(NOT_SAVED)

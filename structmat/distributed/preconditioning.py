@@ -39,7 +39,11 @@ def on_blocks(
     inner = _together(ranks, _on_block, system, choice) if on_host else jacobi.make(system)
     if ranks.size == 1 and inner.faithful:
         return inner
-    apply = _with_clusters(ranks, system, inner) if system.traits.laplacian else inner.apply
+    apply = (
+        _with_clusters(ranks, system, inner)
+        if system.traits.laplacian and system.has_entries
+        else inner.apply
+    )
     return Preconditioner(apply, 1 if on_host else inner.stride)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..operator import Operator
 from ..pattern import Pattern
 from ..pattern.structure import Structure
 from ..pattern.terms import COL, PARAM, ROW, Explicit, concatenate
@@ -44,10 +45,13 @@ class Rows:
         extend, fold = (partial(function, dim=dim) for function in (self.halo.extend, self.halo.fold))
         return LinearMap(self.ranks, f"{action} of sharding {self.name}", extend, fold, dim, is_private=True)
 
-    def shared(self, theta: Tensor) -> Tensor:
-        """θ, such that each copy of a parameter gets the gradient of all."""
+    def shared(self, W: Operator) -> Operator:
+        """The same rows, such that each copy of a parameter gets the gradient of all."""
         action = f"shares the parameters of sharding {self.name}"
-        return LinearMap(self.ranks, action, Tensor.detach, self.copies.total, -1, True, True)(theta)
+        share = LinearMap(
+            self.ranks, action, Tensor.detach, self.copies.total, -1, is_silent=True, is_private=True
+        )
+        return Operator(W.pattern, share(W._values()), backend=W._backend)
 
 
 def _compact(terms: Explicit) -> Explicit:

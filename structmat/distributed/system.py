@@ -16,7 +16,6 @@ from ..linalg.inverse import Inverse
 from ..linalg.system import System, normal_draws
 from ..linalg.tracing import readable, require_finite
 from ..pattern.terms import require_terms
-from .linear_maps import trained
 from .preconditioning import on_blocks
 from .rows import Rows
 
@@ -48,12 +47,13 @@ class ShardedInverse(Inverse):
         ranks, options = self.rows.ranks, self.options
         with ranks.checking():
             for name, tensor in {"theta": theta, "b": b, "x0": guess}.items():
-                if tensor is not None and (tensor := readable(tensor)) is not None and strict:
-                    require_finite(tensor, name)
+                if tensor is not None and strict:
+                    require_finite(readable(tensor), name)
+            readable(b)
         choice = options.preconditioner
         ranks.agree(
             f"solves {tuple(b.shape[:-2])} systems with {b.shape[-1]} right-hand sides in {self.dtype} (call "
-            f"{self.clock}{trained(b=b)}) with rtol={options.rtol}, maxiter={options.maxiter}, nullspace="
+            f"{self.clock}) with rtol={options.rtol}, maxiter={options.maxiter}, nullspace="
             f"{options.nullspace}, preconditioner={'a function' if callable(choice) else choice}, "
             f"{'no' if guess is None else 'an'} x0 and {'no' if fixed is None else 'a'} mask of fixed nodes"
         )
@@ -66,12 +66,10 @@ class ShardedInverse(Inverse):
 class ShardedSystem(System):
     """Reductions give every rank the same bits, so all stop, or raise, together."""
 
-    # Listing a rank's entries is left to `components_of`, which refuses on all ranks if they do not fit on one.
-    is_listable = True
-
     def __init__(self, rows: Rows, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.rows, self.ranks, self.size = rows, rows.ranks, rows.whole_nodes
+        self.is_listable = self.ranks.agree("has its system", self.is_listable)[0]
 
     def total(self, partial: Tensor) -> Tensor:
         return self.ranks.reduce(partial)

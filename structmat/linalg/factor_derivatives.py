@@ -163,7 +163,6 @@ class InverseDiagonal(OfMatrix):
         if _is_empty(inverse, theta):
             return theta.new_zeros(shape)
         factors = inverse.factors(theta, fixed)
-        _require_definite(factors, theta, "inverse_diagonal")
         variances = factors.inverse_diagonal()
         _require_definite(factors, theta, "inverse_diagonal")  # a batch in pieces knows only now
         return variances.reshape(shape).detach()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
+from ..operator.arithmetic import diagonal
 from .system import System
 
 OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
@@ -89,6 +90,7 @@ class Solver(ABC):
 class Factored(Solver):
     """A solver with exact factors. Its results have one row per matrix."""
 
+    system: System
     info = Info("direct")
     #: Why the matrices are not symmetric positive definite, if they are not.
     obstacle: str | None = None
@@ -107,9 +109,9 @@ class Factored(Solver):
     def inverse_entries(self) -> Tensor:
         """W⁻ᵀ at W's entries, in the order of `System.values`: the gradient of log |det W|."""
 
-    @abstractmethod
     def inverse_diagonal(self) -> Tensor:
-        """For definite matrices: `(matrices, n)`."""
+        """For definite matrices, which have all entries of the diagonal: `(matrices, n)`."""
+        return diagonal(self.system.entries, self.inverse_entries(), self.system.backend)
 
     @abstractmethod
     def sample(self, noise: Tensor) -> Tensor:

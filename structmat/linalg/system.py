@@ -15,7 +15,7 @@ from .._util.arrays import to_tensor
 from .._util.cache import cached
 from .._util.modes import can_inspect
 from ..kernels import product
-from ..operator.arithmetic import diagonal, scale_cols, scale_rows, split
+from ..operator.arithmetic import diagonal, row_sums, scale_cols, scale_rows, split
 from ..pattern import Pattern
 from ..pattern.structure import Structure
 from .components import Components, graph_of
@@ -61,6 +61,8 @@ class System:
         self.eps, self.limit = torch.finfo(dtype).eps, CONDITION_LIMITS[theta.dtype]
         #: The nodes in all processes together.
         self.size = self.n
+        #: Whether one value per entry takes little more room than θ. For a large Toeplitz matrix it does not.
+        self.is_listable = pattern._structure.n_terms <= max(1 << 22, 200 * (pattern.n_params + self.n))
         #: Each matrix's number in the caller's batch, if there is one.
         self.numbers = range(self.count) if self.count != 1 else None
 
@@ -202,12 +204,6 @@ class System:
         return -self.highest((1 - 2 * self.diagonal.abs() / self.line_sizes(by_columns)).nan_to_num(0))
 
     @property
-    def is_listable(self) -> bool:
-        """Whether one value per entry takes little more room than θ. For a large Toeplitz matrix it does not."""
-        structure = self.pattern._structure
-        return structure.n_terms <= max(1 << 22, 200 * (structure.n_params + self.n))
-
-    @property
     def has_entries(self) -> bool:
         return self.is_listable or "values" in vars(self)
 
@@ -226,7 +222,9 @@ class System:
 
     def line_sums(self, values: Tensor, of_columns: bool = False) -> Tensor:
         """The row sums, or the column sums, of one value per entry."""
-        return self._product(self.entries._structure, values, torch.ones_like(self.ones), of_columns)
+        if of_columns:
+            return self._product(self.entries._structure, values, torch.ones_like(self.ones), True)
+        return row_sums(self.entries._structure, values, self.backend)[..., None]
 
     def at_ends(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """From one value per node, each entry's value at its row and at its column."""

@@ -321,6 +321,48 @@ def check_weak_edges_are_solved_right():
         assert x.dtype == dtype and info.method == "cg" and info.iterations > 0 and info.residual <= 1e-6
 
 
+def check_single_precision_is_as_in_one_process():
+    """Tiny degrees, and a shift far below the rounding of large ones."""
+    pattern, b = sm.grid((5, 3)), torch.rand(15)
+    theta = torch.rand(pattern.n_params) + 0.5
+    at_outlier = torch.stack(pattern.endpoints()).eq(7).any(0)
+    for owners in partitions(pattern):
+        part = shard(pattern, owners=owners)
+        for f, scales in [
+            (lambda W, b: W.laplacian("rw") @ b, torch.where(at_outlier, 1e-22, 1)),
+            (lambda W, b: W.laplacian("sym") @ b, torch.where(at_outlier, 1e-22, 1)),
+            (lambda W, b: solve(W.laplacian().add_diagonal(0.25), b), 3e3),
+            (lambda W, b: solve(W.laplacian("sym").add_diagonal(2**-15), b), 1),
+        ]:
+            whole = theta.double().requires_grad_()
+            local = theta[part.params].requires_grad_()
+            factors = torch.ones_like(theta) * scales
+            want = f(sm.Operator(pattern, (whole.float() * factors).double()), b.double())
+            y = f(part.operator(local * factors[part.params]), b[part.nodes])
+            found = part.gather_params(torch.autograd.grad(y, local, b[part.nodes])[0])
+            for got, right in [(part.gather_nodes(y), want), (found, *torch.autograd.grad(want, whole, b))]:
+                assert (got - right).norm() <= 1e-5 * right.norm()
+
+
+def check_solves_on_ranks_without_nodes():
+    pattern = sm.grid((3, 4))
+    part, theta = shard(pattern, owners=partitions(pattern)[2]), weights(pattern)
+    centre, b = torch.eye(12, dtype=torch.float64) - 1 / 12, leaf(12).detach()
+    compare(
+        part,
+        pattern,
+        lambda W, b: solve(W.laplacian(), b, nullspace="constant"),
+        lambda A, b: centre @ torch.linalg.solve(laplacian(A) + 1, centre @ b),
+        *(theta, (centre @ b).requires_grad_()),
+        tolerance=1e-8,
+    )
+    L, b = part.operator(theta.detach()[part.params]).laplacian(), b[part.nodes]
+    info = solve(L, b, fixed=(part.nodes == 0).tolist(), return_info=True)[1]
+    assert info.method == "cg" and info.iterations > 0
+    with pytest.raises(LinAlgError, match="component of node 0, of size 12"):
+        solve(L, b)
+
+
 def check_null_space_and_own_preconditioner():
     pattern = sm.block_diag(sm.grid(2), sm.grid((3, 3)), sm.grid(1), sm.grid(3))
     means = torch.block_diag(*(torch.ones(n, n).double() / n for n in (2, 9, 1, 3)))
@@ -417,6 +459,8 @@ def check_ranks_that_differ_all_raise():
         lambda: W.add_diagonal(x if last else 1.0),
         lambda: results[last].sum().backward(),
         lambda: solve(W, x, rtol=1e-3 if last else None),
+        lambda: solve(W.add_diagonal(9), x.clone().requires_grad_(last)),
+        lambda: part.operator(theta.detach().requires_grad_(last)) @ x,
         lambda: part.gather_nodes(x) if last else W @ x,
     ]:
         with pytest.raises(ValueError, match="differ"):

@@ -190,3 +190,15 @@ def test_without_approx_chol(monkeypatch):
     close(factorize(L, fixed=fixed, method="iterative").solve(4 * torch.eye(5)[4]), [0, 1, 2, 3, 4])
     with pytest.raises(ImportError, match="pip install approx-chol"):
         solve(L, torch.ones(5), fixed=fixed, preconditioner="laplacian")
+
+
+def test_one_grounded_node_holds_a_network():
+    """Approximate factors can give negative potentials, which is no sign of a component that floats."""
+    pytest.importorskip("approx_chol")
+    grid = sm.grid((14, 15))
+    L, b = (
+        sm.Operator(grid, 1e-4 ** torch.rand(grid.n_params, dtype=F64)).laplacian(),
+        torch.rand(210, dtype=F64),
+    )
+    masks = torch.eye(210, dtype=torch.bool)[::3]
+    close(*(solve(L, b, fixed=masks, dim=-1, method=method, rtol=1e-8) for method in ("cg", "direct")), 1e-5)

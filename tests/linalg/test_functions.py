@@ -110,3 +110,24 @@ def test_long_diffusion_keeps_a_few_vectors_a_step():
         y = expm_multiply(W, torch.tensor([3.0, 0, 0], dtype=F64))
     close(y, [1, 1, 1])
     assert len(saved) < 300  # of more than 2,000 products
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sm.circulant(4096),
+        lambda: sm.toeplitz(4096),
+        lambda: sm.convolution((32, 32), 24, 24, 3, padding=1),
+        lambda: sm.kron(torch.ones(48, 48), sm.from_mask(np.ones((48, 48)))),
+    ],
+    ids=["circulant", "toeplitz", "convolution", "kronecker"],
+)
+def test_the_exponential_lists_no_entries(make, monkeypatch):
+    pattern = make()
+    W = sm.Operator(pattern, torch.randn(pattern.n_params, dtype=F64) / (pattern.nnz / pattern.shape[0]))
+    term = want = x = torch.rand(pattern.shape[0], dtype=F64)
+    for k in range(1, 25):
+        term = W @ term / k
+        want = want + term
+    monkeypatch.setattr("structmat._util.memory.memory_size", lambda: 48 << 20)
+    close(expm_multiply(W, x), want)

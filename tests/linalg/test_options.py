@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch import func
 from torch.linalg import LinAlgError
+from torch.utils.checkpoint import checkpoint
 
 import structmat as sm
 from structmat.linalg import factorize, solve
 from structmat.linalg.solvers import METHODS, direct, dissection, superlu
-from tests.helpers import check_step, close, leaf
+from tests.helpers import check_step, close, dense, leaf
 
 F64 = torch.float64
 GRID = sm.grid((5, 6))
@@ -252,3 +253,39 @@ def test_later_solves_check_as_much_as_the_first():
     ):
         with pytest.raises(error):
             factors.solve(bad)
+
+
+ON_A_LEAF = {
+    "plain": GRID + sm.diagonals(30, [0]).freeze([True] * 30, 5.0),
+    "tied": GRID.tie(torch.arange(GRID.n_params) % 3) + sm.diagonals(30, [0]).freeze([True] * 30, 5.0),
+    "laplacian": GRID.laplacian() + sm.diagonals(30, [0]).freeze([True] * 30, 1.0),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("name", ON_A_LEAF)
+def test_one_factorisation_serves_many_backward_passes(name, dtype):
+    pattern, b = ON_A_LEAF[name], torch.rand(3, 30, dtype=dtype)
+    theta = torch.rand(pattern.n_params, dtype=dtype, requires_grad=True)
+    with torch.no_grad():
+        factors = factorize(sm.Operator(pattern, theta))
+    for x in [factors.solve(b[0]), factors.solve(b[1])]:
+        x[0].backward()
+    factors.solve(b[2])[0].backward()
+    close(theta.grad, torch.autograd.grad(torch.linalg.solve(dense(pattern, theta), b.T)[0].sum(), theta)[0])
+
+
+@pytest.mark.parametrize("way", ["hook", "checkpoint"])
+def test_a_loop_of_solves_with_hooks_and_checkpoints(way):
+    def loop(step, x):
+        for _ in range(3):
+            x = checkpoint(step, x, use_reentrant=False) if way == "checkpoint" else step(x)
+            x.register_hook(lambda g: g.neg_() if way == "hook" else g)
+        return 2 * x
+
+    check_step(
+        lambda t, b: loop(factorize(heat(t)).solve, b),
+        lambda t, b: loop(heat(t).to_dense().inverse().matmul, b),
+        leaf(GRID.n_params),
+        leaf(30),
+    )

@@ -84,9 +84,6 @@ class Pieces(Factored):
     def inverse_entries(self) -> Tensor:
         return self._each(lambda solver, _: solver.inverse_entries())
 
-    def inverse_diagonal(self) -> Tensor:
-        return self._each(lambda solver, _: solver.inverse_diagonal())
-
     def sample(self, noise: Tensor) -> Tensor:
         return self._each(lambda solver, part: solver.sample(noise[part]))
 

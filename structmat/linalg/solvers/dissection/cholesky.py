@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...._util.cache import cached
 from ...._util.memory import empty
+from ....operator.arithmetic import scale_rows
 from ...entries import mirror_places, take
 from ...singular import require_anchored, require_regular
 from ...solver import Factored, Unsolved
@@ -134,50 +135,33 @@ class Dissection(Factored):
         logs = 2 * self.roots.log().sum(-1)
         return torch.ones_like(logs), logs
 
-    def inverse_diagonal(self) -> Tensor:
-        result = torch.empty_like(self.roots)
-
-        def keep(group: Group, part: slice, inverse: Tensor) -> None:
-            result[part, group.own_slots] = inverse.diagonal(0, 2, 3).flatten(1)
-
-        self._invert_selected(keep)
-        return take(result, self.plan.slots) * self.system.ones[..., 0]
-
     def inverse_entries(self) -> Tensor:
-        system, mirrors = self.system, mirror_places(self.system.pattern, self.system.device)
-        result = self.roots.new_zeros(system.count, len(mirrors) + 1)
-        # A fixed node's row is one of the identity, so only its diagonal entry must be cleared.
-        free = self._to_slots(system.ones)
-
-        def keep(group: Group, part: slice, inverse: Tensor) -> None:
-            if system.fixed is not None:
-                inverse = inverse * free[part, group.own_slots].unflatten(1, (group.count, -1))
-            spots = group.spots - group.spots // group.size**2 * (group.ring * group.size)
-            found = take(inverse.flatten(1), spots)
-            for places in (group.places, mirrors.index_select(0, group.places)):
-                result[part].scatter_(1, places.long().expand_as(found), found)
-
-        self._invert_selected(keep)
-        return result[:, :-1]
-
-    def _invert_selected(self, keep: Callable[[Group, slice, Tensor], None]) -> None:
-        """Show `keep` the inverse at each separator's rows and its front's columns, from the root down."""
+        mirrors = mirror_places(self.system.pattern, self.system.device)
+        result = self.roots.new_zeros(self.system.count, len(mirrors) + 1)
         for part in self._parts():
-            nothing = self.roots.new_empty(len(self.roots[part]), 1, 0, 0)
-            self._descend(keep, self.plan.groups[0], part, nothing)
+            self._invert(
+                self.plan.groups[0], part, result.new_empty(len(result[part]), 1, 0, 0), result[part]
+            )
+        # A fixed node's row is one of the identity, so only its diagonal entry must be cleared.
+        system, values = self.system, result[:, :-1]
+        if system.fixed is None:
+            return values
+        return scale_rows(system.entries, values, system.ones[..., 0], True, system.backend)[1]
 
-    def _descend(
-        self, keep: Callable[[Group, slice, Tensor], None], group: Group, part: slice, ring: Tensor
-    ) -> None:
+    def _invert(self, group: Group, part: slice, ring: Tensor, result: Tensor) -> None:
+        """From the inverse on a group's rings, that at the entries of the group and of all below it."""
         block, own = self.blocks[group][part], group.pivots
         across = block[..., own:] @ ring
         rows = torch.cat([torch.cat([block[..., :own], across], -1) @ block.mT, across], -1)
-        keep(group, part, rows)
+        found = take(rows.flatten(1), group.spots - group.spots // group.size**2 * (group.ring * group.size))
+        mirrors = mirror_places(self.system.pattern, self.system.device)
+        for places in (group.places, mirrors.index_select(0, group.places)):
+            result.scatter_(1, places.long().expand_as(found), found)
         if group.children:
             fronts = empty((*rows.shape[:2], group.size, group.size), rows)
             fronts[:, :, :own], fronts[:, :, own:, :own], fronts[:, :, own:, own:] = rows, across.mT, ring
             for child in group.children:
-                self._descend(keep, child, part, self._restrict(fronts, child, group))
+                self._invert(child, part, self._restrict(fronts, child, group), result)
 
     def _restrict(self, fronts: Tensor, child: Group, group: Group) -> Tensor:
         if self.has_kernels:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +15,8 @@ from torch import Tensor
 from torch.linalg import LinAlgError
 
 from ...._util.arrays import Array
-from ...entries import mirror_places
 from ...singular import ADVICE, require_anchored, require_regular
-from ...solver import Factored
+from ...solver import Factored, Unsolved
 from ...system import System
 from ..assembly import Assembly
 from ..direct import refined
@@ -31,11 +31,14 @@ class SuperLU(Factored):
         self.assembly = assembly = Assembly(system)
         require_anchored(system)
         _require_matching(assembly)
-        self.lu = _definite_factors(assembly) or _general_factors(assembly)
-        if self.lu.upper is not None:
-            self.obstacle = (
-                "symmetric but not positive definite" if system.traits.symmetric else "not symmetric"
-            )
+        if definite := _definite_factors(assembly):
+            self.lu = definite
+            # They are those of a symmetric matrix, which single precision may have left too far from this one.
+            with contextlib.suppress(Unsolved):
+                require_regular(system, self.solve)
+                return
+        self.lu = _general_factors(assembly)
+        self.obstacle = "symmetric but not positive definite" if system.traits.symmetric else "not symmetric"
         require_regular(system, self.solve)
 
     def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
@@ -55,11 +58,6 @@ class SuperLU(Factored):
         result = np.zeros(self.system.values.shape)
         result.ravel()[assembly.places] = self.lu.inverse_at(cols[assembly.cols], rows[assembly.rows])
         return self._on_device(result)
-
-    def inverse_diagonal(self) -> Tensor:
-        mirrors = mirror_places(self.system.pattern, self.system.device)
-        own = self.inverse_entries() * (mirrors == torch.arange(len(mirrors), device=mirrors.device))
-        return self.system.line_sums(own)[..., 0]
 
     def sample(self, noise: Tensor) -> Tensor:
         """L⁻ᵀ D^(-1/2) noise."""
