@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._util.arrays import Array, offsets_of
 from .._util.memory import empty
-from ..pattern.terms import Explicit, Listed, Resident, Runs
+from ..pattern.terms import PARAM, ROW, Explicit, Listed, Resident, Runs, are_ones
 
 
 class Sizes(NamedTuple):
@@ -95,6 +96,16 @@ class Slots(NamedTuple):
 
     terms: Explicit
     size: int
+
+    def are_theta(self, n_params: int) -> bool:
+        """Whether the values are θ as it stands."""
+        terms = self.terms
+        if not self.size == n_params == terms.n_terms or terms.has_constants or not are_ones(terms.coefs):
+            return False
+        if (runs := terms.as_runs()) and (runs.step[[ROW, PARAM]] == 1).all():
+            return bool((runs.start[[ROW, PARAM]] == offsets_of(runs.length)[:-1]).all())
+        listed = terms.listed()
+        return np.array_equal(listed.rows, np.arange(n_params)) and np.array_equal(listed.rows, listed.params)
 
 
 class Panels(NamedTuple):

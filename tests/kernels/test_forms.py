@@ -11,8 +11,7 @@ import structmat as sm
 from structmat.kernels import calls, prepared
 from structmat.kernels.choice import Chooser
 from structmat.kernels.layouts import kronecker
-from structmat.kernels.numba_backend import moves
-from structmat.kernels.numba_backend.values import Values
+from structmat.kernels.numba_backend.values import CpuValueMap
 from structmat.kernels.plan import Sizes
 from structmat.pattern.terms import parts
 from tests.helpers import check_step, chooser, close, dense, leaf, pattern_named
@@ -100,20 +99,20 @@ def test_convolution_against_torch(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
-    ("make", "layout", "mover"),
+    ("make", "layout", "is_masked"),
     [
-        (lambda: sm.random((257, 251), density=0.7, seed=0), "panels", moves.Expanded),
-        (lambda: sm.symmetric(203), "panels", moves.Tiled),
-        (lambda: sm.banded(1100, 31, 2), "rows", moves.Tiled),
+        (lambda: sm.random((257, 251), density=0.7, seed=0), "panels", True),
+        (lambda: sm.symmetric(203), "panels", False),
+        (lambda: sm.banded(1100, 31, 2), "rows", False),
     ],
 )
-def test_regular_moves(make, layout, mover, dtype, monkeypatch):
+def test_values_are_copied_or_gathered(make, layout, is_masked, dtype, monkeypatch):
     monkeypatch.setattr(Chooser, "layout_for", lambda *_: layout)
     p = make()
     for form in (FORMS[3], FORMS[8]):
         check_form(p, "numba", "cpu", *form, dtype)
     plan = chooser(p).plans[layout]
-    assert isinstance(getattr(plan, "by_row", plan).map._mover, mover)
+    assert (getattr(plan, "by_row", plan).map._masked_copy is not None) == is_masked
 
 
 @pytest.fixture
@@ -122,11 +121,11 @@ def counts(monkeypatch):
     seen = {"values": 0, "gradient": 0}
     for name in seen:
 
-        def counted(*args, name=name, real=getattr(Values, name)):  # noqa: B008
+        def counted(*args, name=name, real=getattr(CpuValueMap, name)):  # noqa: B008
             seen[name] += 1
             return real(*args)
 
-        monkeypatch.setattr(Values, name, counted)
+        monkeypatch.setattr(CpuValueMap, name, counted)
     return seen
 
 

@@ -14,7 +14,7 @@ from .extremes import CpuExtremes
 from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan
 from .terms import TermPlan
-from .values import Values
+from .values import CpuValueMap
 
 
 def check(device_type: str) -> None:
@@ -63,7 +63,7 @@ class CpuKernels(Kernels):
         return PanelPlan(panels, shape)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
-        return GatherPlan(inner, Values(slots, n_params))
+        return GatherPlan(inner, CpuValueMap(slots, n_params))
 
     def keeps_order(self, n_terms: int, shape: tuple[int, int], lanes: float) -> bool:
         return lanes <= tile_width(torch.float32) and can_spread(n_terms, shape)

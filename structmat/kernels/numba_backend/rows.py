@@ -21,7 +21,7 @@ from .compress import compress
 from .gathers import balanced_blocks
 from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector, rows_spreading
 from .tiles import Tiling
-from .values import Values
+from .values import CpuValueMap
 
 # A source tile larger than this does not stay in a core's own cache, and is prefetched.
 NEAR_BYTES = 1 << 18
@@ -71,7 +71,7 @@ class _Side:
         if slots is None and params is not None:
             entry = np.arange(self.count)
             slots = Slots(Listed(entry, entry, params[: self.count], ones(self.count)), self.count)
-        return Values(cast(Slots, slots), self.n_params, self.regular)
+        return CpuValueMap(cast(Slots, slots), self.n_params)
 
     def run(
         self,

@@ -10,45 +10,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._util.arrays import offsets_of
 from ..._util.memory import empty
 from ...pattern.terms import CONSTANT, PARAM, ROW, Runs, are_ones
 from ..plan import Sizes, Slots
 from .gathers import gatherer
-from .moves import Expanded, Tiled
+from .masked_copy import MaskedCopy
 from .sweeps import SweepPlan
 
 _CACHED = 1 << 15  # so few values stay in cache in any order
 
 
-class Values:
-    """The CPU's `ValueMap`: nothing if θ is in order already, copies of runs, or a gather."""
+class CpuValueMap:
+    """Nothing if θ is in order already, and otherwise copies of runs, a masked copy or a gather."""
 
-    def __init__(self, slots: Slots, n_params: int, regular: bool = False) -> None:
-        self.count, self.n_params = slots.size, n_params
-        self.regular = regular or bool(slots.terms.as_runs())
+    def __init__(self, slots: Slots, n_params: int) -> None:
+        self.count, self.n_params, self.is_identity = slots.size, n_params, slots.are_theta(n_params)
+        if self.is_identity:
+            return
         fixed = slots.terms.params == CONSTANT
         self.constants = slots.terms.take(fixed).listed()
         self.terms = terms = slots.terms.take(~fixed) if fixed.any() else slots.terms
         self.copier = None
         if (runs := terms.as_runs()) and (runs.step[[ROW, PARAM]] == 1).all() and n_params:
             # Contiguous copies are a product with a constant matrix of diagonal runs.
-            places = runs.start[ROW]
-            copies = Runs.of((places, runs.params, CONSTANT), (1, 1, 0), runs.length, runs.coefs)
+            copies = Runs.of((runs.start[ROW], runs.params, CONSTANT), (1, 1, 0), runs.length, runs.coefs)
             self.copier = SweepPlan(copies, (self.count, n_params), 0)
-            in_order = np.array_equal(places, offsets_of(runs.length)[:-1])
         else:
-            self.terms = terms = terms.listed()
-            places = terms.first[ROW]
-            in_order = len(places) == n_params and np.array_equal(places, np.arange(n_params))
-        self.is_identity = bool(
-            in_order
-            and self.count == n_params == slots.terms.n_terms == terms.n_terms
-            and np.array_equal(places, terms.params)
-            and (terms.coefs == 1).all()
-        )
-        if self.is_identity:
-            self.terms = self.constants
+            self.terms = terms.listed()
 
     def _mapping(self, back: bool) -> Callable[[Tensor, Tensor, int], None]:
         copier = self.copier
@@ -56,15 +44,15 @@ class Values:
             return lambda source, out, matrices: copier.product(
                 source, source, out, Sizes(1, matrices, 1), back, True
             )
-        if self._mover is not None:
-            return functools.partial(self._mover, back)
+        if self._masked_copy is not None:
+            return functools.partial(self._masked_copy, back)
         terms = self.terms.listed()
         if back:
             return gatherer(terms.params, terms.rows, terms.coefs, self.n_params, self.count)
         return gatherer(terms.rows, terms.params, terms.coefs, self.count, self.n_params)
 
     @cached_property
-    def _mover(self) -> Expanded | Tiled | None:
+    def _masked_copy(self) -> MaskedCopy | None:
         terms = self.terms.listed()
         if terms.n_terms < _CACHED or not are_ones(terms.coefs):
             return None
@@ -73,9 +61,7 @@ class Values:
             and (np.diff(terms.rows) > 0).all()
             and (np.diff(terms.params) == 1).all()
         ):
-            return Expanded(terms.rows, self.count)
-        if self.regular and np.bincount(terms.rows).max() == 1 and np.bincount(terms.params).max() <= 2:
-            return Tiled(terms.rows, terms.params, self.count, self.n_params)
+            return MaskedCopy(terms.rows, self.count)
         return None
 
     @cached_property

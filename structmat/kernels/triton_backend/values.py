@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
 from torch import Tensor
 
-from ..._util.arrays import offsets_of
-from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Explicit, Listed, Runs
+from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Listed, Runs
 from ..gathered import GatherPlan
 from ..plan import Plan, Sizes, Slots
 from .launch import held, room_for_sums
@@ -66,18 +64,6 @@ class _Copied(_Values):
         self.back.product(dtheta, dvalues, dvalues, self.size, Sizes(1, matrices, 1), True)
 
 
-def _is_theta(terms: Explicit, count: int, n_params: int) -> bool:
-    """Whether the values are θ as it stands."""
-    if not count == n_params == terms.n_terms or (terms.coefs != 1).any():
-        return False
-    if (runs := terms.as_runs()) is None:
-        return np.array_equal(terms.first[ROW], np.arange(count)) and np.array_equal(
-            terms.first[ROW], terms.params
-        )
-    places = offsets_of(runs.length)[:-1]
-    return bool((runs.step[[ROW, PARAM]] == 1).all() and (runs.start[[ROW, PARAM]] == places).all())
-
-
 class _WideGatherPlan(GatherPlan):
     """The values' gradient stays in float32 until a parameter's share of it has been added up."""
 
@@ -94,7 +80,7 @@ class _WideGatherPlan(GatherPlan):
 def on_theta(tables: Tables, inner: Plan, slots: Slots, n_params: int) -> Plan:
     """`inner`, which takes the values that `slots` describes, as a plan that takes θ."""
     terms, count = slots
-    if _is_theta(terms, count, n_params):
+    if slots.are_theta(n_params):
         return inner
     if runs := terms.as_runs():
         fixed = runs.params == CONSTANT

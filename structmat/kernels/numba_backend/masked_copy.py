@@ -1,4 +1,4 @@
-"""θ into a layout's values and back, where the two orders are regular: tile by tile, or a register at a time."""
+"""θ into values that have it in its own order with gaps between, and back, a register at a time."""
 
 from __future__ import annotations
 
@@ -7,75 +7,12 @@ import functools
 import numpy as np
 from torch import Tensor
 
-from ..._util.arrays import Array, index_type, offsets_of, sort_order
+from ..._util.arrays import Array, offsets_of
 from ...simd.launch import Indices, Lanes, Reals, Table, address, kernel
 from ...simd.registers import REGISTER
 from ...simd.vectors import limit, load, masked, permuted, store, width
 
 _TILE = 1 << 12
-
-
-@kernel
-def _move(
-    begin: int,
-    end: int,
-    n_tiles: int,
-    n_items: int,
-    targets: Indices,
-    sources: Indices,
-    n_out: int,
-    n_source: int,
-    source: Reals,
-    out: Reals,
-    adds: int,
-) -> None:
-    for task in range(begin, end):
-        matrix, tile = divmod(task, n_tiles)
-        here, there = matrix * n_out, matrix * n_source
-        for k in range(tile * _TILE, min(n_items, (tile + 1) * _TILE)):
-            value = source[there + sources[k]]
-            out[here + targets[k]] = out[here + targets[k]] + value if adds else value
-
-
-class Tiled:
-    """Pairs of a place and a parameter, ordered so that a transposition stays in cache on both sides.
-
-    No place is in two pairs, and no parameter in more than two.
-    """
-
-    def __init__(self, places: Array, params: Array, count: int, n_params: int) -> None:
-        self.sizes, dtype = (count, n_params), index_type(count, n_params)
-        last = np.zeros(n_params, np.int64)
-        last[params] = places
-        tile = 32 * max(16, int(np.percentile(np.abs(last - np.roll(last, 1)), 75)))  # about 32 rows
-        order, first = sort_order(places // tile, params), np.zeros(n_params, np.int64)
-        first[params[order]] = order
-        again = first[params[order]] != order
-        self.passes = [
-            (places[part].astype(dtype), params[part].astype(dtype))
-            for part in (order[~again], order[again])
-            if len(part)
-        ]
-        self.covers = len(places) == count, len(self.passes[0][0]) == n_params
-
-    def __call__(self, back: bool, source: Tensor, out: Tensor, matrices: int) -> None:
-        if not self.covers[back]:
-            out.zero_()
-        for number, pair in enumerate(self.passes):
-            n = len(pair[0])
-            _move(out.dtype, wide=pair[0].itemsize == 8)(
-                matrices * -(-n // _TILE),
-                2 * matrices * n,
-                -(-n // _TILE),
-                n,
-                address(pair[back]),
-                address(pair[not back]),
-                self.sizes[back],
-                self.sizes[not back],
-                source.data_ptr(),
-                out.data_ptr(),
-                back and number > 0,
-            )
 
 
 @kernel
@@ -125,7 +62,7 @@ def _orders(size: int, back: bool) -> Array:
     return np.column_stack([order, bits.sum(1)]).astype(np.int32)
 
 
-class Expanded:
+class MaskedCopy:
     """θ in its own order with gaps between, as a dense mask has it in its panels."""
 
     def __init__(self, places: Array, count: int) -> None:
