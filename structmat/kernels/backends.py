@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -69,14 +68,9 @@ def _load(name: str, device_type: str) -> None:
 
 
 def kernels_for(backend: str, device: torch.device) -> Kernels:
-    return _module(backend).KERNELS(device)
+    return importlib.import_module(BACKENDS[backend].module, __package__).KERNELS(device)
 
 
 def chooser_for(structure: Structure, backend: str, device: torch.device) -> Chooser:
     """The recipe for a structure's plans."""
     return Chooser(structure, kernels_for(backend, device), LAYOUTS)
-
-
-@functools.cache
-def _module(backend: str) -> Any:
-    return importlib.import_module(BACKENDS[backend].module, __package__)

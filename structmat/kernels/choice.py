@@ -49,7 +49,7 @@ class Chooser:
 
     def __init__(self, structure: Structure, kernels: Kernels, layouts: Mapping[str, Layout]) -> None:
         self.terms, self.shape, self.n_params = structure.terms, structure.shape, structure.n_params
-        self.n_terms, self.image, self.mirror = structure.n_terms, structure.image, structure.mirror
+        self.n_terms, self.image = structure.n_terms, structure.image
         self.kernels, self.layouts = kernels, layouts
         self.plans: dict[str, Plan] = {}
         self.bound: dict[tuple[Any, ...], Any] = {}  # for `calls.py`, by shape

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..pattern.structure import Structure
 from .plan import accumulator
-from .scatter import terms_on
+from .scatter import added_at, terms_on
 
 
 def exported_product(
@@ -19,7 +19,7 @@ def exported_product(
     values, nodes_last = terms.values(theta.to(wide)), x.to(wide).transpose(dim, -1)
     for _ in range(x.dim() - theta.dim()):
         values = values.unsqueeze(-2)
-    y = _added(values * nodes_last.index_select(-1, cols), rows, structure.shape[transpose])
+    y = added_at(values * nodes_last.index_select(-1, cols), rows, structure.shape[transpose])
     return y.transpose(dim, -1).to(x.dtype).contiguous()
 
 
@@ -28,11 +28,4 @@ def exported_outer(structure: Structure, g: Tensor, x: Tensor, dim: int, batch_n
     dots = g.to(wide).index_select(dim, terms.rows) * x.to(wide).index_select(dim, terms.cols)
     dots = dots.movedim(dim, batch_ndim).unsqueeze(-1).flatten(batch_ndim + 1).sum(-1)
     dots = dots if terms.coefs is None else dots * terms.coefs.to(wide)
-    return _added(dots, terms.params, structure.n_params).to(x.dtype)
-
-
-def _added(summands: Tensor, places: Tensor, size: int) -> Tensor:
-    """With scatter_add, because ONNX exporters have turned index_add into an overwrite."""
-    return summands.new_zeros((*summands.shape[:-1], size)).scatter_add(
-        -1, places.expand_as(summands), summands
-    )
+    return added_at(dots, terms.params, structure.n_params).to(x.dtype)

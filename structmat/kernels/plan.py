@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._util.arrays import Array, offsets_of
 from .._util.memory import empty
-from ..pattern.terms import PARAM, ROW, Explicit, Listed, Resident, Runs, are_ones
+from ..pattern.terms import PARAM, ROW, Explicit, Listed, Runs, Storage, are_ones
 
 
 class Sizes(NamedTuple):
@@ -197,12 +197,8 @@ class Kernels(ABC):
         self.device = device
 
     @abstractmethod
-    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
-        """The plan that takes any terms."""
-
-    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
-        """As `rows`, for terms that lie on the device. Override it to plan there, with no copy to the host."""
-        return self.rows(terms.explicit(), shape, n_params)
+    def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
+        """The plan that takes any terms. Those that lie `on_device` are best planned there."""
 
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
         """A plan for one value a node that needs no tables. It is used up to `most_listed` terms."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,8 +23,7 @@ from . import calls, dispatch
 from .calls import Call
 from .choice import SMALL
 from .derivatives import product_grads, save_factors
-from .plan import Plan, accumulator
-from .scatter import TermTensors, terms_on
+from .plan import Plan
 
 # What waits is contracted once it is this many times as large as θ, or has this many elements if that is more.
 _WAITING_PER_PARAM, WAITING = 8, 1 << 22
@@ -101,28 +101,26 @@ class _Product(Function):
         return dtheta, dx, None, None, None
 
 
-class _Dense(Function):
-    """W itself. It saves nothing, so any number of backward passes can go through it."""
+class RowSums(Function):
+    """It saves no tensor, so any number of backward passes can go through it, and a checkpoint does not see it."""
 
     @staticmethod
-    def forward(ctx: Any, theta: Tensor, structure: Structure) -> Tensor:
-        ctx.structure, (places, terms) = structure, cached(structure, _dense_places, theta.device)
-        values = terms.values(theta.to(accumulator(theta.dtype)))
-        flat = values.new_zeros(math.prod(structure.shape))
-        return flat.scatter_add_(0, places, values).view(structure.shape).to(theta.dtype)
+    def forward(ctx: Any, structure: Structure, theta: Tensor, backend: str) -> Tensor:
+        ctx.structure, ctx.backend = structure, backend
+        return dispatch.product(
+            structure, backend, theta, theta.new_ones((*theta.shape[:-1], structure.shape[1]))
+        )
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
-        places, terms = cached(ctx.structure, _dense_places, g.device)
-        terms, wide = terms.trainable(), accumulator(g.dtype)
-        values = g.reshape(-1).index_select(0, places[: terms.n_trainable]).to(wide)
-        values = values if terms.coefs is None else values * terms.coefs.to(wide)
-        return values.new_zeros(ctx.structure.n_params).index_add(0, terms.params, values).to(g.dtype), None
+    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor, None]:
+        ones = g.new_ones((*g.shape[:-1], ctx.structure.shape[1]))
+        return None, dispatch.outer(ctx.structure, ctx.backend, g, ones, -1, g.dim() - 1), None
 
 
-def _dense_places(structure: Structure, device: torch.device) -> tuple[Tensor, TermTensors]:
-    terms = terms_on(structure, device)
-    return terms.rows * structure.shape[1] + terms.cols, terms
+def _as_column(s: Structure) -> Structure:
+    """The matrix, row-major, as one column."""
+    terms = s.terms.listed().flattened(0, s.shape[1])
+    return Structure((math.prod(s.shape), 1), s.n_params, replace(terms, cols=0 * terms.cols))
 
 
 def _is_small_and_full(structure: Structure) -> bool:
@@ -161,7 +159,8 @@ class Prepared:
                     and theta.itemsize >= 4
                     and _is_small_and_full(structure)
                 ):
-                    self.forms[key] = _Dense.apply(theta, structure), None
+                    flat = RowSums.apply(cached(structure, _as_column), theta, backend)
+                    self.forms[key] = flat.view(structure.shape), None
                 else:
                     self.forms[key] = GatherGradient.apply(theta), {}
         theta, plans = self.forms[key]

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._util.arrays import to_tensor
 from .._util.cache import cached
 from ..pattern.structure import Structure
-from ..pattern.terms import CONSTANT, Explicit, Listed, Resident, Storage
+from ..pattern.terms import COL, CONSTANT, PARAM, ROW, Listed, Storage
 from .gathered import GatherPlan
 from .plan import Kernels, Plan, Sizes, Slots
 
@@ -47,6 +47,12 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def added_at(summands: Tensor, places: Tensor, size: int) -> Tensor:
+    """Sums by place on the last axis. With scatter_add, as ONNX exporters have turned index_add into an overwrite."""
+    blank = summands.new_zeros((*summands.shape[:-1], size))
+    return blank.scatter_add(-1, places.expand_as(summands), summands)
+
+
 def terms_on(structure: Structure, device: torch.device) -> TermTensors:
     return cached(structure, _term_tensors, device)
 
@@ -56,6 +62,9 @@ def _term_tensors(structure: Structure, device: torch.device) -> TermTensors:
 
 
 def _on_device(stored: Storage, n_params: int, device: torch.device) -> TermTensors:
+    if stored.on_device:
+        rows, cols, params = (stored.index(axis, device) for axis in (ROW, COL, PARAM))
+        return TermTensors(rows, cols, params, None, stored.n_terms)
     terms = stored.listed()
     fixed = terms.params == CONSTANT
     if terms.has_constants:
@@ -135,15 +144,11 @@ def check(device_type: str) -> None:
 
 
 class ScatterKernels(Kernels):
-    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
+    def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
         return ScatterPlan(_on_device(terms, n_params, self.device))
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         return GatherPlan(inner, IndexedValues(slots, n_params, self.device))
-
-    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
-        rows, cols, params = (index.to(self.device) for index in (terms.rows, terms.cols, terms.params))
-        return ScatterPlan(TermTensors(rows, cols, params, None, terms.n_terms))
 
 
 KERNELS = ScatterKernels

@@ -10,7 +10,7 @@ import torch_scatter
 from torch import Tensor
 
 from .._util.arrays import Array, group_starts, sort_order, to_tensor
-from ..pattern.terms import CONSTANT, Explicit, Listed, Resident
+from ..pattern.terms import CONSTANT, Listed, Storage
 from .plan import Plan, Sizes
 from .scatter import CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS, ScatterKernels
 
@@ -48,7 +48,7 @@ def _nodes_first(data: Tensor, sizes: Sizes) -> Tensor:
 
 
 class SegmentPlan(Plan):
-    def __init__(self, stored: Explicit, device: torch.device) -> None:
+    def __init__(self, stored: Storage, device: torch.device) -> None:
         terms = stored.listed()
         free, fixed = terms.take(terms.params != CONSTANT), terms.take(terms.params == CONSTANT)
         self.free, self.fixed = (
@@ -93,11 +93,8 @@ def check(device_type: str) -> None:
 
 
 class SegmentKernels(ScatterKernels):
-    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
+    def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
         return SegmentPlan(terms, self.device)
-
-    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
-        return self.rows(terms.explicit(), shape, n_params)
 
 
 KERNELS = SegmentKernels

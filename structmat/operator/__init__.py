@@ -18,7 +18,7 @@ from ..kernels.prepared import Prepared
 from ..pattern import Pattern
 from ..pattern.entries import has_own_params, is_free
 from ..pattern.geometry import Offset
-from . import arithmetic, composition, conversions, dense, history, products, torch_function
+from . import arithmetic, composition, conversions, history, products, torch_function
 from . import normalization as normalizations
 from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
 from .degrees import Expansion, expanded
@@ -257,7 +257,7 @@ class Operator(TracedMatmul):
 
     def to_dense(self) -> Tensor:
         """The matrix as a dense tensor, differentiably."""
-        return dense.to_dense(*self._matrix())
+        return conversions.to_dense(*self._matrix())
 
     def to_sparse(self, layout: torch.layout = torch.sparse_coo) -> Tensor:
         """The matrix as a COO, CSR or CSC tensor, batch axes included. Differentiable, with no dense gradient.

@@ -1,4 +1,4 @@
-"""An operator's entries in other libraries' forms. The edge u → v is `W[v, u]` in all of them."""
+"""An operator's entries as tensors and in other libraries' forms. The edge u → v is `W[v, u]` in all of them."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from torch import Tensor
 from .._util.arrays import Array, number_groups, offsets_of, sort_order, to_tensor
 from .._util.cache import cached
 from .._util.checks import Labels
+from .._util.memory import require_memory
 from .._util.modes import outside_graphs
 from ..kernels import product
 from ..kernels.plan import accumulator
-from ..kernels.scatter import terms_on
+from ..kernels.scatter import added_at, terms_on
 from ..pattern import Pattern
 from ..pattern.structure import Structure
 
@@ -70,6 +71,22 @@ def require_one_matrix(theta: Tensor, what: str) -> None:
         raise ValueError(
             f"{what} needs values, but theta is on the meta device. Create it with device='cpu'."
         )
+
+
+def to_dense(pattern: Pattern, theta: Tensor) -> Tensor:
+    n_rows, n_cols = pattern.shape
+    wide = accumulator(theta.dtype)
+    if not torch.compiler.is_compiling() and not theta.is_meta:
+        _require_room((*theta.shape[:-1], n_rows, n_cols), wide, theta.device)
+    terms = terms_on(pattern._structure, theta.device)
+    flat = added_at(terms.values(theta.to(wide)), terms.rows * n_cols + terms.cols, n_rows * n_cols)
+    return flat.unflatten(-1, (n_rows, n_cols)).to(theta.dtype)
+
+
+def _require_room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    size = math.prod(shape) * dtype.itemsize
+    require_memory(size, f"A dense matrix of shape {shape}", "Use W @ x or W.to_sparse() instead.", available)
 
 
 def to_sparse(pattern: Pattern, theta: Tensor, layout: torch.layout) -> Tensor:

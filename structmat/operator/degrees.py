@@ -12,7 +12,7 @@ from .._util import registry
 from .._util.cache import cached
 from .._util.modes import are_plain
 from .._util.torch_private import only_reverse_mode, version
-from ..kernels import outer
+from ..kernels.prepared import RowSums
 from ..pattern import Pattern, derived
 from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT
@@ -53,20 +53,6 @@ def expanded(pattern: Pattern, theta: Tensor, backend: str, sums: Callable[..., 
     return source_of(pattern), torch.cat(values, -1)
 
 
-class _RowSums(torch.autograd.Function):
-    """It saves no tensor, so any number of backward passes can go through it, and a checkpoint does not see it."""
-
-    @staticmethod
-    def forward(ctx: Any, weights: Structure, theta: Tensor, backend: str) -> Tensor:
-        ctx.weights, ctx.backend = weights, backend
-        return row_sums(weights, theta, backend)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor, None]:
-        ones = g.new_ones((*g.shape[:-1], ctx.weights.shape[1]))
-        return None, outer(ctx.weights, ctx.backend, g, ones, -1, g.dim() - 1), None
-
-
 class Expansion:
     """`expanded` for one θ, kept from its first use, so that a loop of products sums the degrees once."""
 
@@ -79,5 +65,5 @@ class Expansion:
         key = changes, theta.requires_grad, theta.data_ptr(), torch.is_inference_mode_enabled()
         if (kept := self.kept) is None or kept[0] != key:
             with torch.enable_grad():
-                kept = self.kept = key, expanded(pattern, theta, backend, _RowSums.apply)[1]
+                kept = self.kept = key, expanded(pattern, theta, backend, RowSums.apply)[1]
         return source_of(pattern), kept[1]

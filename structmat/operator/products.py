@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -127,9 +128,8 @@ def reduce(pattern: Pattern, theta: Tensor, backend: str, x: Tensor, kind: str) 
             raise TypeError(f"{kind} needs real values, but theta is {theta.dtype}. Use theta.abs(), say.")
         if not cached(pattern._structure, is_free):
             pattern, theta = entries(pattern, theta, backend)
-        return apply(
-            pattern._structure, backend, theta, x, dim, -dim, False, _largest if kind == "max" else _smallest
-        )
+        run = partial(_extreme, sign=1 if kind == "max" else -1)
+        return apply(pattern._structure, backend, theta, x, dim, -dim, False, run)
     if kind == "sum":
         return apply(pattern._structure, backend, theta, x, dim, -dim, False)
     # Half precision is widened: the sum may overflow where the mean does not.
@@ -147,7 +147,9 @@ def _entry_counts(structure: Structure, device: torch.device) -> Tensor:
     return entries.terms.row_counts_on(structure.shape[0], device).clamp_(min=1)
 
 
-def _extreme(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, sign: int) -> Tensor:
+def _extreme(
+    structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, _: bool, sign: int
+) -> Tensor:
     shape = list(x.shape)
     shape[dim] = structure.shape[0]
     if not (structure.n_params and x.numel() and shape[dim]) or cached(structure, _is_empty):
@@ -161,11 +163,3 @@ def _extreme(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: 
 
 def _is_empty(structure: Structure) -> bool:
     return not structure.n_terms
-
-
-def _largest(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, _: bool) -> Tensor:
-    return _extreme(structure, backend, theta, x, dim, 1)
-
-
-def _smallest(structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, _: bool) -> Tensor:
-    return _extreme(structure, backend, theta, x, dim, -1)

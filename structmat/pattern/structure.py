@@ -74,7 +74,7 @@ class Structure(Owner):
         if self.mirror is not None:
             return self.mirror
         result = Structure(self.shape[::-1], self.n_params, self.terms.transposed(), self.distinct)
-        result.mirror = self
+        result.mirror, result.image = self, self.image
         return result
 
     def without_constants(self, param: int | None = None) -> Structure:

@@ -117,8 +117,7 @@ USUAL = {
     "kronecker": "kron of identity, kron with fixed",
     "blocks": "equal blocks",
     "mapped runs": "grid orbits",
-    "mapped convolution": "tied convolution",
-    "mapped transposed": "frozen convolution transposed",
+    "mapped convolution": "tied convolution, frozen convolution transposed",
     "mapped fourier": "tied wide convolution",
     "mapped kronecker": "kron scaled twice",
 }

@@ -42,9 +42,7 @@ def test_the_layout_is_kept(layout, how, monkeypatch):
     pattern = DERIVATIONS[how](source)
     assert not isinstance(pattern._structure.terms, Listed)
     found = chooser(pattern).layout_for(16).removeprefix("mapped ")
-    assert found == (
-        "transposed" if how == "after a transpose" and source._structure.terms.is_described else layout
-    )
+    assert found == layout
 
 
 def test_sums_and_multiples_keep_it_too():

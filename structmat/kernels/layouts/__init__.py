@@ -1,18 +1,17 @@
 """The table of layouts. Each has a file that says when it applies, what it costs and how its plan is made."""
 
 from ..choice import Layout
-from . import blocks, convolution, fourier, kronecker, mapped, panels, parts, rows, runs, transposed
+from . import blocks, convolution, fourier, kronecker, mapped, panels, parts, rows, runs
 
 #: Asked in this order. Those that need no list of terms come first, so that none is made for them.
 LAYOUTS: dict[str, Layout] = {
     "resident": rows.RESIDENT,
-    "transposed": transposed.LAYOUT,
     "convolution": convolution.LAYOUT,
     "kronecker": kronecker.LAYOUT,
     "parts": parts.LAYOUT,
     **{
         f"mapped {name}": mapped.in_front_of(name)
-        for name in ("transposed", "convolution", "kronecker", "parts", "fourier", "runs")
+        for name in ("convolution", "kronecker", "parts", "fourier", "runs")
     },
     "listed": rows.LISTED,
     "fourier": fourier.LAYOUT,

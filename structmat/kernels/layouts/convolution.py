@@ -19,11 +19,7 @@ _FEW_CHANNELS = 4  # up to this many pairs, runs beat a convolution library
 
 
 def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if (
-        not isinstance(form := chooser.terms, Convolution)
-        or form.is_transposed
-        or not chooser.is_large(demand)
-    ):
+    if not isinstance(form := chooser.terms, Convolution) or not chooser.is_large(demand):
         return None
     return CERTAIN if form.in_channels * form.out_channels > _FEW_CHANNELS or max(form.strides) > 1 else None
 
@@ -85,7 +81,7 @@ class ConvolutionPlan(Plan):
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
-        if transpose:
+        if transpose != self.form.is_transposed:
             self._gradients(theta, x, None, None, out, sizes)
             return
         weight = theta.view(-1, *self.form.weight_shape[1:])
@@ -98,6 +94,7 @@ class ConvolutionPlan(Plan):
             )
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        g, x = (x, g) if self.form.is_transposed else (g, x)
         self._gradients(x.new_empty(out.shape), g, x, out, None, sizes)
 
     def backward(
@@ -111,7 +108,7 @@ class ConvolutionPlan(Plan):
         transpose: bool,
         constants: bool,
     ) -> None:
-        if transpose:
+        if transpose != self.form.is_transposed:
             super().backward(theta, g, x, dtheta, dx, sizes, transpose, constants)
         else:
             self._gradients(theta, g, x, dtheta, dx, sizes)

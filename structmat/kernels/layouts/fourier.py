@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, number_groups, sort_order
-from ..._util.memory import deliver, empty
+from ..._util.memory import deliver
 from ...pattern.structure import Structure
 from ...pattern.terms import COL, PARAM, ROW, Listed, Runs
 from ..choice import CERTAIN, FEW_TERMS, SMALL, Chooser, Demand, Layout
-from ..plan import Plan, Planner, Sizes, Slots
+from ..plan import Plan, Sizes, Slots
+from .parts import PartsPlan, Piece
 
 _FEW_TAPS = 16  # up to this, runs beat an FFT
 _TRANSFORMS = 3.0  # a step's transforms, for each n log₂ n, in terms of runs
@@ -32,7 +33,7 @@ class Stencil(NamedTuple):
 
 
 def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if not chooser.is_large(demand) or (stencil := chooser.found(search)) is None:
+    if not chooser.is_large(demand) or (stencil := chooser.found(_search)) is None:
         return None
     if (rates := demand.rates) is None:
         return CERTAIN
@@ -44,16 +45,18 @@ def _cost(chooser: Chooser, demand: Demand) -> float | None:
 
 
 def _build(chooser: Chooser) -> Plan:
-    stencil = cast(Stencil, chooser.found(search))
+    stencil = cast(Stencil, chooser.found(_search))
     plan = chooser.kernels.on_theta(FourierPlan(stencil), stencil.slots, chooser.n_params)
     rest = Structure(chooser.shape, chooser.n_params, stencil.rest)
-    return SumPlan(plan, chooser.of(rest).plan) if rest.n_terms else plan
+    if not rest.n_terms:
+        return plan
+    return PartsPlan([Piece(lambda *_: plan), Piece(chooser.of(rest).plan)])
 
 
 LAYOUT = Layout(_cost, _build)
 
 
-def search(chooser: Chooser) -> Stencil | None:
+def _search(chooser: Chooser) -> Stencil | None:
     runs = chooser.n_terms >= max(SMALL, _FEW_TAPS * max(chooser.shape)) and chooser.explicit.as_runs()
     return _find_stencil(runs, chooser.shape, chooser.image) if runs else None
 
@@ -188,24 +191,3 @@ class FourierPlan(Plan):
         )
         self._correlate(*((of_x, of_g) if transpose else (of_g, of_x)), dtheta)
         self._apply(theta, of_g, dx, sizes, not transpose)
-
-
-class SumPlan(Plan):
-    """Two sets of terms on one θ."""
-
-    def __init__(self, first: Plan, second: Planner) -> None:
-        self.first, self.second = first, second
-
-    def product(
-        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
-    ) -> None:
-        more = empty(out.shape, out)
-        self.first.product(theta, x, out, sizes, transpose, constants)
-        self.second(sizes, x).product(theta, x, more, sizes, transpose, constants)
-        out += more
-
-    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        more = empty(out.shape, out)
-        self.first.outer(g, x, out, sizes)
-        self.second(sizes, x).outer(g, x, more, sizes)
-        out += more

@@ -97,20 +97,3 @@ class KroneckerPlan(Plan):
         else:
             g, sizes = self._mixed(g, sizes, True)
         self.trained.plan(sizes, x).outer(g, x, out, sizes)
-
-    def backward(
-        self,
-        theta: Tensor,
-        g: Tensor,
-        x: Tensor,
-        dtheta: Tensor,
-        dx: Tensor,
-        sizes: Sizes,
-        transpose: bool,
-        constants: bool,
-    ) -> None:
-        if not self.is_identity:
-            super().backward(theta, g, x, dtheta, dx, sizes, transpose, constants)
-            return
-        sizes = self.trained.sizes(sizes, self.fixed.shape[0])
-        self.trained.plan(sizes, x).backward(theta, g, x, dtheta, dx, sizes, transpose, constants)

@@ -14,7 +14,6 @@ from ...pattern.terms import COL, ROW
 from ...pattern.terms.parts import Assembled, Joined, Part, has_own_layout
 from ..choice import CERTAIN, Chooser, Demand, Layout
 from ..plan import Plan, Planner, Sizes
-from . import fourier
 
 
 def _cost(chooser: Chooser, demand: Demand) -> float | None:
@@ -22,7 +21,10 @@ def _cost(chooser: Chooser, demand: Demand) -> float | None:
         return None
     on_same_nodes = all(part.structure.shape == chooser.shape for part in terms.parts)
     # Stencils on the same nodes add up to one.
-    return None if on_same_nodes and terms.as_runs() and chooser.found(fourier.search) else CERTAIN
+    is_stencil = (
+        on_same_nodes and terms.as_runs() and chooser.layouts["fourier"].cost(chooser, demand) is not None
+    )
+    return None if is_stencil else CERTAIN
 
 
 def _build(chooser: Chooser) -> Plan:
@@ -45,11 +47,11 @@ LAYOUT = Layout(_cost, _build)
 
 
 class Piece(NamedTuple):
-    """A plan on some of the rows, columns and parameters."""
+    """A plan on some of the rows, columns and parameters, by default on all."""
 
     plan: Planner
-    nodes: tuple[slice, slice]
-    params: slice
+    nodes: tuple[slice, slice] = (slice(None), slice(None))
+    params: slice = slice(None)
 
     def data(self, data: Tensor, sizes: Sizes, side: int) -> Tensor:
         return sizes.view(data)[:, :, self.nodes[side]]
@@ -59,7 +61,7 @@ class Piece(NamedTuple):
 
 
 class PartsPlan(Plan):
-    """The sum of pieces, each in its own layout. Each has parameters."""
+    """The sum of pieces, each in its own layout."""
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import cast
 
-from ...pattern.terms import Resident
 from ..choice import CERTAIN, Chooser, Demand, Layout
 from .runs import SPARE_VALUES
 
@@ -33,5 +31,5 @@ LAYOUT = Layout(_cost, lambda c: c.kernels.rows(c.explicit, c.shape, c.n_params)
 LISTED = Layout(_cost_without_tables, lambda c: c.kernels.listed(c.explicit.listed(), c.shape, c.n_params))
 RESIDENT = Layout(
     lambda c, _: CERTAIN if c.terms.on_device else None,
-    lambda c: c.kernels.resident(cast(Resident, c.terms), c.shape, c.n_params),
+    lambda c: c.kernels.rows(c.terms, c.shape, c.n_params),
 )

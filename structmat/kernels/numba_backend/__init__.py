@@ -5,7 +5,7 @@ from __future__ import annotations
 import numba
 import torch
 
-from ...pattern.terms import Explicit, Listed, Runs
+from ...pattern.terms import Listed, Runs, Storage
 from ...simd.widths import tile_width
 from ..gathered import GatherPlan
 from ..layouts.panels import PanelPlan
@@ -47,8 +47,8 @@ class CpuKernels(Kernels):
             call=40_000,
         )
 
-    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
-        return RowPlan(terms, shape, n_params)
+    def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
+        return RowPlan(terms.explicit(), shape, n_params)
 
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
         return TermPlan(terms, shape, n_params)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...pattern.terms import PARAM, Explicit, Resident, Runs
+from ...pattern.terms import PARAM, Resident, Runs, Storage
 from ..layouts.blocks import BlockPlan
 from ..plan import Extremes, Kernels, Panels, PanelStyle, Plan, Rates, RowTable, Slots
 from .extremes import GpuExtremes
@@ -70,11 +70,10 @@ class GpuKernels(Kernels):
             call=2000,
         )
 
-    def rows(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> Plan:
+    def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
+        if isinstance(terms, Resident):
+            return ResidentRows(self.tables, terms, shape, n_params)
         return RowPlan(self.tables, terms.listed(), shape, n_params)
-
-    def resident(self, terms: Resident, shape: tuple[int, int], n_params: int) -> Plan:
-        return ResidentRows(self.tables, terms, shape, n_params)
 
     def runs(self, runs: Runs, shape: tuple[int, int], n_params: int) -> Plan:
         return SweepPlan(self.tables, runs, shape, n_params)

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..._util.torch_private import plain_tensors
 from ...pattern.terms import Resident
 from ..plan import Sizes
-from .launch import ceil_div, held, power_of_two
+from .launch import held
 from .rows import RowPlan
-from .sums import PIECE, STEP, Level, Sums
+from .sums import Sums, levels_for
 from .tables import Tables
 
 
@@ -39,26 +39,7 @@ class _DeviceSums(Sums):
         self.numbers = tables.adopt(order, bound) if numbered else None
         edges = torch.arange(self.n_out + 1, device=targets.device)
         nodes, counts = edges[:-1], torch.searchsorted(targets, edges).diff()
-        longest, n_items = max(PIECE, ceil_div(2 * len(targets), max(1, sum(shape)))), len(targets)
-        self.levels = []
-        while len(nodes):
-            shares = (-(-counts // longest)).clamp(min=1)
-            n_pieces, n_partial = torch.stack([shares.sum(), (shares * (shares > 1)).sum()]).tolist()
-            owner = torch.repeat_interleave(shares, output_size=n_pieces)
-            k = torch.arange(n_pieces, device=owner.device) - (shares.cumsum(0) - shares)[owner]
-            lengths, split, own = (
-                (counts[owner] - k * longest).clamp(max=longest),
-                shares[owner] > 1,
-                nodes[owner],
-            )
-            pieces = torch.stack(
-                [lengths.cumsum(0) - lengths, lengths, own, torch.where(split, -split.cumsum(0), own)]
-            )
-            pieces = tables.adopt(pieces[:, lengths.argsort(descending=True, stable=True)], bound)
-            self.levels.append(Level(pieces, power_of_two(n_items // n_pieces, STEP), n_partial))
-            if not n_partial:
-                break
-            nodes, counts, longest, n_items = nodes[shares > 1], shares[shares > 1], PIECE, n_partial
+        self.levels = levels_for(nodes, counts, len(targets), sum(shape), lambda t: tables.adopt(t, bound))
 
 
 class _Sides(dict[bool, Sums]):

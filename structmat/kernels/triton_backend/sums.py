@@ -7,12 +7,14 @@ share, is a shallow tree of launches and needs no atomics.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..._util.arrays import Array, group_starts, offsets_of, ragged_range, sort_order
+from ..._util.arrays import Array, group_starts, offsets_of, sort_order, to_tensor
 from ...pattern.terms import CONSTANT
 from ..plan import Sizes
 from .launch import (
@@ -42,20 +44,28 @@ class Level(NamedTuple):
     n_partial: int
 
 
-def _levels(tables: Tables, targets: Array, counts: Array, longest: int) -> list[Level]:
-    levels = []
-    while len(targets):
-        shares = np.maximum(1, -(-counts // longest))
-        owner, k = ragged_range(shares)
-        lengths = np.minimum(longest, counts[owner] - k * longest)
-        split, nodes = shares[owner] > 1, targets[owner]
-        pieces = np.stack(
-            [np.cumsum(lengths) - lengths, lengths, nodes, np.where(split, -np.cumsum(split), nodes)]
+def levels_for(
+    nodes: Tensor, counts: Tensor, n_items: int, n_nodes: int, keep: Callable[[Tensor], Tensor]
+) -> list[Level]:
+    """For `counts[k]` items on `nodes[k]`, made where those lie. Only two sizes per level are read back."""
+    # Pieces are long enough that the partial sums take no more memory than the source's and the output's nodes.
+    levels, longest = [], max(PIECE, ceil_div(2 * n_items, max(1, n_nodes)))
+    while len(nodes):
+        shares = (-(-counts // longest)).clamp(min=1)
+        n_pieces, n_partial = torch.stack([shares.sum(), (shares * (shares > 1)).sum()]).tolist()
+        owner = torch.repeat_interleave(shares, output_size=n_pieces)
+        k = torch.arange(n_pieces, device=owner.device) - (shares.cumsum(0) - shares)[owner]
+        lengths = (counts[owner] - k * longest).clamp(max=longest)
+        split, own = shares[owner] > 1, nodes[owner]
+        pieces = torch.stack(
+            [lengths.cumsum(0) - lengths, lengths, own, torch.where(split, -split.cumsum(0), own)]
         )
-        step = power_of_two(int(lengths.mean()), STEP)
         # Pieces of like length share a program, and the longest start first.
-        levels.append(Level(tables.indices(pieces[:, sort_order(-lengths)]), step, int(split.sum())))
-        targets, counts, longest = targets[shares > 1], shares[shares > 1], PIECE
+        pieces = keep(pieces[:, (-lengths).argsort(stable=True)])
+        levels.append(Level(pieces, power_of_two(n_items // n_pieces, STEP), n_partial))
+        if not n_partial:
+            break
+        nodes, counts, longest, n_items = nodes[shares > 1], shares[shares > 1], PIECE, n_partial
     return levels
 
 
@@ -122,9 +132,12 @@ class Sums:
             written, counts = np.unique(targets, return_counts=True)
         else:
             written, counts = np.arange(self.n_out), np.bincount(targets, minlength=self.n_out)
-        # Pieces are long enough that the partial sums take no more memory than the source and the output.
-        self.levels = _levels(
-            tables, written, counts, max(PIECE, ceil_div(2 * len(targets), max(1, sum(shape))))
+        self.levels = levels_for(
+            to_tensor(written),
+            to_tensor(counts),
+            len(targets),
+            sum(shape),
+            lambda t: tables.indices(t.numpy()),
         )
 
     def __call__(
