@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Array, group_starts, number_groups, sort_order
+from .._util.arrays import Array, group_starts, sort_order
 from .structure import Structure
 from .terms import CHUNK, COL, PARAM, ROW, Explicit, Listed, Runs, concatenate
 
@@ -118,7 +118,7 @@ def density(structure: Structure, bins: Bins) -> Array:
     else:
         found = np.zeros(bins.counts[0] * bins.counts[1])
         for rows, cols, weights in _weighted_entries(structure, bins):
-            found += np.bincount(bins.of(rows, cols), weights, len(found))
+            np.add.at(found, bins.of(rows, cols), weights)
     heights, widths = (
         np.minimum(size, n - size * np.arange(count)).astype(np.float64)
         for n, size, count in zip(bins.shape, bins.size, bins.counts, strict=True)
@@ -136,7 +136,7 @@ def scale_limits(shares: Array) -> tuple[float, float]:
     return min(low, top / 10), top
 
 
-def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array, Array | None]]:
+def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array, Array | float]]:
     """Entries `(rows, cols)`, each with the number of entries of its bin that it stands for."""
     terms: Explicit = structure.terms.explicit()
     if (runs := terms.as_runs()) and not structure.distinct:
@@ -148,11 +148,10 @@ def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array,
             )
             terms = terms.listed() if terms.n_terms <= EXACT_LIMIT else terms
     if (runs := terms.as_runs()) is None:
-        listed = terms.listed()
-        yield (
-            *((listed.rows, listed.cols) if structure.distinct else _distinct(listed, structure.shape)),
-            None,
-        )
+        for block, starts in entry_blocks(
+            Structure(structure.shape, structure.n_params, terms, structure.distinct)
+        ):
+            yield block.rows[starts], block.cols[starts], 1.0
         return
     # Each run's coefficient now holds its weight, which cutting keeps.
     runs = Runs(runs.start, runs.step, runs.length, np.ones(len(runs.length)))
@@ -162,16 +161,6 @@ def _weighted_entries(structure: Structure, bins: Bins) -> Iterator[tuple[Array,
     for start, stop in zip(edges, [*edges[1:], len(runs.length)], strict=False):
         pieces = runs.take(slice(start, stop)).cut(ROW, bins.size[0]).cut(COL, bins.size[1])
         yield pieces.start[ROW], pieces.start[COL], pieces.length * pieces.coefs
-
-
-def _distinct(terms: Listed, shape: tuple[int, int]) -> tuple[Array, Array]:
-    if shape[0] * shape[1] >= 2**63:
-        first = number_groups(terms.rows, terms.cols)[1]
-        return terms.rows[first], terms.cols[first]
-    places = terms.rows * shape[1] + terms.cols
-    places.sort()
-    starts = group_starts(places)
-    return (terms.rows, terms.cols) if starts.all() else np.divmod(places[starts], shape[1])
 
 
 def _pieces(runs: Runs, bins: Bins) -> Array:

@@ -197,3 +197,13 @@ def test_history_is_bounded(step):
     for _ in range(40):
         L = step(L, A)
     assert gone() is None
+
+
+@pytest.mark.parametrize(
+    "weights", [sm.grid(1), sm.grid((2, 2), mask=[[1, 0], [0, 1]]), sm.diagonals(4, [2])]
+)
+def test_a_pattern_derived_from_a_laplacian_counts_the_entries_that_it_has(weights):
+    """A node without edges has no term on the diagonal."""
+    pattern = sm.Operator(weights, torch.ones(weights.n_params)).laplacian().pattern.scale(2.0)
+    entries = set(zip(pattern.terms.rows.tolist(), pattern.terms.cols.tolist(), strict=True))
+    assert pattern.nnz == pattern.untie().nnz == len(entries)

@@ -3,10 +3,10 @@
 The three that are exported here hold arrays. The others are made of structures, and so lie above `structure.py`.
 """
 
-from .listed import Listed, are_ones, ones
+from .listed import Listed
 from .resident import Resident
 from .runs import Runs, concatenate
-from .storage import CHUNK, COL, CONSTANT, PARAM, ROW, Explicit, Storage, require_terms
+from .storage import CHUNK, COL, CONSTANT, PARAM, ROW, Explicit, Storage, are_ones, ones, require_terms
 
 __all__ = [
     "CHUNK",

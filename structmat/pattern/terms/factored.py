@@ -10,8 +10,8 @@ import numpy as np
 
 from ..._util.arrays import Array, pairs_in_ranges
 from ..structure import Structure
-from .listed import Listed, ones
-from .storage import RowReader, Storage
+from .listed import Listed
+from .storage import RowReader, Storage, ones
 
 
 class Factored(Storage):

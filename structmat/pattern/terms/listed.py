@@ -9,18 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Array, group_starts, number_groups, sort_order, within_ranges
-from .storage import CHUNK, CONSTANT, Explicit, RowReader, require_terms
-
-_ONE = np.ones(1).tobytes()
-
-
-def ones(count: int) -> Array:
-    """Unit coefficients that take no memory."""
-    return np.ndarray((count,), np.float64, _ONE, 0, (0,))
-
-
-def are_ones(coefs: Array) -> bool:
-    return bool(((coefs[:1] if coefs.strides == (0,) else coefs) == 1).all())
+from .storage import CHUNK, CONSTANT, Explicit, RowReader, are_ones, ones, require_terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +44,6 @@ class Listed(Explicit):
 
     last = first
 
-    def state(self) -> dict[str, Any]:
-        return vars(self) | {"coefs": None if are_ones(self.coefs) else self.coefs}
-
     def listed(self) -> Listed:
         return self
 
@@ -65,9 +51,6 @@ class Listed(Explicit):
         rows = self.rows[which]
         coefs = ones(len(rows)) if are_ones(self.coefs) else self.coefs[which]
         return Listed(rows, self.cols[which], self.params[which], coefs)
-
-    def times(self, factors: Array | float) -> Listed:
-        return replace(self, coefs=self.coefs * factors)
 
     def with_params(self, params: Array) -> Listed:
         return replace(self, params=params)

@@ -11,10 +11,10 @@ import numpy as np
 
 from ..._util.arrays import Array
 from ..structure import Structure
-from .listed import Listed, are_ones, ones
+from .listed import Listed
 from .mapped import Mapped, substitute
 from .runs import Runs
-from .storage import CONSTANT, PARAM, Explicit, RowReader, Storage, require_finite
+from .storage import CONSTANT, PARAM, Explicit, RowReader, Storage, are_ones, ones, require_finite
 
 _MIN_RUN_LENGTH = 64
 
@@ -24,6 +24,8 @@ def renumbered(s: Structure, params: Array, scales: Array | None, n_params: int)
 
     The result remembers `s`, unless its terms can be rewritten in the memory that they take now.
     """
+    if s.has_degrees:  # no layout runs that map, and its source has entries that the terms may lack
+        s = Structure(s.shape, s.n_params, s.terms.explicit())
     terms = Renumbered(s, params, ones(len(params)) if scales is None or are_ones(scales) else scales)
     terms = terms.in_one_map(exactly=True)
     if not math.isfinite(terms.largest_coefficient()):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._util.torch_private import plain_tensors
-from .listed import Listed, ones
-from .storage import COL, PARAM, ROW, Storage
+from .listed import Listed
+from .storage import COL, PARAM, ROW, Storage, ones
 
 
 def stays_on_device(edges: Tensor) -> bool:

@@ -17,8 +17,8 @@ from ..._util.arrays import (
     sort_order,
     within_ranges,
 )
-from .listed import Listed, are_ones, ones, weights_before
-from .storage import CHUNK, COL, CONSTANT, PARAM, ROW, Explicit, RowReader, require_terms
+from .listed import Listed, weights_before
+from .storage import CHUNK, COL, CONSTANT, PARAM, ROW, Explicit, RowReader, are_ones, ones, require_terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +81,6 @@ class Runs(Explicit):
         """Whether every run walks down a diagonal, on one parameter or on consecutive ones."""
         return bool((self.step[:PARAM] == 1).all() and (self.step[PARAM] <= 1).all())
 
-    def state(self) -> dict[str, Any]:
-        return vars(self) | {"coefs": None if are_ones(self.coefs) else self.coefs}
-
     def validate(self, shape: tuple[int, int], n_params: int) -> None:
         reach = self.step * self.length.astype(np.float64)
         moving_constant = self.step[PARAM][self.params == CONSTANT].any()
@@ -112,9 +109,6 @@ class Runs(Explicit):
 
     def take(self, which: Any) -> Runs:
         return Runs(self.start[:, which], self.step[:, which], self.length[which], self.coefs[which])
-
-    def times(self, factors: Array | float) -> Runs:
-        return replace(self, coefs=self.coefs * factors)
 
     def with_params(self, params: Array) -> Runs:
         return replace(self, start=np.stack([self.start[ROW], self.start[COL], params]))

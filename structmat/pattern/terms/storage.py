@@ -27,6 +27,17 @@ CHUNK = 1 << 17
 #: From distinct rows in ascending order to the terms that lie in them.
 RowReader = Callable[[Array], "Listed"]
 
+_ONE = np.ones(1).tobytes()
+
+
+def ones(count: int) -> Array:
+    """Unit coefficients that take no memory."""
+    return np.ndarray((count,), np.float64, _ONE, 0, (0,))
+
+
+def are_ones(coefs: Array) -> bool:
+    return bool(((coefs[:1] if coefs.strides == (0,) else coefs) == 1).all())
+
 
 def require_terms(count: float, what: str, each: int = 64) -> None:
     """Refuse to list terms that cannot fit, at `each` bytes per term at the peak of the work."""
@@ -212,9 +223,6 @@ class Explicit(Storage):
         """Some of the items."""
 
     @abstractmethod
-    def times(self, factors: Array | float) -> Self: ...
-
-    @abstractmethod
     def with_params(self, params: Array) -> Self: ...
 
     @abstractmethod
@@ -249,6 +257,12 @@ class Explicit(Storage):
 
     def explicit(self) -> Self:
         return self
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"coefs": None if are_ones(self.coefs) else self.coefs}
+
+    def times(self, factors: Array | float) -> Self:
+        return type(self)(**vars(self) | {"coefs": self.coefs * factors})
 
     def transposed(self) -> Self:
         return self.with_axes(COL, ROW, PARAM)
