@@ -27,24 +27,33 @@ def _source(pattern: Pattern) -> Pattern:
     return derived(pattern, lambda s: s.terms.source, False)
 
 
-def _stretches(s: Any) -> tuple[Tensor, tuple[tuple[Structure | None, bool, bool, bool], ...]]:
-    """The sizes and then the units, as a shape so that compiled code lets them vary; and what each stretch is."""
-    stretches = s.terms.stretches
-    numbers = registry.numbers_as_shape(*(t.size for t in stretches), *(max(t.unit, 0) for t in stretches))
-    return numbers, tuple((t.weights, t.is_passed_on, t.has_unit, t.unit == CONSTANT) for t in stretches)
+def _kinds(s: Any) -> tuple[tuple[Structure | None, bool, bool, bool], ...]:
+    return tuple((t.weights, t.is_passed_on, t.has_unit, t.unit == CONSTANT) for t in s.terms.stretches)
+
+
+def _numbers(s: Any) -> tuple[int, ...]:
+    """The sizes, and then the units."""
+    return *(t.size for t in s.terms.stretches), *(max(t.unit, 0) for t in s.terms.stretches)
+
+
+def _numbers_as_shape(s: Structure) -> Tensor:
+    """So that compiled code lets them vary. Any other trace would record the tensor."""
+    return registry.numbers_as_shape(*_numbers(s))
 
 
 def expanded(pattern: Pattern, theta: Tensor, backend: str, sums: Callable[..., Tensor] = row_sums) -> Matrix:
     """The same matrix on a pattern without degrees, differentiably."""
-    if not pattern._structure.has_degrees:
+    s = pattern._structure
+    if not s.has_degrees:
         return pattern, theta
-    numbers, stretches = cached(pattern._structure, _stretches)
+    stretches, in_graph = cached(s, _kinds), torch.compiler.is_dynamo_compiling()
+    numbers = cached(s, _numbers_as_shape).shape[1:] if in_graph else cached(s, _numbers)
     count, values = len(stretches), []
-    parts = theta.split(list(numbers.shape[1 : 1 + count]), -1) if count > 1 else (theta,)
+    parts = theta.split(list(numbers[:count]), -1) if count > 1 else (theta,)
     for k, (weights, is_passed_on, has_unit, unit_is_one) in enumerate(stretches):
         part = parts[k]
         if has_unit:
-            unit = theta.new_ones(1) if unit_is_one else theta.narrow(-1, numbers.shape[1 + count + k], 1)
+            unit = theta.new_ones(1) if unit_is_one else theta.narrow(-1, numbers[count + k], 1)
             part = concatenated(part, unit)
         if weights is not None:
             values += [-part, sums(weights, part, backend)]

@@ -26,7 +26,8 @@ _NO_SHIFT = 20  # up to this size, scores' exponentials and the inverses of thei
 def laplacian(pattern: Pattern, theta: Tensor) -> Matrix:
     """On the same θ. What is derived without gradients must pass none on later, so it then takes a copy."""
     is_cut_off = theta.requires_grad and not torch.is_grad_enabled()
-    return cached(pattern, _laplacian), theta.clone() if is_cut_off else theta
+    # `torch.jit.trace` checks its program by tracing again without gradients.
+    return cached(pattern, _laplacian), theta.clone() if is_cut_off or torch.jit.is_tracing() else theta
 
 
 def _laplacian(pattern: Pattern) -> Pattern:

@@ -265,7 +265,7 @@ def test_half_panels_round_once(device, large_tiles):
     """Column 0 gets 256 from the widest panel and 1 from two others, each of which bfloat16 would lose."""
     pattern, x = sm.triangular(600), torch.zeros(600, dtype=torch.bfloat16, device=device)
     x[[0, 300, 599]] = x.new_tensor([1, 1, 256])
-    plan = plan_of(pattern, "panels", device)
+    plan = plan_of(pattern, "panels", device).inner
     y = torch.empty_like(x)
     plan.inner.product(x.new_ones(plan.size), x, y, Sizes(1, 1, 1), True, False)
     assert len(plan.inner.blocks) >= 3 and y[0] == 258
@@ -274,7 +274,7 @@ def test_half_panels_round_once(device, large_tiles):
 def test_panels_are_filled_run_by_run(device, large_tiles, monkeypatch):
     monkeypatch.setattr(values, "LONG_RUN", 1)
     pattern = in_layout(sm.triangular((100, 110), upper=True, unit=True), "panels", device)
-    assert isinstance(plan_of(pattern, "panels", device).map, values._Copied)
+    assert isinstance(plan_of(pattern, "panels", device).inner.map, values._Copied)
     check_form(pattern, "triton", device, *FORMS[8])
 
 
@@ -288,7 +288,7 @@ def test_a_shared_parameter_sums_in_float32(device):
 def test_long_rows_are_a_tree_of_pieces(device, monkeypatch):
     monkeypatch.setattr(sums, "PIECE", 4)
     pattern = sm.graph(nx.star_graph(90)).tie([0] * 90)
-    plan = plan_of(in_layout(pattern, "rows", device), "rows", device)
+    plan = plan_of(in_layout(pattern, "rows", device), "rows", device).inner
     assert len(plan.sides[0].levels) == len(plan.by_param.sums.levels) == 4
     check_form(pattern, "triton", device, (2,), (None, 3), "left")
 
@@ -412,7 +412,7 @@ def test_a_graph_on_the_device_is_planned_there(device, large_tiles, monkeypatch
     monkeypatch.setattr(
         importlib.import_module("structmat.builders.graph"), "stays_on_device", lambda _: True
     )
-    monkeypatch.setattr(Resident, "joined", lambda _: pytest.fail("the terms went to the host"))
+    monkeypatch.setattr(Resident, "explicit", lambda _: pytest.fail("the terms went to the host"))
     leaves = torch.randperm(149) + 1
     index = torch.cat([torch.stack([leaves, 0 * leaves]), torch.tensor([[0, 3, 3], [7, 3, 9]])], 1)
     graphs = sm.graph(index.to(device)), sm.graph(index.numpy())

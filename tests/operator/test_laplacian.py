@@ -84,8 +84,8 @@ def test_transforms_and_compilation(name):
 
 
 def test_a_loop_sums_the_degrees_once(monkeypatch):
-    calls, real = [], degrees.row_sums
-    monkeypatch.setattr(degrees, "row_sums", lambda *args: calls.append(1) or real(*args))
+    calls, real = [], degrees.RowSums.apply
+    monkeypatch.setattr(degrees.RowSums, "apply", lambda *args: calls.append(1) or real(*args))
     p, x = PATTERNS["grid"], leaf(12)
 
     def loop(L):
@@ -207,3 +207,23 @@ def test_a_pattern_derived_from_a_laplacian_counts_the_entries_that_it_has(weigh
     pattern = sm.Operator(weights, torch.ones(weights.n_params)).laplacian().pattern.scale(2.0)
     entries = set(zip(pattern.terms.rows.tolist(), pattern.terms.cols.tolist(), strict=True))
     assert pattern.nnz == pattern.untie().nnz == len(entries)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["grid", "frozen grid"])
+def test_a_traced_laplacian_follows_its_inputs(name):
+    p = PATTERNS[name]
+
+    class Heat(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.theta = torch.nn.Parameter(leaf(p.n_params))
+
+        def forward(self, x):
+            return (2 * sm.Operator(p, self.theta).laplacian()).add_diagonal(1.0) @ x
+
+    model, x = Heat(), leaf(p.shape[0])
+    traced = torch.jit.trace(model, torch.ones_like(x))
+    model.theta.data.mul_(3)
+    close(traced(x), x + 2 * laplacian(dense(p, model.theta)) @ x)
