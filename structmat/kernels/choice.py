@@ -28,7 +28,7 @@ WIDE_NODES = 16
 CERTAIN = -math.inf
 
 
-class Demand(NamedTuple):
+class Workload(NamedTuple):
     """What a plan is wanted for. The reference backends have no `rates`."""
 
     width: int  # batch × features
@@ -40,7 +40,7 @@ class Demand(NamedTuple):
 class Layout(NamedTuple):
     """A row of the table in `layouts/`. `cost` is a step's time by the backend's rates, or `None` if it cannot be."""
 
-    cost: Callable[[Chooser, Demand], float | None]
+    cost: Callable[[Chooser, Workload], float | None]
     build: Callable[[Chooser], Plan]
 
 
@@ -68,11 +68,11 @@ class Chooser:
 
     @cached_property
     def explicit(self) -> Explicit:
-        return self.terms.compact() or self.terms.explicit()
+        return self.terms.find_runs() or self.terms.explicit()
 
-    def is_large(self, demand: Demand) -> bool:
+    def is_large(self, workload: Workload) -> bool:
         """The reference backends keep to their definition for as long as it is feasible."""
-        return self.n_terms >= (SMALL if demand.rates else FEW_TERMS)
+        return self.n_terms >= (SMALL if workload.rates else FEW_TERMS)
 
     def plan(self, sizes: Sizes, x: Tensor) -> Plan:
         """Widths within an octave share a plan."""
@@ -90,14 +90,14 @@ class Chooser:
             )
 
     def layout_for(self, width: int, dtype: torch.dtype = torch.float32, wide_nodes: bool = False) -> str:
-        costs = self.costs(Demand(width, dtype, wide_nodes, self.kernels.rates(dtype)))
+        costs = self.costs(Workload(width, dtype, wide_nodes, self.kernels.rates(dtype)))
         return min(costs, key=costs.__getitem__)
 
-    def costs(self, demand: Demand) -> dict[str, float]:
+    def costs(self, workload: Workload) -> dict[str, float]:
         """Those of the layouts that apply, up to the first that is certain."""
         costs = {}
         for name, layout in self.layouts.items():
-            if (cost := layout.cost(self, demand)) is not None:
+            if (cost := layout.cost(self, workload)) is not None:
                 costs[name] = cost
             if cost == CERTAIN:
                 break

@@ -21,7 +21,7 @@ from ..pattern.geometry import Offset
 from . import arithmetic, composition, conversions, history, products, torch_function
 from . import normalization as normalizations
 from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
-from .degrees import Expansion, expanded
+from .degrees import DegreeCache, with_degrees
 from .freshness import Snapshots, Sources
 from .history import History, recorded
 from .products import DTYPES, check_tensor
@@ -51,7 +51,7 @@ class Operator(TracedMatmul):
 
     __array_ufunc__ = None  # NumPy scalars defer to __rmul__, and arrays get our error
     _prepared: Prepared | None = None
-    _expansion: Expansion | None = None
+    _degree_cache: DegreeCache | None = None
     _history: History | None = None
 
     def __init__(self, pattern: Pattern, theta: Tensor, *, backend: str = "auto") -> None:
@@ -153,9 +153,9 @@ class Operator(TracedMatmul):
         view = Operator(pattern, theta, backend=self._backend)
         view._sources, view._origin = self._sources, self._origin if self._origin.is_leaf else theta
         if theta is self._theta:
-            view._prepared, view._expansion = self._prepared, self._expansion
-        elif self._expansion is not None and not torch.compiler.is_compiling():
-            view._expansion = Expansion()
+            view._prepared, view._degree_cache = self._prepared, self._degree_cache
+        elif self._degree_cache is not None and not torch.compiler.is_compiling():
+            view._degree_cache = DegreeCache()
         return view
 
     def _derive(self, matrix: arithmetic.Matrix, *inputs: Any) -> Operator:
@@ -168,7 +168,7 @@ class Operator(TracedMatmul):
         )
         if not torch.compiler.is_compiling():
             result._sources = Sources(tensors + [op._origin for op in operators], earlier)
-            result._expansion = Expansion() if matrix[0]._structure.has_degrees else None
+            result._degree_cache = DegreeCache() if matrix[0]._structure.has_degrees else None
         elif not is_exporting():
             result._sources = Snapshots(
                 tensors + [op._origin for op in operators if op._sources is None], earlier
@@ -186,8 +186,8 @@ class Operator(TracedMatmul):
         """The pattern and the θ to compute with: a Laplacian's degrees are parameters there."""
         if not self._pattern._structure.has_degrees:
             return self._pattern, self._values()
-        is_kept = self._expansion is not None and not torch.compiler.is_compiling()
-        return (self._expansion if is_kept else expanded)(self._pattern, self._values(), self.backend)  # type: ignore[misc]
+        is_kept = self._degree_cache is not None and not torch.compiler.is_compiling()
+        return (self._degree_cache if is_kept else with_degrees)(self._pattern, self._values(), self.backend)  # type: ignore[misc]
 
     def _in_double(self) -> arithmetic.Matrix:
         """`_matrix` as solvers take it, differentiably: what was summed or normalised is so in double precision."""

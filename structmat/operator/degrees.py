@@ -28,12 +28,12 @@ def _source(pattern: Pattern) -> Pattern:
 
 
 def _kinds(s: Any) -> tuple[tuple[Structure | None, bool, bool, bool], ...]:
-    return tuple((t.weights, t.is_passed_on, t.has_unit, t.unit == CONSTANT) for t in s.terms.stretches)
+    return tuple((t.weights, t.is_passed_on, t.has_unit, t.unit == CONSTANT) for t in s.terms.slices)
 
 
 def _numbers(s: Any) -> tuple[int, ...]:
     """The sizes, and then the units."""
-    return *(t.size for t in s.terms.stretches), *(max(t.unit, 0) for t in s.terms.stretches)
+    return *(t.size for t in s.terms.slices), *(max(t.unit, 0) for t in s.terms.slices)
 
 
 def _numbers_as_shape(s: Structure) -> Tensor:
@@ -41,16 +41,18 @@ def _numbers_as_shape(s: Structure) -> Tensor:
     return registry.numbers_as_shape(*_numbers(s))
 
 
-def expanded(pattern: Pattern, theta: Tensor, backend: str, sums: Callable[..., Tensor] = row_sums) -> Matrix:
+def with_degrees(
+    pattern: Pattern, theta: Tensor, backend: str, sums: Callable[..., Tensor] = row_sums
+) -> Matrix:
     """The same matrix on a pattern without degrees, differentiably."""
     s = pattern._structure
     if not s.has_degrees:
         return pattern, theta
-    stretches, in_graph = cached(s, _kinds), torch.compiler.is_dynamo_compiling()
+    slices, in_graph = cached(s, _kinds), torch.compiler.is_dynamo_compiling()
     numbers = cached(s, _numbers_as_shape).shape[1:] if in_graph else cached(s, _numbers)
-    count, values = len(stretches), []
+    count, values = len(slices), []
     parts = theta.split(list(numbers[:count]), -1) if count > 1 else (theta,)
-    for k, (weights, is_passed_on, has_unit, unit_is_one) in enumerate(stretches):
+    for k, (weights, is_passed_on, has_unit, unit_is_one) in enumerate(slices):
         part = parts[k]
         if has_unit:
             unit = theta.new_ones(1) if unit_is_one else theta.narrow(-1, numbers[count + k], 1)
@@ -62,17 +64,17 @@ def expanded(pattern: Pattern, theta: Tensor, backend: str, sums: Callable[..., 
     return source_of(pattern), torch.cat(values, -1)
 
 
-class Expansion:
-    """`expanded` for one θ, kept from its first use, so that a loop of products sums the degrees once."""
+class DegreeCache:
+    """`with_degrees` for one θ, kept from its first use, so that a loop of products sums the degrees once."""
 
     kept: tuple[Any, Tensor] | None = None
 
     def __call__(self, pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
         if torch.jit.is_tracing() or not (only_reverse_mode() and are_plain(theta)):
-            return expanded(pattern, theta, backend)
+            return with_degrees(pattern, theta, backend)
         changes = None if theta.is_inference() else version(theta)
         key = changes, theta.requires_grad, theta.data_ptr(), torch.is_inference_mode_enabled()
         if (kept := self.kept) is None or kept[0] != key:
             with torch.enable_grad():
-                kept = self.kept = key, expanded(pattern, theta, backend, RowSums.apply)[1]
+                kept = self.kept = key, with_degrees(pattern, theta, backend, RowSums.apply)[1]
         return source_of(pattern), kept[1]

@@ -12,7 +12,7 @@ from .._util.arrays import Array, pairs_in_ranges
 from .._util.checks import as_int
 from .structure import Structure
 from .terms import COL, CONSTANT, PARAM, ROW, Explicit, Listed, Runs, concatenate, require_terms
-from .terms.degrees import Stretch, WithDegrees
+from .terms.degrees import ThetaSlice, WithDegrees
 from .terms.parts import Part, assembled
 from .terms.renumbered import renumbered_together
 
@@ -31,7 +31,7 @@ def laplacian_terms(s: Structure) -> Structure:
 def laplacian(s: Structure) -> Structure:
     """diag(row sums) - W, as a map in front of W's own terms and a diagonal. There are no more rows than columns."""
     weights = s.without_constants() if s.has_constants else s
-    return WithDegrees(with_diagonal(weights, False), (Stretch(s.n_params, weights),)).structure()
+    return WithDegrees(with_diagonal(weights, False), (ThetaSlice(s.n_params, weights),)).structure()
 
 
 def assemble(shape: tuple[int, int], parts: Sequence[Placed], disjoint: bool) -> Structure:
@@ -46,7 +46,7 @@ def assemble(shape: tuple[int, int], parts: Sequence[Placed], disjoint: bool) ->
 
     if any(s.has_degrees for s in structures):
         sources = [s.terms.source or s if s.has_degrees else s for s in structures]
-        return WithDegrees(of(sources), WithDegrees.stretches_of(structures)).structure()
+        return WithDegrees(of(sources), WithDegrees.slices_of(structures)).structure()
     firsts = [0, *itertools.accumulate(s.n_params for s in structures)]
     n_params = as_int(firsts[-1], "The number of parameters")
     return renumbered_together(structures, of) or Structure(
@@ -62,8 +62,8 @@ def with_diagonal(s: Structure, shared: bool) -> Structure:
     length = min(s.shape)
     count = 1 if shared else length
     if s.has_degrees and s.terms.source is not None:
-        stretches = WithDegrees.stretches_of([s, count])
-        return WithDegrees(with_diagonal(s.terms.source, shared), stretches).structure()
+        slices = WithDegrees.slices_of([s, count])
+        return WithDegrees(with_diagonal(s.terms.source, shared), slices).structure()
     if terms := s.terms.with_diagonal(length, s.n_params, shared):
         return Structure(s.shape, s.n_params + count, terms)
     diagonal = Structure(s.shape, count, Runs.of((0, 0, 0), (1, 1, not shared), length), True)

@@ -73,7 +73,7 @@ def row_stride(structure: Structure, bins: Bins) -> int:
 
 def entry_blocks(structure: Structure, stride: int = 1) -> Iterator[tuple[Listed, Array]]:
     """The terms, or a sample from every `stride`-th row, in bounded pieces, each with its entries' starts."""
-    if stride > 1 and (runs := structure.terms.compact()):
+    if stride > 1 and (runs := structure.terms.find_runs()):
         down = runs.step[ROW] == 1
         # Where that still leaves too many, and no entry is a sum, neighbouring runs take those rows in turns.
         turns = min(4 * runs.n_terms // (stride * WALK_LIMIT), stride // 8) if structure.distinct else 1

@@ -13,9 +13,9 @@ from .geometry import Geometry
 from .structure import Structure
 from .terms import CONSTANT, Explicit, Listed, Runs, ones
 from .terms.convolution import Convolution
-from .terms.degrees import Stretch, WithDegrees
+from .terms.degrees import ThetaSlice, WithDegrees
 from .terms.kronecker import Kronecker
-from .terms.parts import Assembled, Part
+from .terms.parts import Part, SeparateParts
 from .terms.renumbered import renumbered
 
 #: Version 1 has listed terms or runs. Version 2 adds the keys of `_DESCRIBED`, `transposed` and `sides`.
@@ -125,7 +125,7 @@ def _assembled(saved: Any, shape: tuple[int, int], n_params: int, distinct: bool
         )
         _require_fit(all(first + size <= limit for first, size, limit in sizes))
         parts.append(part)
-    return Structure(shape, n_params, Assembled(parts), distinct)
+    return Structure(shape, n_params, SeparateParts(parts), distinct)
 
 
 def _renumbered(saved: Any, shape: tuple[int, int], n_params: int, distinct: bool) -> Structure:
@@ -137,16 +137,16 @@ def _renumbered(saved: Any, shape: tuple[int, int], n_params: int, distinct: boo
 
 
 def _with_degrees(saved: Any, shape: tuple[int, int], n_params: int, distinct: bool) -> Structure:
-    source, stretches = _structure(saved[0]), []
+    source, slices = _structure(saved[0]), []
     for size, weights, unit, is_passed_on in saved[1]:
         weights = weights and _structure(weights)
-        stretch = Stretch(
+        piece = ThetaSlice(
             as_int(size, "A size", minimum=0), weights, as_int(unit, "A unit"), bool(is_passed_on)
         )
         _require_fit(CONSTANT <= unit < n_params and (not weights or weights.n_params - size in (0, 1)))
-        stretches.append(stretch)
-    _require_fit(sum(stretch.n_values for stretch in stretches) == source.n_params)
-    return WithDegrees(source, tuple(stretches)).structure()
+        slices.append(piece)
+    _require_fit(sum(piece.n_values for piece in slices) == source.n_params)
+    return WithDegrees(source, tuple(slices)).structure()
 
 
 #: By the key in a described storage's state: its reader, which gets the value, the shape, `n_params` and `distinct`.

@@ -14,7 +14,7 @@ from ..operator import Operator
 from ..operator.conversions import is_bipartite, node_names
 from ..pattern import Pattern
 from ..pattern.geometry import Geometry
-from . import common, layout
+from . import common, placement
 from .edges import draw_edges, edge_colors, edge_widths, edges_of
 from .nodes import draw_nodes, node_areas, node_colors
 from .scales import Style
@@ -93,9 +93,9 @@ def graph(
         xy = _given_positions(pos, names)
     elif two_sided:
         xy = _two_columns(len(sources), len(targets))
-    elif len(names) > layout.MOST_NODES:
+    elif len(names) > placement.MOST_NODES:
         raise ValueError(
-            f"graph lays out at most {layout.MOST_NODES:,} nodes, but there are {len(names):,}. Pass pos=, or "
+            f"graph lays out at most {placement.MOST_NODES:,} nodes, but there are {len(names):,}. Pass pos=, or "
             "use sm.plot.spy."
         )
 
@@ -107,7 +107,7 @@ def graph(
     common.add_legend(ax, list(dict.fromkeys([*paint.keys, *keys])))
     room = np.array(common.size_in_points(ax)[::-1])
     if xy is None:
-        xy = layout.layout(len(names), u, v, room[0] / room[1])
+        xy = placement.positions(len(names), u, v, room[0] / room[1])
     if grid is not None:  # as in an image
         ax.yaxis.set_inverted(True)
     extent = np.ptp(xy, axis=0) if len(xy) else np.zeros(2)

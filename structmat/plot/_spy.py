@@ -16,7 +16,7 @@ from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT
 from . import common, ticks
 from .classes import Classes, classes_of, for_each_node
-from .painters import Density, Painter, Params, Values
+from .painters import DensityPainter, Painter, ParamPainter, ValuePainter
 from .scales import Style
 
 if TYPE_CHECKING:
@@ -106,17 +106,19 @@ def _painter(
     ax: Axes, structure: Structure, theta: Tensor | None, bins: Bins, color: str, style: Style
 ) -> Painter:
     if theta is not None and color in ("auto", "value"):
-        values = Values(structure, theta, bins, style)
+        values = ValuePainter(structure, theta, bins, style)
         if color == "value" or bins.area == 1 or style.sets_range or _says_more(values, structure, bins):
             return values
     if color == "density" or (color == "auto" and bins.area > 1):
-        return Density(style)
+        return DensityPainter(style)
     distinct = bins.area == 1 and not style.asks_for_scale
     numbered = distinct and _write_numbers(ax, structure)
-    return Params(structure.n_params, style, numbered or (distinct and structure.n_params <= _MOST_COLORS))
+    return ParamPainter(
+        structure.n_params, style, numbered or (distinct and structure.n_params <= _MOST_COLORS)
+    )
 
 
-def _says_more(values: Values, structure: Structure, bins: Bins) -> bool:
+def _says_more(values: ValuePainter, structure: Structure, bins: Bins) -> bool:
     """Whether binned values say more than density: not if all are equal, or make a sparse matrix look solid."""
     least, greatest = values.scale.span
     if least < 0 or values.broken or values.scale.norm.vmin != 0:  # signs, NaN, or a log scale

@@ -21,7 +21,7 @@ _MOST_NUMBERED_CLASSES = 20
 _MOST_IN_LEGEND = 40
 
 
-class Paint(NamedTuple):
+class NodeColors(NamedTuple):
     """RGBA for each node or for all, and what explains it."""
 
     colors: Array | None = None
@@ -35,12 +35,12 @@ class Paint(NamedTuple):
         return self.colors is not None and len(self.colors) > 1
 
 
-def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> Paint:
+def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> NodeColors:
     """Classes take the colour map only if the edges have no use for it."""
     from matplotlib.colors import CSS4_COLORS, is_color_like, to_rgba_array
 
     if given is None or not names:
-        return Paint()
+        return NodeColors()
     if isinstance(given, str) or (
         isinstance(given, tuple | list) and len(given) != len(names) and is_color_like(given)
     ):
@@ -48,7 +48,7 @@ def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> Pa
             raise ValueError(
                 f"node_color must be a colour, but is {given!r}. Pass one such as 'tab:red', or an item a node."
             )
-        return Paint(to_rgba_array(given))
+        return NodeColors(to_rgba_array(given))
     items = for_each_node(given, names, "node_color")
     if all(isinstance(item, Number) for item in items):
         values, label = common.real_values(np.array(items))
@@ -56,7 +56,7 @@ def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> Pa
         if values.dtype.kind == "f" or many or (style.sets_range and not edges_vary):
             scale = fitted(values, style, from_zero=False)
             colors, keys = scale.colors(values.astype(np.float64))
-            return Paint(colors, tuple(keys), scale, f"node {label}", takes_style=True)
+            return NodeColors(colors, tuple(keys), scale, f"node {label}", takes_style=True)
 
     def is_color(item: Any) -> bool:
         """Not "b" or "1", which matplotlib would read as colours, but which are likelier labels."""
@@ -67,7 +67,7 @@ def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> Pa
         )
 
     if all(map(is_color, items)):
-        return Paint(to_rgba_array(items))
+        return NodeColors(to_rgba_array(items))
     classes = classes_of(items, "node_color")
     cmap = None if edges_vary else style.cmap
     palette = _palette(len(classes.names), cmap)
@@ -75,7 +75,7 @@ def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> Pa
     keys = [(tuple(palette[k]), classes.names[k]) for k in largest]
     if rest := len(palette) - len(keys):
         keys.append(("none", f"and {rest:,} more"))
-    return Paint(palette[classes.numbers], tuple(keys), takes_style=cmap is not None)
+    return NodeColors(palette[classes.numbers], tuple(keys), takes_style=cmap is not None)
 
 
 def _palette(count: int, cmap: Any) -> Array:

@@ -44,7 +44,7 @@ class Painter:
             image.colorbar.ax.yaxis.label.set_text(self.label(bins))
 
 
-class Density(Painter):
+class DensityPainter(Painter):
     """The share of a bin's places that hold entries. Unless it is fixed, the scale follows the view."""
 
     def __init__(self, style: Style) -> None:
@@ -93,7 +93,7 @@ def _percent(share: float, _: Any) -> str:
     return f"{100 * share:.3g}%"
 
 
-class Values(Painter):
+class ValuePainter(Painter):
     """A bin's value furthest from zero, since a mean would hide a Laplacian. The scale is the same in any view."""
 
     def __init__(self, structure: Structure, theta: Tensor, bins: Bins, style: Style) -> None:
@@ -143,7 +143,7 @@ class Values(Painter):
         return f"{what} furthest from 0 in bins of {bins.size[0]:,} × {bins.size[1]:,}"
 
 
-class Params(Painter):
+class ParamPainter(Painter):
     """A bin's highest parameter: in a hue of its own if `distinct`, and otherwise on a scale along θ."""
 
     def __init__(self, n_params: int, style: Style, distinct: bool) -> None:

@@ -5,7 +5,7 @@ import torch
 
 import structmat as sm
 from structmat._util import arrays
-from structmat.kernels.choice import Chooser, Demand
+from structmat.kernels.choice import Chooser, Workload
 from structmat.kernels.numba_backend.rows import can_spread
 from structmat.simd.registers import REGISTER
 from structmat.simd.widths import lanes_for
@@ -26,7 +26,7 @@ def possible(name):
             "rows",
             found.layout_for(1),
             found.layout_for(64),
-            *found.costs(Demand(64, torch.float32, False, found.kernels.rates(torch.float32))),
+            *found.costs(Workload(64, torch.float32, False, found.kernels.rates(torch.float32))),
         }
         - {"listed"}
     )

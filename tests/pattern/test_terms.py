@@ -68,7 +68,7 @@ def test_walks_give_every_term_once(pattern):
         np.testing.assert_array_equal(table(pieces), want)
     spans = [(block.rows.min(), block.rows.max()) for block in blocks if block.n_terms]
     assert all(a[1] < b[0] for a, b in zip(spans, spans[1:], strict=False))
-    if runs := s.terms.compact():
+    if runs := s.terms.find_runs():
         np.testing.assert_array_equal(table([runs]), want)
 
 
@@ -135,7 +135,7 @@ def test_a_pickle_keeps_the_grid_of_one_side():
     [
         (PATTERNS["grid frozen"], "renumbered", lambda source, params, scales: (source, params[1:], scales)),
         (PATTERNS["grid frozen"], "renumbered", lambda source, params, scales: (source, params + 9, scales)),
-        (lambda: heat(sm.grid(4)), "degrees", lambda source, stretches: (source, stretches[1:])),
+        (lambda: heat(sm.grid(4)), "degrees", lambda source, slices: (source, slices[1:])),
     ],
 )
 def test_a_damaged_map_is_refused(make, key, damage):

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._util.arrays import Array
 from ..._util.modes import without_autocast
 from ...pattern.terms import COL, ROW, Explicit
-from ..choice import SMALL, Chooser, Demand, Layout
+from ..choice import SMALL, Chooser, Layout, Workload
 from ..plan import Plan, Sizes, Slots
 
 
@@ -22,13 +22,13 @@ class Blocks(NamedTuple):
     width: int
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if (rates := demand.rates) is None or (blocks := chooser.found(_search)) is None:
+def _cost(chooser: Chooser, workload: Workload) -> float | None:
+    if (rates := workload.rates) is None or (blocks := chooser.found(_search)) is None:
         return None
     number, height, width = blocks
     in_place = chooser.n_terms == chooser.n_params == math.prod(blocks)
     each = (0 if in_place else rates.reorder) + rates.panel_value
-    arithmetic = (height + 12) * (width + 12) * demand.width * rates.blas
+    arithmetic = (height + 12) * (width + 12) * workload.width * rates.blas
     return number * (height * width * each + arithmetic) + 2 * rates.call
 
 

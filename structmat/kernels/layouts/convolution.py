@@ -12,14 +12,14 @@ from ..._util.memory import deliver
 from ..._util.modes import without_autocast
 from ...pattern.terms import COL, ROW
 from ...pattern.terms.convolution import Convolution
-from ..choice import CERTAIN, Chooser, Demand, Layout
+from ..choice import CERTAIN, Chooser, Layout, Workload
 from ..plan import Plan, Sizes
 
 _FEW_CHANNELS = 4  # up to this many pairs, runs beat a convolution library
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if not isinstance(form := chooser.terms, Convolution) or not chooser.is_large(demand):
+def _cost(chooser: Chooser, workload: Workload) -> float | None:
+    if not isinstance(form := chooser.terms, Convolution) or not chooser.is_large(workload):
         return None
     return CERTAIN if form.in_channels * form.out_channels > _FEW_CHANNELS or max(form.strides) > 1 else None
 

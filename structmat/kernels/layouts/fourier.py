@@ -13,7 +13,7 @@ from ..._util.arrays import Array, number_groups, sort_order
 from ..._util.memory import deliver
 from ...pattern.structure import Structure
 from ...pattern.terms import COL, PARAM, ROW, Listed, Runs
-from ..choice import CERTAIN, FEW_TERMS, SMALL, Chooser, Demand, Layout
+from ..choice import CERTAIN, FEW_TERMS, SMALL, Chooser, Layout, Workload
 from ..plan import Plan, Sizes, Slots
 from .parts import PartsPlan, Piece
 
@@ -32,12 +32,12 @@ class Stencil(NamedTuple):
     rest: Runs
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if not chooser.is_large(demand) or (stencil := chooser.found(_search)) is None:
+def _cost(chooser: Chooser, workload: Workload) -> float | None:
+    if not chooser.is_large(workload) or (stencil := chooser.found(_search)) is None:
         return None
-    if (rates := demand.rates) is None:
+    if (rates := workload.rates) is None:
         return CERTAIN
-    size, width, n = math.prod(stencil.lengths), demand.width, chooser.n_terms
+    size, width, n = math.prod(stencil.lengths), workload.width, chooser.n_terms
     transforms = (width + 1) * size * math.log2(size) * rates.run_term * max(rates.lane, 1) * _TRANSFORMS
     cost = transforms + 4 * rates.call + width * rates.lane * stencil.rest.n_terms * rates.run_term
     # Where nothing else can win, the other layouts' slow searches are left out.

@@ -11,12 +11,12 @@ from ..._util.memory import empty
 from ...pattern.structure import Structure
 from ...pattern.terms import are_ones
 from ...pattern.terms.kronecker import Kronecker
-from ..choice import CERTAIN, Chooser, Demand, Layout
+from ..choice import CERTAIN, Chooser, Layout, Workload
 from ..plan import Plan, Planner, Sizes
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    return CERTAIN if isinstance(chooser.terms, Kronecker) and chooser.is_large(demand) else None
+def _cost(chooser: Chooser, workload: Workload) -> float | None:
+    return CERTAIN if isinstance(chooser.terms, Kronecker) and chooser.is_large(workload) else None
 
 
 def _build(chooser: Chooser) -> Plan:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import cast
 
 from ...pattern.terms.renumbered import Renumbered
-from ..choice import CERTAIN, Chooser, Demand, Layout
+from ..choice import CERTAIN, Chooser, Layout, Workload
 from ..plan import Plan, Slots
 
 
 def in_front_of(name: str) -> Layout:
     """For a layout that is worth keeping. One that gathers θ itself does better on the mapped terms."""
 
-    def cost(chooser: Chooser, demand: Demand) -> float | None:
-        source = chooser.is_large(demand) and chooser.found(_source)
-        return CERTAIN if source and source.layout_for(*demand[:3]) == name else None
+    def cost(chooser: Chooser, workload: Workload) -> float | None:
+        source = chooser.is_large(workload) and chooser.found(_source)
+        return CERTAIN if source and source.layout_for(*workload[:3]) == name else None
 
     def build(chooser: Chooser) -> Plan:
         source, terms = cast(Chooser, chooser.found(_source)), cast(Renumbered, chooser.terms).in_one_map()
@@ -27,7 +27,7 @@ def in_front_of(name: str) -> Layout:
 
 
 def _source(chooser: Chooser) -> Chooser | None:
-    if not isinstance(chooser.terms, Renumbered) or chooser.terms.compact():
+    if not isinstance(chooser.terms, Renumbered) or chooser.terms.find_runs():
         return None
     source = chooser.of(chooser.terms.in_one_map().source)
     source.image = source.image or chooser.image

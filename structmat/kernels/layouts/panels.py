@@ -11,22 +11,22 @@ from torch import Tensor
 
 from ..._util.arrays import Array, group_starts
 from ...pattern.terms import COL, ROW, Explicit
-from ..choice import SMALL, Chooser, Demand, Layout
+from ..choice import SMALL, Chooser, Layout, Workload
 from ..plan import Panels, PanelStyle, Plan, Sizes, Slots
 from .runs import SPARE_VALUES, SPARE_VALUES_PER_PARAM, diagonals
 
 PANEL_GRAIN = 32
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if (rates := demand.rates) is None or (panels := chooser.found(search)) is None:
+def _cost(chooser: Chooser, workload: Workload) -> float | None:
+    if (rates := workload.rates) is None or (panels := chooser.found(search)) is None:
         return None
     n, area = chooser.n_terms, panels.offsets[-1]
-    if area > max(SPARE_VALUES, SPARE_VALUES_PER_PARAM * chooser.n_params) and diagonals(chooser, demand):
+    if area > max(SPARE_VALUES, SPARE_VALUES_PER_PARAM * chooser.n_params) and diagonals(chooser, workload):
         return None
     # A mask's θ is spread into its panels at about the speed of a copy.
     copied = n == chooser.n_params and (n == area or not chooser.explicit.as_runs())
-    each = rates.panel_value + (0 if copied else rates.reorder) + demand.width * rates.blas
+    each = rates.panel_value + (0 if copied else rates.reorder) + workload.width * rates.blas
     return panel_cost(panels) * each + (2 + len(panels.blocks)) * rates.call
 
 

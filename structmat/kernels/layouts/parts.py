@@ -11,25 +11,25 @@ from torch import Tensor
 from ..._util.memory import empty
 from ...pattern.structure import Structure
 from ...pattern.terms import COL, ROW
-from ...pattern.terms.parts import Assembled, Joined, Part, has_own_layout
-from ..choice import CERTAIN, Chooser, Demand, Layout
+from ...pattern.terms.parts import Joined, Part, SeparateParts, has_own_layout
+from ..choice import CERTAIN, Chooser, Layout, Workload
 from ..plan import Plan, Planner, Sizes
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if not isinstance(terms := chooser.terms, Assembled) or not chooser.is_large(demand):
+def _cost(chooser: Chooser, workload: Workload) -> float | None:
+    if not isinstance(terms := chooser.terms, SeparateParts) or not chooser.is_large(workload):
         return None
     on_same_nodes = all(part.structure.shape == chooser.shape for part in terms.parts)
     # Stencils on the same nodes add up to one.
     is_stencil = (
-        on_same_nodes and terms.as_runs() and chooser.layouts["fourier"].cost(chooser, demand) is not None
+        on_same_nodes and terms.as_runs() and chooser.layouts["fourier"].cost(chooser, workload) is not None
     )
     return None if is_stencil else CERTAIN
 
 
 def _build(chooser: Chooser) -> Plan:
     """One piece for each part with a layout of its own, and one for all the others together."""
-    every = cast(Assembled, chooser.terms).parts
+    every = cast(SeparateParts, chooser.terms).parts
     parts = [part for part in every if has_own_layout(part.structure)]
     rest = Joined([part for part in every if not has_own_layout(part.structure)])
     if rest.n_terms:

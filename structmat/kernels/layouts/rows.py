@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from ..choice import CERTAIN, Chooser, Demand, Layout
+from ..choice import CERTAIN, Chooser, Layout, Workload
 from .runs import SPARE_VALUES
 
 _VALUES_PER_TERM = 4  # planning compressed rows takes about as much memory as this many values
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float:
-    n, rates = chooser.n_terms, demand.rates
+def _cost(chooser: Chooser, workload: Workload) -> float:
+    n, rates = chooser.n_terms, workload.rates
     if rates is None or (chooser.explicit.as_runs() and n * _VALUES_PER_TERM > SPARE_VALUES):
         return math.inf  # the last resort
-    lanes, untied = demand.width * rates.lane, n == chooser.n_params
+    lanes, untied = workload.width * rates.lane, n == chooser.n_params
     in_order = untied and chooser.kernels.keeps_order(n, chooser.shape, lanes)
     reorder = 0 if in_order else rates.reorder if untied else 2 * rates.reorder
     return (
@@ -22,9 +22,9 @@ def _cost(chooser: Chooser, demand: Demand) -> float:
     )
 
 
-def _cost_without_tables(chooser: Chooser, demand: Demand) -> float | None:
+def _cost_without_tables(chooser: Chooser, workload: Workload) -> float | None:
     few = chooser.n_terms <= chooser.kernels.most_listed and chooser.n_terms < 16 * chooser.shape[0]
-    return CERTAIN if demand.width == 1 and few and not chooser.explicit.as_runs() else None
+    return CERTAIN if workload.width == 1 and few and not chooser.explicit.as_runs() else None
 
 
 LAYOUT = Layout(_cost, lambda c: c.kernels.rows(c.explicit, c.shape, c.n_params))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._util.arrays import number_groups
 from ...pattern.terms import ROW, Explicit, Listed, Runs
-from ..choice import SMALL, Chooser, Demand, Layout
+from ..choice import SMALL, Chooser, Layout, Workload
 from ..plan import Plan, Slots
 
 # Below this mean length, walking runs costs more than loading indices.
@@ -25,15 +25,15 @@ class Diagonals(NamedTuple):
     slots: Slots | None
 
 
-def diagonals(chooser: Chooser, demand: Demand) -> Diagonals | None:
-    return None if demand.wide_nodes and not chooser.explicit.as_runs() else chooser.found(_search)
+def diagonals(chooser: Chooser, workload: Workload) -> Diagonals | None:
+    return None if workload.wide_nodes and not chooser.explicit.as_runs() else chooser.found(_search)
 
 
-def _cost(chooser: Chooser, demand: Demand) -> float | None:
-    if (rates := demand.rates) is None or (found := diagonals(chooser, demand)) is None:
+def _cost(chooser: Chooser, workload: Workload) -> float | None:
+    if (rates := workload.rates) is None or (found := diagonals(chooser, workload)) is None:
         return None
     runs, n = found.runs, chooser.n_terms
-    sweep = demand.width * rates.lane * (runs.n_terms * rates.run_term + len(runs.length) * rates.run)
+    sweep = workload.width * rates.lane * (runs.n_terms * rates.run_term + len(runs.length) * rates.run)
     return (sweep + (0 if found.slots is None else n * rates.reorder)) / MARGIN if n >= SMALL else 0
 
 

@@ -15,7 +15,7 @@ from .launch import INTERPRETED, run_probe
 from .resident import ResidentRows
 from .rows import RowPlan
 from .sweeps import SweepPlan
-from .tables import OnCard, Tables
+from .tables import OnDevice, Tables
 from .values import on_theta
 
 # One program adds up all the runs through a parameter. Beyond this many, compressed rows share the work.
@@ -98,7 +98,7 @@ class GpuKernels(Kernels):
         self._refuse_capture()
         # Older cards lack bfloat16.
         takes_half = self.device.type != "cuda" or torch.cuda.get_device_capability(self.device)[0] >= 8
-        return OnCard(make(), self.tables, takes_half)
+        return OnDevice(make(), self.tables, takes_half)
 
     def _refuse_capture(self) -> None:
         if self.device.type == "cuda":

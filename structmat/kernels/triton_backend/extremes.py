@@ -10,7 +10,7 @@ from ..plan import Extremes, RowTable, Sizes
 from .extreme_kernels import best_of_pieces
 from .launch import LANES, ceil_div, gather_items, launch, power_of_two, vector_size
 from .rows import RowPlan, coalesced, filled, packed
-from .sums import Won
+from .sums import Winners
 from .tables import Tables
 
 
@@ -68,7 +68,7 @@ class GpuExtremes(Extremes):
     ) -> None:
         seen = coalesced(sizes)
         with self.tables.in_use():
-            won = Won(packed(winners, sizes), self.starts)
+            won = Winners(packed(winners, sizes), self.starts)
             if dtheta is None:
                 assert dx is not None
                 with filled(dx, sizes) as y:

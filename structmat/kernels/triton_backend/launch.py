@@ -78,7 +78,7 @@ def share_blocks(blocks: int, programs: int, most: int | None = None) -> tuple[i
     return ceil_div(blocks, span), span
 
 
-def held(count: int, n_params: int) -> int:
+def group_weight(count: int, n_params: int) -> int:
     """What a matrix's `count` values weigh when a batch of θ is split into groups, each of which costs launches.
 
     Values that are in proportion to θ itself need no split, and a card has room for more than a CPU's cache.

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._util.torch_private import plain_tensors
 from ...pattern.terms import Resident
 from ..plan import Sizes
-from .launch import held
+from .launch import group_weight
 from .rows import RowPlan
 from .sums import Sums, levels_for
 from .tables import Tables
@@ -84,7 +84,7 @@ class ResidentRows(RowPlan):
         terms = Resident(*(index.to(tables.device) for index in (terms.rows, terms.cols, terms.params)))
         n, bound = terms.n_terms, max(*shape, n_params, terms.n_terms)
         in_order = n == n_params and torch.equal(terms.params, torch.arange(n, device=tables.device))
-        self.shape, self.n_dots, self.held = shape, n, held(n, n_params)
+        self.shape, self.n_dots, self.group_weight = shape, n, group_weight(n, n_params)
         self.ends = tables.adopt(terms.rows, bound), tables.adopt(terms.cols, bound)
         self.by_param = None if in_order else _ByParam(tables, terms.params, n_params, bound)
         self.sides = _Sides(tables, terms, shape, bound, not in_order)

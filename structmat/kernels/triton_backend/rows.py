@@ -20,7 +20,7 @@ from .launch import (
     WARPS,
     ceil_div,
     gather_items,
-    held,
+    group_weight,
     launch,
     power_of_two,
     room_for_sums,
@@ -28,7 +28,7 @@ from .launch import (
     vector_size,
 )
 from .row_kernels import term_dots
-from .sums import ALL, Dots, Sums, VectorSums, Won, dot_lanes
+from .sums import ALL, Dots, Sums, VectorSums, Winners, dot_lanes
 from .tables import Tables
 
 #: One chunk of `term_dots` gathers from no more of x than this, so that it stays in the L2 cache.
@@ -86,7 +86,7 @@ class RowPlan(Plan):
         free = terms.params != CONSTANT
         dotted = terms.take(free)
         self.n_dots, self.ends = dotted.n_terms, (tables.indices(dotted.rows), tables.indices(dotted.cols))
-        numbers, self.held = np.arange(self.n_dots), held(self.n_dots, n_params)
+        numbers, self.group_weight = np.arange(self.n_dots), group_weight(self.n_dots, n_params)
         in_order, self.by_param = np.array_equal(dotted.params, numbers), None
         if self.n_dots != n_params or not in_order or (dotted.coefs != 1).any():
             self.by_param = VectorSums(tables, (n_params, self.n_dots), dotted.params, numbers, dotted.coefs)
@@ -122,7 +122,7 @@ class RowPlan(Plan):
         sizes: Sizes,
         transpose: bool,
         constants: bool,
-        won: Won = ALL,
+        won: Winners = ALL,
     ) -> None:
         """The pass that gathers g for dx takes the dots too, unless those of each block of lanes would not fit."""
         g, x, seen, side = packed(g, sizes), packed(x, sizes), coalesced(sizes), self.sides[not transpose]
@@ -132,12 +132,14 @@ class RowPlan(Plan):
                 side(y, seen, g, theta, constants, won=won)
                 self.dots(x if transpose else g, g if transpose else x, dtheta, seen, won)
                 return
-            for part, (theta_, g_, x_, dtheta_, y_) in groups(self.held, seen, theta, g, x, dtheta, y):
+            for part, (theta_, g_, x_, dtheta_, y_) in groups(
+                self.group_weight, seen, theta, g, x, dtheta, y
+            ):
                 dots = self._room(dtheta_, part.matrices, blocks)
                 side(y_, part, g_, theta_, constants, Dots(dots, x_, self.n_dots), won)
                 self._collect(dots, dtheta_, part.matrices)
 
-    def dots(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes, won: Won = ALL) -> None:
+    def dots(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes, won: Winners = ALL) -> None:
         """`outer`, for packed g and x. Only untied terms have winners, and their batch is never split."""
         if not self.n_dots:
             out.zero_()
@@ -148,7 +150,7 @@ class RowPlan(Plan):
         tiles = ceil_div(self.n_dots, terms)
         cached = CACHED_BYTES // (self.shape[1] * lanes * x.element_size())  # if none, no cut would help
         most = max(cached or blocks, ceil_div(blocks, self._most_chunks(sizes)))
-        for part, (g_, x_, out_) in groups(self.held, sizes, g, x, out):
+        for part, (g_, x_, out_) in groups(self.group_weight, sizes, g, x, out):
             chunks, span = share_blocks(blocks, part.matrices * tiles, most)
             dots = self._room(out_, part.matrices, chunks)
             launch(

@@ -90,14 +90,14 @@ class Dots(NamedTuple):
     n_dots: int
 
 
-class Won(NamedTuple):
+class Winners(NamedTuple):
     """Limits each term to the lanes in which it is its row's extreme. Both are `None` for no limit."""
 
     winners: Tensor | None = None
     starts: Tensor | None = None
 
 
-ALL = Won()
+ALL = Winners()
 
 
 class Sums:
@@ -148,7 +148,7 @@ class Sums:
         theta: Tensor | None = None,
         constants: bool = True,
         dots: Dots | None = None,
-        won: Won = ALL,
+        won: Winners = ALL,
     ) -> None:
         width, items, n_source = sizes.batch * sizes.features, self.items, self.n_source
         vector = vector_size(sizes.features, out)

@@ -68,7 +68,7 @@ class Tables:
             yield
 
 
-class OnCard(Plan):
+class OnDevice(Plan):
     """A plan whose calls are made with its tables' card current."""
 
     def __init__(self, inner: Plan, tables: Tables, takes_half: bool) -> None:
@@ -76,7 +76,7 @@ class OnCard(Plan):
         self.keeps_values = inner.keeps_values
 
     def prepared(self) -> Plan:
-        return OnCard(self.inner.prepared(), self.tables, self.takes_half)
+        return OnDevice(self.inner.prepared(), self.tables, self.takes_half)
 
     def product(self, *args: Any, **kwargs: Any) -> None:
         with self.tables.in_use():

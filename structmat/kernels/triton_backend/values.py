@@ -7,7 +7,7 @@ from torch import Tensor
 from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Listed, Runs
 from ..gathered import GatherPlan
 from ..plan import Plan, Sizes, Slots
-from .launch import held, room_for_sums
+from .launch import group_weight, room_for_sums
 from .sums import Sums, VectorSums
 from .sweeps import sweep_along
 from .tables import Tables
@@ -22,7 +22,7 @@ class _Values:
     is_identity = False
 
     def __init__(self, size: int, n_params: int) -> None:
-        self.size, self.n_params, self.count = size, n_params, held(size, n_params)
+        self.size, self.n_params, self.count = size, n_params, group_weight(size, n_params)
 
 
 class _Listed(_Values):

@@ -7,7 +7,7 @@ sums the degrees. A degree that was a parameter would be rounded, and its error 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from .runs import Runs, concatenate
 from .storage import CONSTANT, Explicit
 
 
-class Stretch(NamedTuple):
+class ThetaSlice(NamedTuple):
     """The next `size` parameters of θ, and what the source gets for them.
 
     That is the parameters themselves, or with `weights` their negatives and then that structure's row sums.
@@ -44,28 +44,25 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WithDegrees(Mapped):
-    source: Structure = field()
-    stretches: tuple[Stretch, ...]
+    slices: tuple[ThetaSlice, ...]
     has_degrees = True
 
     @staticmethod
-    def stretches_of(parts: Sequence[Structure | int]) -> tuple[Stretch, ...]:
+    def slices_of(parts: Sequence[Structure | int]) -> tuple[ThetaSlice, ...]:
         """For these structures' θ, one after another. A number stands for so many plain parameters."""
-        found: list[Stretch] = []
+        found: list[ThetaSlice] = []
         for part in parts:
-            first = sum(stretch.size for stretch in found)
+            first = sum(piece.size for piece in found)
             if isinstance(part, Structure) and isinstance(part.terms, WithDegrees):
-                found += [
-                    s._replace(unit=s.unit + first * (s.unit != CONSTANT)) for s in part.terms.stretches
-                ]
+                found += [s._replace(unit=s.unit + first * (s.unit != CONSTANT)) for s in part.terms.slices]
                 continue
             size = part if isinstance(part, int) else part.n_params
-            follows_plain = found and found[-1] == Stretch(found[-1].size)
-            found.append(Stretch(size + (found.pop().size if follows_plain else 0)))
+            follows_plain = found and found[-1] == ThetaSlice(found[-1].size)
+            found.append(ThetaSlice(size + (found.pop().size if follows_plain else 0)))
         return tuple(found)
 
     def structure(self) -> Structure:
-        return Structure(self.source.shape, sum(stretch.size for stretch in self.stretches), self)
+        return Structure(self.source.shape, sum(piece.size for piece in self.slices), self)
 
     @cached_property
     def n_terms(self) -> int:
@@ -73,39 +70,34 @@ class WithDegrees(Mapped):
 
     @property
     def has_constants(self) -> bool:
-        return self.source.has_constants or any(s.has_unit and s.unit == CONSTANT for s in self.stretches)
+        return self.source.has_constants or any(s.has_unit and s.unit == CONSTANT for s in self.slices)
 
     def state(self) -> dict[str, Any]:
-        stretches = [(size, weights and weights.state(), *rest) for size, weights, *rest in self.stretches]
-        return {"degrees": (self.source.state(), stretches)}
-
-    def before(self, source: Structure) -> WithDegrees:
-        return replace(self, source=source)
+        slices = [(size, weights and weights.state(), *rest) for size, weights, *rest in self.slices]
+        return {"degrees": (self.source.state(), slices)}
 
     def derived(self, source: Structure, n_params: int) -> Structure:
-        return self.before(source).structure()
+        return self.with_source(source).structure()
 
     def map(self) -> Explicit:
         parts: list[Explicit] = []
         place = first = 0
-        for stretch in self.stretches:
-            size, weights, unit, is_passed_on = stretch
+        for piece in self.slices:
+            size, weights, unit, is_passed_on = piece
             parts.append(Runs.of((place, 0, first), (1, 0, 1), size * is_passed_on, -1.0 if weights else 1.0))
             if weights is not None:
                 terms = weights.terms.explicit().shifted(place + weights.n_params, 0, 0)
                 parts.append(terms.with_params(np.where(terms.params == size, unit, terms.params + first)))
-                parts.append(Runs.of((place + size, 0, unit), (1, 0, 0), stretch.has_unit, -1.0))
-            place, first = place + stretch.n_values, first + size
+                parts.append(Runs.of((place + size, 0, unit), (1, 0, 0), piece.has_unit, -1.0))
+            place, first = place + piece.n_values, first + size
         return concatenate(parts)
 
     def explicit(self) -> Explicit:
         return substitute(self.source.terms.explicit(), self.map())
 
     def with_constants_on(self, param: int) -> WithDegrees:
-        stretches = [
-            s._replace(unit=param) if s.has_unit and s.unit == CONSTANT else s for s in self.stretches
-        ]
+        slices = [s._replace(unit=param) if s.has_unit and s.unit == CONSTANT else s for s in self.slices]
         passes = self.source.has_constants
         source = self.source.without_constants() if passes else self.source
-        skipped = Stretch(param - sum(s.size for s in stretches), is_passed_on=False)
-        return WithDegrees(source, (*stretches, *[skipped][: skipped.size], Stretch(1, is_passed_on=passes)))
+        skipped = ThetaSlice(param - sum(s.size for s in slices), is_passed_on=False)
+        return WithDegrees(source, (*slices, *[skipped][: skipped.size], ThetaSlice(1, is_passed_on=passes)))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -13,20 +15,21 @@ from .runs import Runs, concatenate
 from .storage import COL, CONSTANT, PARAM, ROW, Explicit, Storage, require_terms
 
 
+@dataclass(frozen=True, eq=False)
 class Mapped(Storage):
+    source: Structure = field()
     is_described = True
-    source: Structure
 
     @abstractmethod
     def map(self) -> Explicit:
         """Parameter `row` of the source is the sum of these terms' `coef * θ[param]`. The columns mean nothing."""
 
-    @abstractmethod
-    def before(self, source: Structure) -> Mapped:
+    def with_source(self, source: Structure) -> Self:
         """The same map, in front of a structure with the same parameters."""
+        return replace(self, source=source)
 
     def transposed(self) -> Mapped:
-        return self.before(self.source.transposed())
+        return self.with_source(self.source.transposed())
 
     def count_entries(self, shape: tuple[int, int]) -> int | None:
         return self.source.quick_nnz

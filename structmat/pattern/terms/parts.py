@@ -51,7 +51,7 @@ def assembled(parts: Sequence[Part]) -> Storage:
         terms = part.structure.terms
         inner = terms.parts if isinstance(terms, Joined) else ()
         flat += [Part(s, part.row + i, part.col + j, part.param + k) for s, i, j, k in inner] or [part]
-    return Assembled(flat) if any(has_own_layout(part.structure) for part in parts) else Joined(flat)
+    return SeparateParts(flat) if any(has_own_layout(part.structure) for part in parts) else Joined(flat)
 
 
 class Joined(Storage):
@@ -85,7 +85,7 @@ class Joined(Storage):
         return self.explicit().transposed()
 
 
-class Assembled(Joined):
+class SeparateParts(Joined):
     """Parts that stay apart, each in its own layout."""
 
     is_described = True
@@ -93,8 +93,8 @@ class Assembled(Joined):
     def state(self) -> dict[str, Any]:
         return {"parts": [(part.state(), *place) for part, *place in self.parts]}
 
-    def transposed(self) -> Assembled:
-        return Assembled([Part(s.transposed(), col, row, param) for s, row, col, param in self.parts])
+    def transposed(self) -> SeparateParts:
+        return SeparateParts([Part(s.transposed(), col, row, param) for s, row, col, param in self.parts])
 
     def largest_coefficient(self) -> float:
         return max(part.structure.terms.largest_coefficient() for part in self.parts)
@@ -132,17 +132,17 @@ class Assembled(Joined):
             )
         return counts
 
-    def with_constants_on(self, param: int) -> Assembled:
-        return Assembled(
+    def with_constants_on(self, param: int) -> SeparateParts:
+        return SeparateParts(
             [
                 Part(s.without_constants(param - k) if s.has_constants else s, i, j, k)
                 for s, i, j, k in self.parts
             ]
         )
 
-    def magnitudes(self) -> Assembled:
+    def magnitudes(self) -> SeparateParts:
         parts = tuple(part._replace(structure=part.structure.magnitudes()) for part in self.parts)
-        return self if parts == self.parts else Assembled(parts)
+        return self if parts == self.parts else SeparateParts(parts)
 
 
 def _join(parts: Sequence[Part]) -> Explicit:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,6 @@ def renumbered_together(
 class Renumbered(Mapped):
     """The source's parameter `k` is `scales[k] * θ[params[k]]`."""
 
-    source: Structure = field()
     params: Array
     scales: Array
 
@@ -82,9 +81,6 @@ class Renumbered(Mapped):
     def map(self) -> Listed:
         places = np.arange(len(self.params))
         return Listed(places, places, self.params, self.scales)
-
-    def before(self, source: Structure) -> Renumbered:
-        return replace(self, source=source)
 
     def derived(self, source: Structure, n_params: int) -> Structure:
         if _runs_along_theta(self.source.terms) and not _runs_along_theta(source.terms):
@@ -125,7 +121,7 @@ class Renumbered(Mapped):
     def explicit(self) -> Explicit:
         return self._applied(self.source.terms.explicit().by_param())
 
-    def compact(self) -> Runs | None:
+    def find_runs(self) -> Runs | None:
         """Tying by direction, say, or freezing a few parameters, leaves a grid in few runs."""
         if (runs := self.source.terms.as_runs()) is None:
             return None
@@ -160,7 +156,7 @@ class Renumbered(Mapped):
     def magnitudes(self) -> Renumbered:
         source = self.source.magnitudes()
         if (self.scales >= 0).all():
-            return self if source is self.source else self.before(source)
+            return self if source is self.source else self.with_source(source)
         return Renumbered(source, self.params, np.abs(self.scales))
 
     def with_constants_on(self, param: int) -> Renumbered:

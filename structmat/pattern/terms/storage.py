@@ -93,7 +93,7 @@ class Storage(ABC):
         """
         return ()
 
-    def compact(self) -> Runs | None:
+    def find_runs(self) -> Runs | None:
         """For kernels: the terms as a few runs, also where `explicit()` lists them."""
         return self.as_runs()
 

@@ -18,7 +18,7 @@ _MOST_BY_FORCES, _MOST_BY_HOPS = 480, 100
 _FEW = {1: np.zeros((1, 2)), 2: np.array([[0, 0], [0.9, 0]])}
 
 
-def layout(count: int, u: Array, v: Array, aspect: float) -> Array:
+def positions(count: int, u: Array, v: Array, aspect: float) -> Array:
     """`(count, 2)` for the edges `u`–`v`, about `aspect` times as wide as high."""
     from scipy.sparse.csgraph import connected_components
 
