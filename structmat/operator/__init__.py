@@ -26,7 +26,7 @@ from .freshness import Snapshots, Sources
 from .history import History, recorded
 from .products import DTYPES, check_tensor
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # adds "theta_in_double", and is written only with it
 
 Scalar = int | float | complex | Tensor
 
@@ -445,13 +445,16 @@ class Operator(TracedMatmul):
     def __getstate__(self) -> dict[str, Any]:
         """Plain data. A copy made together with its sources watches their copies."""
         sources = None if self._sources is None else self._sources.settled().leaves()
-        return {
-            "version": STATE_VERSION,
+        state = {
+            "version": 1,
             "pattern": self._pattern,
             "theta": self._theta,
             "backend": self._backend,
             "sources": sources,
         }
+        if history.history_of(self) is not None and not self._theta.requires_grad:
+            state |= {"version": 2, "theta_in_double": history.in_double(self)._theta.detach()}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version(state, STATE_VERSION, "operator")
@@ -459,6 +462,9 @@ class Operator(TracedMatmul):
             state = {name: state["_" + name] for name in ("pattern", "theta", "backend")}
         self._pattern, self._theta, self._backend = state["pattern"], state["theta"], state["backend"]
         self._sources, self._origin = Sources(state["sources"]) if state.get("sources") else None, self._theta
+        if "theta_in_double" in state:
+            precise = Operator(self._pattern, state["theta_in_double"], backend=self._backend)
+            self._history = History(precise, changes=history.changes_of(self._theta))
 
     def __repr__(self) -> str:
         return (

@@ -46,9 +46,12 @@ def record(
     start, steps, size, _ = history_of(W) or History(W)
     size += 1 + sum([other.size for other in map(history_of, args) if other is not None])
     if size <= _MOST_STEPS and result.dtype not in (torch.float16, torch.bfloat16):
-        counts = not (torch.compiler.is_compiling() or result._theta.is_inference())
         step = (method, args, kwargs, torch.is_grad_enabled())
-        result._history = History(start, (*steps, step), size, version(result._theta) if counts else None)
+        result._history = History(start, (*steps, step), size, changes_of(result._theta))
+
+
+def changes_of(theta: torch.Tensor) -> int | None:
+    return None if torch.compiler.is_compiling() or theta.is_inference() else version(theta)
 
 
 def recorded(method: Method) -> Method:

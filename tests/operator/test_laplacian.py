@@ -227,3 +227,21 @@ def test_a_traced_laplacian_follows_its_inputs(name):
     traced = torch.jit.trace(model, torch.ones_like(x))
     model.theta.data.mul_(3)
     close(traced(x), x + 2 * laplacian(dense(p, model.theta)) @ x)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda L: pickle.loads(pickle.dumps(L))])
+@pytest.mark.parametrize("kind", ["sym", "rw"])
+def test_a_copy_of_a_normalised_laplacian_solves_as_accurately(kind, duplicate):
+    p, theta, b = (
+        PATTERNS["grid"],
+        torch.rand(17, dtype=torch.float32) + 0.5,
+        torch.ones(12, dtype=torch.float32),
+    )
+    L = duplicate(sm.Operator(p, theta).laplacian(kind))
+    A = dense(p, theta.double())
+    d = A.sum(1)
+    want = laplacian(A) / (d[:, None] if kind == "rw" else (d[:, None] * d).sqrt())
+    x = sm.linalg.solve(L.add_diagonal(1e-6), b)
+    torch.testing.assert_close(
+        x, torch.linalg.solve(want + 1e-6 * EYE, b.double()).float(), rtol=1e-5, atol=0
+    )
