@@ -346,9 +346,11 @@ class Pattern(OnGrid, Owner):
             parts.append("labelled")
         return f"Pattern({', '.join(parts)})"
 
+    @outside_graphs
     def __str__(self) -> str:
         return f"{self!r}\n{picture.text(self._structure)}".rstrip()
 
+    @outside_graphs
     def _repr_png_(self) -> bytes | None:
         return picture.png(self._structure)
 
