@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
+from .._util.memory import empty
 from ..kernels import outer, product
 from ..kernels.calls import Call
 from ..pattern import Pattern
@@ -49,7 +50,8 @@ class Inverse:
         count = math.prod(theta.shape[:-1])
         theta = readable(theta).detach().reshape(count, theta.shape[-1])
         require_finite(theta, "theta")
-        return theta.clone(), None if fixed is None else readable(fixed).reshape(count, fixed.shape[-1])
+        fixed = None if fixed is None else readable(fixed).reshape(count, fixed.shape[-1])
+        return empty(theta.shape, theta).copy_(theta), fixed
 
     def apply(
         self,

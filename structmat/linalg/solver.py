@@ -122,7 +122,7 @@ class Method(NamedTuple):
     """A row of the table of solvers. `method=` selects rows by their `name` or their `family`."""
 
     name: str
-    #: `"direct"` or `"iterative"`. Determinants and variances need a direct row whose solver is `Factored`.
+    #: Rows that fail for like reasons, such as `"direct"` and `"iterative"`. Determinants take a direct one.
     family: str
     #: Whether it is worth trying. A row that the caller names is made anyway, and says what is wrong.
     applies: Callable[[System, Options], bool]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._util.arrays import to_tensor
 from .._util.cache import cached
+from .._util.memory import empty
 from .._util.modes import can_inspect
 from ..kernels import product
 from ..operator.arithmetic import diagonal, row_sums, scale_cols, scale_rows, split
@@ -177,7 +178,8 @@ class System:
     def apply_magnitudes(self, x: Tensor, transpose: bool = False) -> Tensor:
         """|W|·x; or, without the entries, a bound on it."""
         if self.has_entries:
-            return self._product(self.entries._structure, self.values.abs(), x, transpose)
+            magnitudes = torch.abs(self.values, out=empty(self.values.shape, self.values))
+            return self._product(self.entries._structure, magnitudes, x, transpose)
         structure = cached(self.pattern._structure, Structure.magnitudes)
         return self.free(self._product(structure, self.theta.abs(), x, transpose))
 
