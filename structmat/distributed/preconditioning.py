@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ _SMALL = 4000
 _LOOSE = 10
 # The thresholds are a factor of 10 apart, or further if there would be more of them than this.
 _LEVELS = 14
+# The iterations between two tests for the end. A test is one more reduction, and all ranks must make the same.
+_STRIDE = 4
 
 
 def on_blocks(
@@ -39,12 +42,9 @@ def on_blocks(
     inner = _together(ranks, _on_block, system, choice) if on_host else jacobi.make(system)
     if ranks.size == 1 and inner.faithful:
         return inner
-    apply = (
-        _with_clusters(ranks, system, inner)
-        if system.traits.laplacian and system.has_entries
-        else inner.apply
-    )
-    return Preconditioner(apply, 1 if on_host else inner.stride)
+    levels = _clusters(ranks, system, inner) if system.traits.laplacian and system.has_entries else []
+    apply = partial(_corrected, ranks, levels, inner.apply) if levels else inner.apply
+    return Preconditioner(apply, _STRIDE)
 
 
 def _together(ranks: Ranks, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -72,47 +72,49 @@ def _on_block(system: System, choice: str) -> Preconditioner:
     return make_preconditioner(block, choice)
 
 
-def _with_clusters(ranks: Ranks, system: Any, inner: Preconditioner) -> Callable[[Tensor], Tensor]:
-    """For a Laplacian: add 1·1ᵀ / (1ᵀ W 1) over each region of strong edges that hangs on by weak ones.
+class _Clusters(NamedTuple):
+    """Regions of strong edges that hang on by weak ones: connected components of the edges above one threshold.
 
-    Such a cluster moves as a whole, at almost no cost. If it lies across a cut, each block takes the other side for
-    fixed, and so finds it stiff. Clusters are the connected components of the edges above some threshold.
+    Such a region moves as a whole, at almost no cost. If it lies across a cut, each block takes the other side for
+    fixed, and so finds it stiff.
     """
+
+    nodes: Tensor
+    #: The cluster of each of those nodes. The first `crossing` are the same on all ranks.
+    members: Tensor
+    crossing: int
+    #: Each cluster's 1ᵀ W 1.
+    holds: Tensor
+
+
+def _clusters(ranks: Ranks, system: Any, inner: Preconditioner) -> list[_Clusters]:
     weights, ones = (-system.values).clamp_(min=0), system.ones
     elsewhere = system.at_ends(ones * ranks.rank)[1] != ranks.rank
     stiffness = system.line_sums(weights * elsewhere) if inner.faithful else system.diagonal
-    sizes, clusters = torch.zeros_like(ones), []
+    sizes, levels = torch.zeros_like(ones), []
     for threshold in _thresholds(ranks, weights[weights > 0]):
         parts = system.components_of(weights > threshold)
         leaving = system.line_sums(weights * torch.ne(*system.at_ends(parts.names)))
         columns = (system.sums.clamp(min=0) + leaving, stiffness, system.diagonal, ones, sizes)
         hold, stiff, volume, size, before = parts.totals(torch.cat(columns, -1)).unbind(1)
-        # A cluster that the last threshold gave too counts once.
-        chosen = (
-            (_LOOSE * hold < stiff) & (before != size**2) & (hold > 16 * torch.finfo(hold.dtype).eps * volume)
-        )
+        is_loose = (_LOOSE * hold < stiff) & (hold > 16 * torch.finfo(hold.dtype).eps * volume)
+        chosen = is_loose & (before != size**2)  # a cluster that the last threshold gave too counts once
         nodes, sizes = chosen[parts.labels].nonzero()[:, 0], parts.at_nodes(size[:, None])
-        members = (chosen.cumsum(0) - 1)[parts.labels[nodes]]
-        clusters.append((nodes, members, hold[chosen, None], int(chosen[: parts.crossing].sum())))
-    clusters = [level for level in clusters if len(level[2])]
-    crossing = [count for *_, count in clusters]
+        members, crossing = (chosen.cumsum(0) - 1)[parts.labels[nodes]], int(chosen[: parts.crossing].sum())
+        levels.append(_Clusters(nodes, members, crossing, hold[chosen, None]))
+    return [level for level in levels if len(level.holds)]
 
-    def apply(r: Tensor) -> Tensor:
-        z, flat = inner.apply(r).contiguous(), r.flatten(0, 1)
-        totals = [
-            r.new_zeros(len(h), r.shape[-1]).index_add_(0, m, flat[nodes]) for nodes, m, h, _ in clusters
-        ]
-        shared = ranks.reduce(
-            torch.cat([flat[:0], *(t[:count] for t, count in zip(totals, crossing, strict=True))])
-        )
-        for (nodes, members, holds, count), total, part in zip(
-            clusters, totals, shared.split(crossing), strict=True
-        ):
-            total[:count] = part
-            z.flatten(0, 1).index_add_(0, nodes, (total / holds)[members])
-        return z
 
-    return apply if clusters else inner.apply
+def _corrected(ranks: Ranks, levels: list[_Clusters], inner: Callable[[Tensor], Tensor], r: Tensor) -> Tensor:
+    """`inner`, plus 1·1ᵀ / (1ᵀ W 1) on each cluster, with one reduction for all levels."""
+    z, r = inner(r).contiguous(), r.flatten(0, 1)
+    sums = [r.new_zeros(len(c.holds), r.shape[1]).index_add_(0, c.members, r[c.nodes]) for c in levels]
+    shared = torch.cat([total[: c.crossing] for total, c in zip(sums, levels, strict=True)])
+    parts = ranks.reduce(shared).split([c.crossing for c in levels])
+    for c, total, part in zip(levels, sums, parts, strict=True):
+        total[: c.crossing] = part
+        z.flatten(0, 1).index_add_(0, c.nodes, (total / c.holds)[c.members])
+    return z
 
 
 def _thresholds(ranks: Ranks, weights: Tensor) -> list[float]:

@@ -321,6 +321,18 @@ def check_weak_edges_are_solved_right():
         assert x.dtype == dtype and info.method == "cg" and info.iterations > 0 and info.residual <= 1e-6
 
 
+def check_islands_across_the_cuts_cost_few_iterations():
+    """Each column of the image hangs on by its own weak weight. Without their correction it takes hundreds."""
+    pattern = sm.grid((6, 60))
+    rows, cols = pattern.endpoints()
+    theta = torch.where(rows % 60 == cols % 60, 1, 1e-12).double()
+    part, leaks = shard(pattern), torch.logspace(-9, -3, 60, dtype=torch.float64).repeat(6)
+    W = part.operator(theta[part.params]).laplacian().add_diagonal(leaks[part.nodes])
+    x, info = solve(W, leaks[part.nodes], return_info=True)
+    close(x, torch.ones_like(x), 1e-6)
+    assert info.iterations < 50, info
+
+
 def check_single_precision_is_as_in_one_process():
     """Tiny degrees, and a shift far below the rounding of large ones."""
     pattern, b = sm.grid((5, 3)), torch.rand(15)

@@ -19,6 +19,7 @@ SIZES = {
     "derived_operators": (1, 2),
     "higher_derivatives_and_transforms": (1, 2),
     "solves": (1, 2),
+    "islands_across_the_cuts_cost_few_iterations": (3,),
     "single_precision_is_as_in_one_process": (2,),
     "solves_on_ranks_without_nodes": (3,),
     "shapes_dtypes_and_backends": (1, 2),
