@@ -57,7 +57,7 @@ def _as_owners(owners: Any, n: int, size: int) -> Array:
     array = as_integers(owners, "owners")
     if len(array) != n:
         raise ValueError(
-            f"owners has {len(array)} values but the pattern has {n} nodes. Pass one rank a node."
+            f"owners has {len(array)} values but the pattern has {n} nodes. Pass one rank per node."
         )
     check_range(array, "owners", size, hint=f"start more than {size} ranks")
     return array

@@ -47,7 +47,7 @@ def _identity(inverse: Inverse, theta: Tensor) -> Iterator[Tensor]:
         yield (nodes[:, None] == columns).to(theta.dtype).expand(*theta.shape[:-1], -1, -1)
 
 
-class OfMatrix(Function):
+class MatrixFunction(Function):
     """A function of θ and the mask alone. Its third argument is the inverse."""
 
     @staticmethod
@@ -64,7 +64,7 @@ class OfMatrix(Function):
         return output, (0, 0) if isinstance(output, tuple) else 0
 
 
-class Slogdet(OfMatrix):
+class Slogdet(MatrixFunction):
     """The fourth argument says whether the matrices must be positive definite."""
 
     @staticmethod
@@ -91,7 +91,7 @@ class Slogdet(OfMatrix):
             return None, (dtheta * LogdetGradient.apply(*primals(ctx), ctx.inverse)).sum(-1)
 
 
-class LogdetGradient(OfMatrix):
+class LogdetGradient(MatrixFunction):
     """Its Jacobian is a Hessian, so one rule serves both modes."""
 
     @staticmethod
@@ -126,7 +126,7 @@ def _hessian_times(inverse: Inverse, theta: Tensor, fixed: Tensor | None, h: Ten
     return result
 
 
-class Phase(OfMatrix):
+class Phase(MatrixFunction):
     """The angle of a complex determinant. θ is that of the real form, [Re, −Im, Im, Re]."""
 
     @staticmethod
@@ -153,7 +153,7 @@ def _phase_gradient(*arguments: Any) -> Tensor:
     return torch.cat([imaginary, 0 * real, real, 0 * real], -1)
 
 
-class InverseDiagonal(OfMatrix):
+class InverseDiagonal(MatrixFunction):
     """Its derivatives cost one solve per node."""
 
     @staticmethod

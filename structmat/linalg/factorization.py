@@ -89,7 +89,7 @@ class Factorization:
     def inverse_diagonal(self) -> Tensor:
         """For positive definite W, the diagonal of W⁻¹, `(..., n)`: a Gaussian field's marginal variances.
 
-        Fixed nodes give 0. The result costs about two factorisations, but its derivative one solve a node.
+        Fixed nodes give 0. The result costs about two factorisations, but its derivative one solve per node.
         """
         equations = self._fresh()
         variances = InverseDiagonal.apply(*equations.matrices(), equations.inverse)

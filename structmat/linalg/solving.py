@@ -59,9 +59,8 @@ def solve(
         tensor([1.0000, 0.2500, 0.0000])
     """
     arguments = b, fixed, dim, method, rtol, maxiter, x0, preconditioner, nullspace, return_info
-    if not isinstance(W, Operator) and hasattr(
-        W, "_solve"
-    ):  # some rows of a matrix, with their own `Inverse`
+    # An operator with only some rows of a matrix calls `solve_with` itself, with its own kind of `Inverse`.
+    if not isinstance(W, Operator) and hasattr(W, "_solve"):
         return W._solve(*arguments)
     check_operator(W, "solve")
     return solve_with(Inverse, W, *arguments)

@@ -322,7 +322,7 @@ def check_weak_edges_are_solved_right():
 
 
 def check_islands_across_the_cuts_cost_few_iterations():
-    """Each column of the image hangs on by its own weak weight. Without their correction it takes hundreds."""
+    """Each column of the image hangs on by its own weak weight. Uncorrected, that takes thousands."""
     pattern = sm.grid((6, 60))
     rows, cols = pattern.endpoints()
     theta = torch.where(rows % 60 == cols % 60, 1, 1e-12).double()

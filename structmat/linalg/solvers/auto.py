@@ -22,7 +22,7 @@ def method_names() -> tuple[str, ...]:
 def make_solver(system: System, options: Options) -> Solver:
     if system.device.type == "meta" and options.nullspace:
         raise NotImplementedError(NEEDS_VALUES)
-    return NullspaceSolver(system, options, Auto) if options.nullspace else Auto(system, options)
+    return NullspaceSolver(system, options, AutoSolver) if options.nullspace else AutoSolver(system, options)
 
 
 def make_factors(system: System, nullspace: str | None = None) -> Factored:
@@ -41,7 +41,7 @@ def _selected(options: Options) -> list[Method]:
     return [row for row in METHODS if options.method in ("auto", row.family, row.name)]
 
 
-class Auto(Solver):
+class AutoSolver(Solver):
     """The rows that `options.method` selects, in turn, until one succeeds. Later solves start with that one."""
 
     row: Method

@@ -1,7 +1,7 @@
 """Cholesky factors of matrices on a grid, by nested dissection, as batched dense algebra on any device.
 
 A front [[A, B], [Bᵀ, C]] with A = L Lᵀ hands C − Bᵀ A⁻¹ B to its parent, and keeps [L⁻ᵀ, −A⁻¹ B]. So each sweep
-of a solve is one product a group. On a CPU, kernels take the small fronts and the substitution.
+of a solve is one product per group. On a CPU, kernels take the small fronts and the substitution.
 """
 
 from __future__ import annotations

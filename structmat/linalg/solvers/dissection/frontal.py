@@ -169,7 +169,7 @@ def _table(group: Group, updates: list[Tensor]) -> Any:
 def eliminate(group: Group, updates: list[Tensor], values: Tensor, roots: Tensor, block: Tensor) -> Tensor:
     """Fill in the group's `roots` and `block` of the factor, and return its Schur complements."""
     own, ring, fronts = group.pivots, group.ring, len(values) * group.count
-    # An odd number of cache lines a row keeps a column's values from evicting one another.
+    # An odd number of cache lines per row keeps a column's values from evicting one another.
     stride, step = TILE * (-(-(group.size + own) // TILE) + 1 | 1), -(-ring // TILE) * TILE
     room, share = (-(-own // 4) * 4 + 4) * stride, -(-fronts // torch.get_num_threads())
     result, tasks = empty((len(values), group.count, step, step), values), -(-fronts // share)

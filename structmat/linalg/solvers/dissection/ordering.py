@@ -107,7 +107,7 @@ def _coordinates(grid: Geometry, rows: Array, cols: Array) -> list[tuple[Array, 
 
 
 def _paths(coordinates: list[tuple[Array, int]]) -> tuple[Array, int]:
-    """Each node's way from the root to its leaf, one bit a cut, and the number of cuts.
+    """Each node's way from the root to its leaf, one bit per cut, and the number of cuts.
 
     The image is centred in a frame of equal leaves, so that all inner boxes of a level are alike.
     """

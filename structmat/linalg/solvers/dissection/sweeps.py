@@ -141,7 +141,7 @@ def _substitute(
 
 
 class Sweeps:
-    """Substitution with one factor, whose `blocks` are `(matrices, count, pivots, size)`, one a group."""
+    """Substitution with one factor, whose `blocks` are `(matrices, count, pivots, size)`, one per group."""
 
     def __init__(self, plan: Plan, blocks: dict[Group, Tensor]) -> None:
         self.blocks, self.room = blocks, plan.n_slots + plan.widest
