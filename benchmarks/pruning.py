@@ -75,7 +75,7 @@ def step(args):
 def size(args):
     dense = linears(model := distilbert(args.model, args.quick))
     state = sm.nn.sparsify(copy.deepcopy(model), SPARSITY).state_dict()
-    keys = (f"{name}.{part}" for name in dense for part in ("weight", "_extra_state", "_packed_pattern"))
+    keys = (f"{name}.{part}" for name in dense for part in ("theta", "pattern_fingerprint", "packed_pattern"))
     ours, theirs = (
         sum(state[key].nbytes for key in keys),
         sum(layer.weight.nbytes for layer in dense.values()),

@@ -58,7 +58,7 @@ def rewire(model, optimiser, batch, share, seed):
         sample = sm.random(old.shape, density=4 * old.n_params / math.prod(old.shape), seed=seed)
         candidates = sample.prune(sample.transfer(old, torch.ones(old.n_params, dtype=torch.bool)))
         scores = candidates.dot(g.T, x.detach().T).abs()  # the gradient that each would get
-        kept = old.prune(top(-layer.weight.detach().abs(), count))
+        kept = old.prune(top(-layer.theta.detach().abs(), count))
         grown = candidates.prune(~top(scores, count))
         layer.rewire((kept + grown).untie(), optimiser)
 

@@ -54,7 +54,7 @@ def test_gradient_reaches_a_batch_of_compressed_matrices(convert):
 def test_constants_that_need_gradients_are_reported(build, recwarn):
     build(leaf(2).detach())
     assert not [w for w in recwarn if "gradient" in str(w.message)]
-    with pytest.warns(UserWarning, match="needs a gradient"):
+    with pytest.raises(ValueError, match="needs a gradient.*detach"):
         build(leaf(2))
 
 
@@ -82,3 +82,37 @@ def test_fields_of_a_transposed_grid(options):
 def test_fields_of_a_transposed_ring_are_refused():
     with pytest.raises(AttributeError, match="grid's order"):
         sm.grid(4, offsets=[1], symmetric=False, periodic=True).T.to_fields(torch.ones(4))
+
+
+@pytest.mark.parametrize("blocked", [-torch.inf, -1e4, -1e9, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_additive_mask_is_refused_with_the_call_to_use(blocked, dtype):
+    mask = torch.full((3, 3), blocked).triu(1).to(dtype)
+    for build in (sm.from_mask, lambda m: sm.grid((3, 3), mask=m)):
+        with pytest.raises(ValueError, match="additive.*mask == 0"):
+            build(mask)
+    assert sm.from_mask(mask == 0) == sm.triangular(3)
+
+
+def test_negative_weights_are_entries_and_infinite_ones_are_refused():
+    assert sm.from_mask([[-1.0, 0], [-2e4, 3]]).nnz == sm.from_mask([[-1, 0], [-1, -1]]).nnz == 3
+    with pytest.raises(ValueError, match="isfinite"):
+        sm.from_mask([[1, np.inf]])
+
+
+def test_a_masked_cell_is_no_entry():
+    matrix = np.ma.masked_invalid([[0.0, np.nan], [np.inf, 2.0]])
+    W = sm.as_operator(matrix)
+    assert W.pattern == sm.diagonals(2, [0]) and W.theta.tolist() == [0, 2]
+    assert sm.from_mask(matrix).index_map().tolist() == [[-1, -1], [-1, 0]]
+    for use in (lambda: sm.grid((2, 2), mask=matrix), lambda: sm.triangular(2).params_from(matrix)):
+        with pytest.raises(ValueError, match="masked array.*filled"):
+            use()
+
+
+@pytest.mark.parametrize(("shape", "width"), [((4, 4), 4), ((3, 6), 4), ((6, 3), 9)])
+def test_a_stored_diagonal_keeps_its_zeros(shape, width):
+    data = np.arange(3.0 * width).reshape(3, width) % 2
+    matrix = scipy.sparse.dia_array((data, [1, -2, 0]), shape=shape)
+    W, ones = sm.as_operator(matrix), scipy.sparse.dia_array((data + 1, [1, -2, 0]), shape=shape)
+    assert W.pattern == sm.from_mask(ones) and np.array_equal(W.to_dense(), matrix.toarray())

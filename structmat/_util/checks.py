@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -18,6 +17,7 @@ Labels = tuple[Hashable, ...]
 
 # Sums and differences of a few indices must stay inside int64.
 MAX_SIZE = 2**60
+_BLOCKED = -9000  # attention masks add -10,000, -1e9 or the lowest float, perhaps rounded
 
 
 def as_int(value: Any, name: str, *, minimum: int = -MAX_SIZE) -> int:
@@ -71,12 +71,20 @@ def as_array(value: Any, name: str) -> Array:
         with plain_tensors():
             value = value if value.layout == torch.strided else widened(value).to_dense()
             return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if is_masked(value) and value.mask.any():
+        raise ValueError(
+            f"{name} is a masked array, whose masked cells have no value. Say what they are, with {name}.filled(0)."
+        )
     if _starts_with_tensor(value):
         value = [as_array(item, name) for item in value]
     try:
         return np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths. Pass a rectangular array.") from None
+
+
+def is_masked(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.isMaskedArray(value)
 
 
 def _starts_with_tensor(value: Any) -> bool:
@@ -116,7 +124,7 @@ def check_range(indices: Array, name: str, stop: int, *, start: int = 0, hint: s
 
 def as_reals(value: Any, name: str, length: int, each: str) -> Array:
     """A fresh, finite float64 vector. A scalar is repeated."""
-    warn_if_trained(value, name)
+    require_constant(value, name)
     array = as_array(value, name)
     if array.size and array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, but holds {array.dtype}. Put other values in theta.")
@@ -134,6 +142,16 @@ def as_mask(value: Any, name: str) -> Array:
         raise TypeError(f"{name} must hold bools or real numbers, but holds {array.dtype}. Convert it.")
     if array.dtype.kind == "f" and np.isnan(array).any():
         raise ValueError(f"{name} holds NaN, which is neither true nor false. Replace it with 0 or 1.")
+    low = array.min(initial=0) if array.dtype.kind in "if" else 0
+    if low == -np.inf or (low <= _BLOCKED and ((array == 0) | (array == low)).all()):
+        raise ValueError(
+            f"{name} holds {low}, as an additive attention mask does, in which 0 means present and -inf or a large "
+            f"negative number absent. Here every non-zero means present, so pass {name} == 0 or {name} > {low}."
+        )
+    if array.dtype.kind == "f" and np.isinf(array).any():
+        raise ValueError(
+            f"{name} holds inf, which may mean present or absent. Pass bools, such as isfinite({name})."
+        )
     return np.asarray(array != 0, order="C")
 
 
@@ -158,7 +176,7 @@ def require_square(shape: tuple[int, int], what: str) -> None:
         raise ValueError(f"{what} needs a square matrix, but the shape is {tuple(shape)}. Use a square one.")
 
 
-def warn_if_trained(value: Any, name: str) -> None:
+def require_constant(value: Any, name: str) -> None:
     """For a value that is about to become a constant."""
     if isinstance(value, list | tuple):
         trained = any(
@@ -169,10 +187,9 @@ def warn_if_trained(value: Any, name: str) -> None:
     else:
         trained = isinstance(value, torch.Tensor) and value.requires_grad
     if trained and torch.is_grad_enabled():
-        warnings.warn(
-            f"{name} needs a gradient, but is taken as a constant and will get none. Multiply it into theta "
-            "to train it, or pass it with .detach().",
-            stacklevel=4,
+        raise ValueError(
+            f"{name} needs a gradient, but would become a constant and get none. Multiply it into theta to train "
+            "it, or pass it with .detach()."
         )
 
 

@@ -69,5 +69,11 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=False) if enabled else contextlib.nullcontext()
 
 
+def allows_less_precision(tensor: Tensor) -> bool:
+    """Whether `torch.set_float32_matmul_precision` has allowed less than "highest" on this tensor's device."""
+    backend = torch.backends.mkldnn if tensor.is_cpu else torch.backends.cuda
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
 def uses_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"

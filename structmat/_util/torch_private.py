@@ -58,6 +58,31 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def changes(tensor: Tensor) -> int | None:
+    """As `version`, or `None` for an inference tensor, which counts none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def tensor_without_memory(kind: Any, shape: Any, like: Tensor) -> Any:
+    """An instance of a subclass that answers `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    """Inside it, no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def map_tensors(kind: type[T], function: Callable[[T], Any], nest: Any) -> Any:
+    """For the arguments and results of torch's functions, however they are nested."""
+    return torch.utils._pytree.tree_map_only(kind, function, nest)
+
+
+def writes(operator: Any) -> bool:
+    """Whether one of the dispatcher's operators changes an argument."""
+    return bool(operator._schema.is_mutable)
+
+
 def base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself. The base outlives a temporary view."""
     return tensor if tensor._base is None else tensor._base
@@ -140,6 +165,38 @@ def depends_on_traced_input(tensor: Tensor) -> bool:
 def trace_name() -> str:
     """Names the graph being traced, to tell what was made in it from what came from outside."""
     return str(torch._guards.CompileContext.current_compile_id())
+
+
+@run_while_tracing
+def last_node_is_only_read() -> bool:
+    """Whether the trace leaves the tensor that it computed last as it is, and hands it out only if it must.
+
+    That is known only at its end. If not, the trace starts again, and is then told so here.
+    """
+    from torch._dynamo.exc import RestartAnalysis
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tx = InstructionTranslator.current_tx()
+    graph, notes = tx.output.current_tracer.graph, vars(tx.speculation_log)  # the log outlives a restart
+
+    def memory(node: Any) -> Any:
+        value = node.meta.get("example_value")
+        is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+        return torch.func.debug_unwrap(value).untyped_storage() if is_dense else None
+
+    watched = memory(next(iter(reversed(graph.nodes))))
+
+    def check() -> None:
+        aliases = [node for node in graph.nodes if memory(node) is watched]
+        escapes = not tx.one_graph and any(user.op == "output" for node in aliases for user in node.users)
+        is_written = any(changes(node.meta["example_value"]) for node in aliases)
+        if (escapes or is_written) and "is_not_only_read" not in notes:
+            notes["is_not_only_read"] = True
+            tx.speculation_log.clear()
+            raise RestartAnalysis(restart_reason="structmat hands out a layer's weight outside the graph")
+
+    tx.output.cleanup_hooks.insert(0, check)  # they run backwards, and the others restore torch's state
+    return "is_not_only_read" not in notes
 
 
 def reflected_matmul(right: Any, left: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.checks import Labels, as_reals, as_shape, warn_if_trained
+from .._util.checks import Labels, as_reals, as_shape, require_constant
 from .._util.modes import outside_graphs
 from ..pattern import Pattern, algebra
 from ..pattern.matrices import entries_of
@@ -38,7 +38,7 @@ def kron(a: Any, b: Any) -> Pattern:
 def _factor(factor: Any) -> Structure:
     if isinstance(factor, Pattern):
         return factor._structure
-    warn_if_trained(factor, "The fixed factor")
+    require_constant(factor, "The fixed factor")
     shape, rows, cols, values = entries_of(factor, "The fixed factor")
     coefs = as_reals(values, "The fixed factor", len(rows), "an entry")
     return Structure(shape, 0, Listed(rows, cols, np.full(len(rows), CONSTANT), coefs), True)

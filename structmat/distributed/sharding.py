@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -114,7 +113,7 @@ class Shard:
     def gather_params(self, theta: Tensor) -> Tensor:
         """The whole θ, `(..., pattern.n_params)`, on every rank. Gradients and optimiser state gather likewise.
 
-        A parameter that no term uses is 0. Of copies that differ, the lowest rank's is taken, with a warning.
+        A parameter that no term uses is 0. Copies that differ are an error, on every rank.
 
         Args:
             theta: the values of `part.params` on its last axis, in any dtype.
@@ -144,7 +143,7 @@ class Shard:
             # Each byte comes from one rank and is 0 on the others, so their sum is exact in any dtype.
             ranks.reduce(whole.view(-1).view(torch.uint8))
             if of_params:
-                _warn_if_different(ranks, part[..., echoes], whole[..., index[echoes]])
+                _require_equal_copies(ranks, part[..., echoes], whole[..., index[echoes]])
             return whole
 
         def adjoint(whole: Tensor) -> Tensor:
@@ -184,14 +183,14 @@ def _as_axis(dim: Any, x: Tensor) -> int:
     return axis % x.ndim - x.ndim
 
 
-def _warn_if_different(ranks: Ranks, own: Tensor, taken: Tensor) -> None:
+def _require_equal_copies(ranks: Ranks, own: Tensor, taken: Tensor) -> None:
     """Rounding may differ with a value's place in its vector, so only more than that counts."""
     inexact = own.is_floating_point() or own.is_complex()
     slack = torch.finfo(own.dtype).eps ** 0.5 if inexact else 0.0
     scale = float(taken.abs().nan_to_num(0, 0).max()) if inexact and taken.numel() else 0.0
     if not ranks.agree("compares copies", torch.allclose(own, taken, 0, slack * scale, equal_nan=True))[0]:
-        warnings.warn(
-            "Ranks hold different values of a parameter that they share, and the lowest rank's was taken. Start "
-            "the copies equal, as theta[part.params] does, and update each value from its own gradient alone.",
-            stacklevel=2,
+        raise ValueError(
+            "Ranks hold different copies of a parameter that they share, so no one θ is what all of them trained. "
+            "Start the copies equal, as theta[part.params] does, and update each value from its own gradient alone: "
+            "clip gradients by value, not by norm."
         )

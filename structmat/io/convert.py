@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._util.arrays import Array, number_groups, to_tensor
-from .._util.checks import as_array, check_range, warn_if_trained, widened
+from .._util.checks import as_array, check_range, require_constant, widened
 from .._util.modes import outside_graphs
 from .._util.torch_private import stored_entries
 from ..builders.graph import graph
@@ -164,7 +164,7 @@ def _from_array(source: Any) -> Matrix:
         raise TypeError(
             f"source must be a matrix or a networkx graph, but is a {type(source).__name__}. {advice}"
         )
-    warn_if_trained(source, "source")
+    require_constant(source, "source")
     source = aligned(source) if is_table(source) else source
     shape, rows, cols, values = entries_of(source, "source")
     pattern = from_entries(shape, rows, cols, False)

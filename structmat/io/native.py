@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 def write(stream: IO[bytes], W: Operator) -> None:
     from safetensors.torch import save
 
-    description, parts = pack(W.pattern._structure, W.pattern._notes, needed=("row_labels", "col_labels"))
+    description, parts = pack(W.pattern._structure, W.pattern._notes)
     tensors = {name: torch.frombuffer(bytearray(part), dtype=torch.uint8) for name, part in parts.items()}
     theta = W._values().detach().cpu().resolve_conj().resolve_neg()
     text = json.dumps(description | {"complex": theta.is_complex()})

@@ -1,62 +1,99 @@
-"""What a layer's `state_dict` says of its pattern: a fingerprint, and on request the pattern itself.
-
-Both are numbers below 256, which every float type holds exactly, in integer types wide enough to add
-checkpoints up. So they survive casting and averaging. docs/format.md describes them.
-"""
+"""Reading one layer's entries of a `state_dict`, of any version. docs/format.md describes them."""
 
 from __future__ import annotations
 
-import json
-import zlib
-from collections.abc import Mapping
-from typing import Any
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.arrays import to_tensor
+from .._util.arrays import Array
 from .._util.cache import cached
-from .._util.checks import as_array, as_int
-from .._util.memory import require_memory
+from .._util.checks import as_array
 from ..operator.degrees import source_of
 from ..pattern import Pattern
 from ..pattern.checksum import checksum
-from ..pattern.packing import MALFORMED, pack, unpack
+from ..pattern.entries import free, is_one_to_one
+from ..pattern.structure import Structure
+from ..pattern.terms import COL, ROW
+from ..pattern.terms.renumbered import renumbered
+from ..pattern.transfer import sources
+from . import fingerprint, stored
 
-FINGERPRINT, PACKED = "_extra_state", "_packed_pattern"
-PACKED_VERSION = 1
-
-# Version 1 walks the terms. While that is quick it is written, because every release can check it.
-_MOST_TERMS_TO_WALK = 1 << 20
-_DIGESTS = {1: lambda s: s.fingerprint, 2: lambda s: cached(s, checksum)}
-
-
-def fingerprint(pattern: Pattern) -> Tensor:
-    version = 1 if pattern._structure.n_terms <= _MOST_TERMS_TO_WALK else 2
-    return to_tensor(np.array([version, *_DIGESTS[version](pattern._structure)], dtype=np.int64))
+FINGERPRINT, PACKED = "pattern_fingerprint", "packed_pattern"
+#: The keys of versions 1 and 2, in which θ was called `weight`.
+OLD_FINGERPRINT, OLD_PACKED = "_extra_state", "_packed_pattern"
+_OLD_THETA = re.compile(r"^(parametrizations\.)?weight(?=$|[._])")
+_DIGESTS: dict[int, Callable[[Structure], bytes]] = {
+    1: lambda s: s.fingerprint,
+    2: lambda s: cached(s, checksum),
+    fingerprint.VERSION: fingerprint.digest,
+}
 
 
-def saved_pattern(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> Pattern:
-    """The pattern that the checkpoint's weights belong to, for a layer that has `pattern`.
+def renamed(name: str) -> str:
+    """Today's name for θ, or for what `parametrize` or `prune` keeps of it."""
+    return _OLD_THETA.sub(r"\1theta", name)
 
-    That is `pattern` itself, or for a Laplacian its source: some checkpoints hold the degrees as weights.
-    """
-    saved = state.get(prefix + FINGERPRINT)
-    if not isinstance(saved, Tensor) or saved.is_meta:
-        return pattern
-    version, *digest = _numbers(saved).tolist() or [None]
+
+def subject(prefix: str) -> str:
+    return f"The checkpoint of layer {prefix[:-1]!r}" if prefix else "The checkpoint"
+
+
+def is_sparse(state: Mapping[str, Any], prefix: str) -> bool:
+    return any(prefix + key in state for key in (FINGERPRINT, OLD_FINGERPRINT))
+
+
+def stored_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, int]) -> Pattern | None:
+    """The pattern that the checkpoint holds, if any, validated for a layer of this shape."""
+    key = next((key for key in (PACKED, OLD_PACKED) if prefix + key in state), None)
+    if key is None:
+        return None
+    try:
+        pattern = stored.read(state[prefix + key], key == PACKED)
+    except ValueError as error:
+        raise ValueError(f"{subject(prefix)} has a stored pattern that cannot be read. {error}") from None
+    if pattern.shape != shape:
+        raise ValueError(
+            f"{subject(prefix)} has a pattern of shape {pattern.shape}, but the layer's shape is {shape}. Build "
+            "the model with the sizes that it was saved with."
+        )
+    for theta in (state.get(prefix + "theta"), state.get(prefix + "weight")):
+        if isinstance(theta, Tensor) and theta.shape != (pattern.n_params,):
+            raise ValueError(
+                f"{subject(prefix)} has a theta of shape {tuple(theta.shape)} for a pattern of "
+                f"{pattern.n_params} parameters. Get the checkpoint again."
+            )
+    return pattern
+
+
+class Match(NamedTuple):
+    """The pattern that a layer takes for a checkpoint, and where the saved θ has each of its parameters."""
+
+    pattern: Pattern
+    order: Array | None = None
+
+
+def match(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> Match:
+    """For a layer that has `pattern`. Weights of another pattern are refused."""
+    if (saved := _saved_fingerprint(state, prefix)) is None:
+        return Match(pattern)
+    version, digest = saved[0], saved[1:]
     if version not in _DIGESTS:
         raise RuntimeError(
-            f"{subject(prefix)} has a pattern fingerprint of version {version}, and this release reads versions "
-            f"{list(_DIGESTS)}. Upgrade structmat."
+            f"{subject(prefix)} has a pattern fingerprint that is damaged or of version {version}, and this release "
+            f"reads versions {list(_DIGESTS)}. Upgrade structmat."
         )
-    for candidate in (pattern, source_of(pattern)) if pattern._structure.has_degrees else (pattern,):
-        if digest == list(_DIGESTS[version](candidate._structure)):
-            return candidate
+    for structure, found in _candidates(pattern, version):
+        if digest == list(_DIGESTS[version](structure)):
+            return found
     advice = (
         "It holds its own pattern, so restore it with sm.nn.load(model, state_dict)."
-        if prefix + PACKED in state
+        if prefix + PACKED in state or prefix + OLD_PACKED in state
         else "Build the layer with the pattern it was trained with, or convert the weights with "
         "pattern.params_from."
     )
@@ -66,62 +103,41 @@ def saved_pattern(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> Pa
     )
 
 
-def packed(pattern: Pattern) -> Tensor:
-    return torch.from_numpy(np.frombuffer(cached(pattern, _to_bytes), np.uint8).astype(np.int16))
+def _saved_fingerprint(state: Mapping[str, Any], prefix: str) -> list[int] | None:
+    """The version, and then the digest's bytes."""
+    for key in (FINGERPRINT, OLD_FINGERPRINT):
+        if isinstance(saved := state.get(prefix + key), Tensor) and not saved.is_meta:
+            values = np.nan_to_num(as_array(saved, "It").real.ravel().astype(np.float64), nan=-1)
+            numbers = np.packbits(values != 0) if key == FINGERPRINT else values.clip(-1, 256).round()
+            return numbers.astype(np.int64).tolist() or [0]
+    return None
 
 
-def _to_bytes(pattern: Pattern) -> bytes:
-    description, streams = pack(pattern._structure, pattern._notes)
-    description["streams"] = {name: len(stream) for name, stream in streams.items()}
-    body = b"".join([json.dumps(description, separators=(",", ":")).encode(), b"\n", *streams.values()])
-    return bytes([PACKED_VERSION]) + _crc(body) + body
+def _candidates(pattern: Pattern, version: int) -> Iterator[tuple[Structure, Match]]:
+    """What the same program may have saved."""
+    s = pattern._structure
+    yield s, Match(pattern)
+    if s.has_degrees:  # a Laplacian's degrees were weights of their own
+        yield source_of(pattern)._structure, Match(source_of(pattern))
+    elif version < fingerprint.VERSION and not s.terms.is_described:
+        # `normalize` sorted θ, by rows or by columns, and a diagonal may have been added after it.
+        terms = s.terms.explicit()
+        for added, distinct in itertools.product((0, 1, min(s.shape)), (True, False)):
+            count = max(s.n_params - added, 0)
+            head = Structure(s.shape, count, terms.take(terms.params < count))
+            if is_one_to_one(head):
+                head = Structure(s.shape, count, head.terms, distinct)
+                for in_order in (free(head, ROW), free(head, COL), free(head.transposed()).transposed()):
+                    order = np.append(sources(head, in_order), np.arange(count, s.n_params))
+                    yield renumbered(s, order, None, s.n_params), Match(pattern, order)
 
 
-def _crc(body: bytes) -> bytes:
-    return zlib.crc32(body).to_bytes(4, "little")
-
-
-def stored_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, int]) -> Pattern:
-    """The pattern in a checkpoint, validated, for a layer of this shape."""
-    try:
-        pattern = _from_numbers(_numbers(state[prefix + PACKED]))
-    except (ValueError, MemoryError, *MALFORMED) as error:
-        raise ValueError(f"{subject(prefix)} has a stored pattern that cannot be read. {error}") from None
-    if pattern.shape != shape:
-        raise ValueError(
-            f"{subject(prefix)} has a pattern of shape {pattern.shape}, but the layer's shape is {shape}. Build "
-            "the model with the sizes that it was saved with."
-        )
-    return pattern
-
-
-def _from_numbers(numbers: np.ndarray) -> Pattern:
-    data = numbers.astype(np.uint8).tobytes()
-    if data and data[0] != PACKED_VERSION:
-        raise ValueError(
-            f"It is damaged, or of version {numbers[0]} where this release reads version {PACKED_VERSION}. Get the "
-            "checkpoint again, or upgrade structmat."
-        )
-    if data[1:5] != _crc(data[5:]) or (numbers >> 8).any():
-        raise ValueError("It is damaged: its content does not match its checksum. Get the checkpoint again.")
-    text, _, rest = data[5:].partition(b"\n")
-    description, streams = json.loads(text), {}
-    for name, size in description["streams"].items():
-        streams[name], rest = rest[: as_int(size, name, minimum=0)], rest[size:]
-    structure, notes = unpack(description, streams.__getitem__, _allow)
-    if structure.n_terms > max(64 * structure.shape[0] * structure.shape[1], 1 << 28):
-        raise ValueError(f"It claims {structure.n_terms:,} terms. Get the checkpoint again.")
-    return Pattern._of(structure, notes)
-
-
-def _allow(size: int, what: str) -> None:
-    require_memory(4 * size, what, "Get the checkpoint again.")  # unpacking makes a few copies
-
-
-def _numbers(saved: Tensor) -> np.ndarray:
-    values = np.nan_to_num(as_array(saved, "It").real.ravel().astype(np.float64), nan=-1)
-    return values.clip(-1, 2**16).round().astype(np.int64)
-
-
-def subject(prefix: str) -> str:
-    return f"The checkpoint of layer {prefix[:-1]!r}" if prefix else "The checkpoint"
+def upgrade(state: dict[str, Any], prefix: str, order: Array | None) -> None:
+    """Give θ today's name and order, and take out what is said of the pattern."""
+    for key in (FINGERPRINT, PACKED, OLD_FINGERPRINT, OLD_PACKED):
+        state.pop(prefix + key, None)
+    for key in [key for key in state if key.startswith(prefix)]:
+        if (new := prefix + renamed(key.removeprefix(prefix))) not in state:
+            value = state.pop(key)
+            moves = order is not None and isinstance(value, Tensor) and value.shape == order.shape
+            state[new] = value[torch.as_tensor(order, device=value.device)] if moves else value

@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
-import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.utils import prune
 
 from .._util.checks import as_choice, as_flag, as_int, require_version
 from .._util.modes import outside_graphs
 from ..builders.masks import from_mask
 from ..kernels import BACKENDS, resolve
 from ..operator import Operator, check_tensor
+from ..operator.freshness import Expiry
 from ..pattern import Pattern
-from . import checkpoint, rewiring
+from . import checkpoint, fingerprint, holders, stored
+from .changes import Changes
+from .checkpoint import FINGERPRINT, PACKED
 from .initial import half_widths
-from .obstacles import has_own_forward
+from .obstacles import has_hooks, has_own_forward
+from .tables import Parameters, buffers, with_theta_renamed
+from .weight import READ_ONLY, ReadOnly, weight_of
 
-STATE_VERSION = 1
+#: Version 1 calls θ `weight`, and has no buffers.
+STATE_VERSION = 2
+
+#: Every layer that lives, so that `rewire` finds those that share its θ; each with what ends its operators.
+_layers: weakref.WeakKeyDictionary[Linear, Expiry | None] = weakref.WeakKeyDictionary()
 
 
 class Linear(torch.nn.Module):
     """`y = W·x + b`, where W has a pattern and only its parameters are stored and trained.
 
-    `weight` is θ, a plain 1-D `Parameter`. The `state_dict` also holds the pattern's fingerprint, so that
-    a checkpoint cannot be loaded into a layer with another pattern.
+    `theta` is the parameter, and `weight` is the `(out, in)` matrix, which can be read but not written to. A buffer
+    holds the pattern's fingerprint, so that weights which belong to another pattern are refused.
 
     Args:
         pattern: the structure, of shape `(out_features, in_features)`.
@@ -38,13 +50,16 @@ class Linear(torch.nn.Module):
 
     Examples:
         >>> layer = sm.nn.Linear(sm.triangular(4))
-        >>> layer(torch.ones(8, 4)).shape, layer.weight.shape
-        (torch.Size([8, 4]), torch.Size([10]))
+        >>> layer(torch.ones(8, 4)).shape, layer.theta.shape, layer.weight.shape
+        (torch.Size([8, 4]), torch.Size([10]), torch.Size([4, 4]))
     """
 
     pattern: Pattern
-    store_pattern = False
-    _packed_pattern = None  # torch's tools look up each key of a state_dict as an attribute
+    theta: Parameter
+    bias: Parameter | None
+    pattern_fingerprint: Tensor
+    #: For a layer that was made of one whose weight is `(in, out)`: that one's class.
+    _transposed_class: type[torch.nn.Module] | None = None
 
     def __init__(
         self,
@@ -61,44 +76,57 @@ class Linear(torch.nn.Module):
         _require_pattern(pattern)
         as_choice(backend, "backend", ("auto", *BACKENDS))
         resolve(backend, "meta")  # it must be installed; the layer may yet move to its device
-        self._set_pattern(pattern)
+        vars(self).update(pattern=pattern, _parameters=Parameters())
         self.dim, self.backend = as_int(dim, "dim"), backend
-        self.store_pattern = as_flag(store_pattern, "store_pattern")
         self.out_features, self.in_features = pattern.shape
-        self.weight = torch.nn.Parameter(torch.empty(pattern.n_params, device=device, dtype=dtype))
-        self.bias: torch.nn.Parameter | None
+        self.theta = Parameter(torch.empty(pattern.n_params, device=device, dtype=dtype))
         values = torch.empty(self.out_features, device=device, dtype=dtype)
-        self.register_parameter("bias", torch.nn.Parameter(values) if as_flag(bias, "bias") else None)
+        self.register_parameter("bias", Parameter(values) if as_flag(bias, "bias") else None)
+        self._fill_buffers(values.device, as_flag(store_pattern, "store_pattern"))
         self.reset_parameters()
 
     @classmethod
     def from_dense(
-        cls, linear: torch.nn.Linear, pattern: Pattern | None = None, *, store_pattern: bool = False
+        cls, linear: torch.nn.Linear, pattern: Pattern | None = None, *, store_pattern: bool | None = None
     ) -> Linear:
         """The layer nearest to a `torch.nn.Linear`, with its device, dtype, mode and frozen parameters.
 
         Args:
-            linear: the dense layer, which may have been pruned with `torch.nn.utils.prune`.
+            linear: the dense layer, which may have been pruned with `torch.nn.utils.prune`. One with hooks is
+                refused. So is one with its own `forward`, unless `pattern` says what that does.
             pattern: by default the weight's non-zeros.
-            store_pattern: as for `Linear`.
+            store_pattern: as for `Linear`; by default, if the pattern was read off the weight.
         """
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"from_dense needs a torch.nn.Linear, but got a {type(linear).__name__}.")
-        if has_own_forward(linear, torch.nn.Linear):
-            warnings.warn(
-                f"This {type(linear).__name__} has its own forward, but from_dense reads only its weight and bias, "
-                "so the new layer may compute something else. If it applies a mask, pass "
-                "pattern=sm.from_mask(mask).",
-                stacklevel=2,
+        if has_hooks(linear):
+            raise ValueError(
+                f"This {type(linear).__name__} has hooks, which the new layer would lack, so it may compute "
+                "something else. Remove them first, and register them on the new layer."
+            )
+        if has_own_forward(linear, torch.nn.Linear) and pattern is None:
+            raise ValueError(
+                f"This {type(linear).__name__} has its own forward, but from_dense reads only its weight and bias. "
+                "If all that it does is apply a mask, pass pattern=sm.from_mask(mask)."
             )
         weight, bias = current(linear, "weight"), current(linear, "bias")
-        pattern = from_mask(weight) if pattern is None else pattern
-        layer = cls(pattern, bias is not None, device="meta", dtype=weight.dtype)
-        layer.weight = torch.nn.Parameter(pattern.params_from(weight.detach()), weight.requires_grad)
-        layer.store_pattern = as_flag(store_pattern, "store_pattern")
+        stores = pattern is None if store_pattern is None else store_pattern
+        pattern = from_mask(weight.detach() != 0) if pattern is None else pattern
+        _require_pattern(pattern)
+        layer = cls._holding(pattern, pattern.params_from(weight.detach()), stores)
+        layer.theta.requires_grad_(weight.requires_grad)
         if bias is not None:
-            layer.bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+            layer.bias = Parameter(bias.detach().clone(), bias.requires_grad)
+        if hasattr(linear, "bias_orig"):
+            prune.custom_from_mask(layer, "bias", linear.bias_mask)
         return layer.train(linear.training)
+
+    @classmethod
+    def _holding(cls, pattern: Pattern, theta: Tensor, store_pattern: bool, **options: Any) -> Linear:
+        layer = cls(pattern, False, device="meta", **options)
+        layer.theta = Parameter(theta)
+        layer._fill_buffers(theta.device, as_flag(store_pattern, "store_pattern"))
+        return layer
 
     @classmethod
     def from_operator(
@@ -122,20 +150,20 @@ class Linear(torch.nn.Module):
             raise ValueError(
                 f"A layer holds one matrix, but W has shape {tuple(W.shape)}. Pass one of the batch."
             )
-        layer = cls(W.pattern, bias, dim=dim, backend=W._backend, store_pattern=store_pattern, device="meta")
-        layer.weight = torch.nn.Parameter(theta.clone(memory_format=torch.contiguous_format))
-        if bias:
-            layer.bias = torch.nn.Parameter(theta.new_zeros(layer.out_features))
+        theta = theta.clone(memory_format=torch.contiguous_format)
+        layer = cls._holding(W.pattern, theta, store_pattern, dim=dim, backend=W._backend)
+        if as_flag(bias, "bias"):
+            layer.bias = Parameter(theta.new_zeros(layer.out_features))
         return layer
 
     @outside_graphs
     def reset_parameters(self) -> None:
         """Draw as `torch.nn.Linear` does, from each row's real fan-in, for the same output variance."""
-        if self.weight.is_meta:
+        if self.theta.is_meta:
             return
         widths = half_widths(self.pattern._structure)
         with torch.no_grad():
-            for parameter, width in zip((self.weight, self.bias), widths, strict=True):
+            for parameter, width in zip((self.theta, self.bias), widths, strict=True):
                 if parameter is not None:
                     scale = torch.from_numpy(width).to(parameter.device, parameter.dtype)
                     if hasattr(parameter, "device_mesh"):  # sharded by FSDP2
@@ -145,40 +173,77 @@ class Linear(torch.nn.Module):
                     parameter.uniform_(-1, 1).mul_(scale)
 
     @outside_graphs
-    def rewire(self, pattern: Pattern, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def rewire(self, pattern: Pattern, optimizer: torch.optim.Optimizer | None) -> None:
         """Move to another pattern of the same shape, between two steps. An error changes nothing.
 
-        Kept entries keep their weight and gradient, and new ones start at 0. `weight` stays the same
-        `Parameter`, and `store_pattern` is turned on.
+        Kept entries keep their weight and gradient, and new ones start at 0. `theta` stays the same `Parameter`,
+        and `store_pattern` is turned on. A layer that shares `theta`, with this pattern or its transpose, follows.
 
         Args:
             pattern: the new pattern, which may have more parameters or fewer.
-            optimizer: the one that trains this layer. Its state moves along.
+            optimizer: the one that trains this layer, whose state moves along; or `None` if there is none.
 
         Examples:
             >>> layer = sm.nn.Linear(sm.triangular(3))
-            >>> layer.rewire(layer.pattern.prune(torch.arange(6) < 2))
-            >>> layer.weight.shape
+            >>> layer.rewire(layer.pattern.prune(torch.arange(6) < 2), None)
+            >>> layer.theta.shape
             torch.Size([4])
         """
         self._require_shape(pattern)
-        rewiring.move(self.weight, self.pattern, pattern, optimizer)
-        self._set_pattern(pattern)
-        self.store_pattern = True
+        old, theta = self.pattern, self.theta
+        fingerprint.require_match(old, self.pattern_fingerprint)
+        changes = Changes(holders.given(optimizer, theta), is_strict=True)
+        changes.move(theta, lambda values, fill: pattern.transfer(old, values, fill))
+        self._take_pattern(pattern, True, changes)
+        for other in list(_layers):
+            if (
+                other is not self
+                and isinstance(other, Linear)
+                and any(p is theta for p in other.parameters())
+            ):
+                other._take_pattern(_following(other.pattern, old, pattern), True, changes)
+        changes.make()
+
+    def _take_pattern(self, pattern: Pattern, stores: bool, changes: Changes) -> None:
+        attributes = vars(self) | buffers(self, pattern, stores, self.pattern_fingerprint.device)
+        changes.become(self, type(self), attributes | {"pattern": pattern})
+        changes.call(self._end_operators)
+
+    def _end_operators(self) -> None:
+        fingerprint.forget_checks()
+        if (expiry := _layers.get(self)) is not None:
+            expiry.end()
+        _layers[self] = None
+
+    @outside_graphs
+    def _fill_buffers(self, device: torch.device, stores: bool) -> None:
+        vars(self).update(buffers(self, self.pattern, stores, device))
+        _layers.setdefault(self, None)
+
+    @property
+    def store_pattern(self) -> bool:
+        """Whether the `state_dict` holds the pattern itself. It can be set."""
+        return PACKED not in self._non_persistent_buffers_set
+
+    @store_pattern.setter
+    def store_pattern(self, stores: bool) -> None:
+        fingerprint.require_match(self.pattern, self.pattern_fingerprint)
+        self._fill_buffers(self.pattern_fingerprint.device, as_flag(stores, "store_pattern"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "pattern":
-            self._require_shape(value)
-            if self.weight.shape[-1:] != (value.n_params,):
-                raise ValueError(
-                    f"The pattern has {value.n_params} parameters but the layer's weight has shape "
-                    f"{tuple(self.weight.shape)}. Call layer.rewire(pattern, optimizer), or assign the new weight "
-                    "first."
-                )
+            raise AttributeError(
+                "A layer's pattern cannot be assigned, since its weights would land on other entries. Call "
+                "layer.rewire(pattern, optimizer)."
+            )
+        if name == "weight":
+            raise RuntimeError(READ_ONLY)
         super().__setattr__(name, value)
 
-    def _set_pattern(self, pattern: Pattern) -> None:
-        self.__dict__["pattern"] = pattern
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if name == "weight" or isinstance(param, ReadOnly):
+            raise RuntimeError(READ_ONLY)
+        super().register_parameter(name, param)
 
     def _require_shape(self, pattern: Any) -> None:
         _require_pattern(pattern)
@@ -188,9 +253,24 @@ class Linear(torch.nn.Module):
                 f"{pattern.shape}. Make a new layer for another shape."
             )
 
+    @property
+    def weight(self) -> Tensor:
+        """The matrix, `(out, in)`. Its shape, dtype and device cost nothing, and `F.linear` with it is sparse.
+
+        Any other use makes it dense, differentiably. Writing to it raises: change `theta`.
+        """
+        W = self.operator()
+        return weight_of(W if self._transposed_class is None else W.T)
+
     def operator(self) -> Operator:
-        """W as an `Operator` on the current weight."""
-        return Operator(self.pattern, self.weight, backend=self.backend)
+        """W as an `Operator` that follows `theta`, until the layer is rewired."""
+        factor = fingerprint.guard(self.pattern, self.pattern_fingerprint)
+        W = Operator(
+            self.pattern, self.theta if factor is None else self.theta * factor, backend=self.backend
+        )
+        if not torch.compiler.is_compiling():
+            W._sources = _layers[self] = _layers.get(self) or Expiry()
+        return W
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested and self.dim == -1:
@@ -198,8 +278,11 @@ class Linear(torch.nn.Module):
         check_tensor(x)
         if not -x.dim() <= self.dim < x.dim():
             raise ValueError(f"dim is {self.dim} but x has shape {tuple(x.shape)}. Pass x with that axis.")
-        dim, W = self.dim - x.dim() if self.dim >= 0 else self.dim, self.operator()
+        dim = self.dim - x.dim() if self.dim >= 0 else self.dim
+        factor = fingerprint.guard(self.pattern, self._buffers[FINGERPRINT])  # type: ignore[arg-type]
+        W = Operator(self.pattern, self.theta, backend=self.backend)
         y = W.matvec(x) if dim == -1 else W._apply(x, dim, -dim, False)
+        y = y if factor is None else y * factor
         bias = self.bias
         if bias is None:
             return y
@@ -219,37 +302,77 @@ class Linear(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"{self.pattern!r}, bias={self.bias is not None}" + (f", dim={self.dim}" * (self.dim != -1))
+        options = f", dim={self.dim}" * (self.dim != -1)
+        return f"{self.pattern!r}, theta=({self.pattern.n_params},), bias={self.bias is not None}{options}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
+        """The buffers only move: `to_empty` must not wipe them, and a cast would gain nothing."""
+        before = self._buffers[FINGERPRINT], self._buffers[PACKED]
+        super()._apply(fn, recurse)
+        for name, old in zip((FINGERPRINT, PACKED), before, strict=True):
+            if (new := self._buffers[name]) is not old and old is not None and new is not None:
+                if old.is_meta:
+                    self._fill_buffers(new.device, self.store_pattern)
+                    break
+                self._buffers[name] = old.to(new.device)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "version": STATE_VERSION}
+        return {**super().__getstate__(), "_parameters": dict(self._parameters), "version": STATE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version(state, STATE_VERSION, "layer")
-        super().__setstate__({name: value for name, value in state.items() if name != "version"})
+        is_old, state = state.get("version", 0) < 2, {k: v for k, v in state.items() if k != "version"}
+        state = with_theta_renamed(state) if is_old else state
+        stores = state.pop("store_pattern", False)
+        super().__setstate__(state | {"_parameters": Parameters(state["_parameters"])})
+        _layers[self] = None
+        if is_old:
+            self._fill_buffers(self.theta.device, stores)
 
-    def get_extra_state(self) -> Tensor:
-        """The pattern's fingerprint, after its version."""
-        return checkpoint.fingerprint(self.pattern)
-
-    def set_extra_state(self, state: Any) -> None:
-        """The fingerprint was checked before anything was loaded."""
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.store_pattern:
-            destination[prefix + checkpoint.PACKED] = checkpoint.packed(self.pattern)
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Weights that were mixed with another pattern's must not pass for that pattern's."""
+        fingerprint.guard(self.pattern, self.pattern_fingerprint)
+        super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        if (pattern := checkpoint.saved_pattern(self.pattern, state_dict, prefix)) is not self.pattern:
-            rewiring.require_plain(self.weight)
-            with torch.no_grad():
-                rewiring.resize(self.weight, self.operator()._matrix()[1], None)
-            self._set_pattern(pattern)
-        state_dict.pop(prefix + checkpoint.PACKED, None)  # from torch's own copy of the dictionary
+        """`state_dict` is torch's own copy of the dictionary."""
+        pattern, order = checkpoint.match(self.pattern, state_dict, prefix)
+        if pattern is not self.pattern:
+            changes = Changes(holders.Holders())
+            self._take_blank(pattern, changes, self.operator()._matrix()[1].detach())
+            changes.make()
+        is_vouched_for = checkpoint.is_sparse(state_dict, prefix)
+        checkpoint.upgrade(state_dict, prefix, order)
+        # The layer's own buffers take the place of the saved ones, which may have been averaged.
+        device = getattr(state_dict.get(prefix + "theta"), "device", self.pattern_fingerprint.device)
+        own = buffers(self, self.pattern, self.store_pattern, device)["_buffers"]
+        names = [FINGERPRINT] * is_vouched_for + [PACKED] * self.store_pattern
+        state_dict.update({prefix + name: own[name] for name in names})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if not self.store_pattern and self._buffers[PACKED].is_meta:  # type: ignore[union-attr]
+            self._buffers[PACKED] = stored.new_buffer(None, self.pattern_fingerprint.device)
+
+    def _take_blank(
+        self, pattern: Pattern, changes: Changes, values: Tensor | None = None, stores: bool = False
+    ) -> None:
+        """A pattern whose weights are about to be loaded."""
+        changes.move(self.theta, lambda old, fill: old.new_full((pattern.n_params,), fill), values)
+        self._take_pattern(pattern, stores or self.store_pattern, changes)
+
+
+def _following(own: Pattern, old: Pattern, new: Pattern) -> Pattern:
+    """The pattern for another layer on the same θ, which has `own` while this one moves from `old` to `new`."""
+    ways = (old, new), (old.T, new.T)
+    found = [b for a, b in ways if own is a] or [b for a, b in ways if own == a]
+    if not found or found[0] != found[-1]:
+        raise ValueError(
+            f"Another layer shares this theta, and its pattern {own!r} cannot follow: it must be this layer's "
+            "pattern, or that pattern's .T. Give it a Parameter of its own first."
+        )
+    return found[0]
 
 
 def _require_pattern(pattern: Any) -> None:

@@ -5,23 +5,25 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
-from ..builders.masks import from_entries
-from ..operator import Operator
 from ..pattern import Pattern
-from . import checkpoint, rewiring
-from .linear import Linear, current
+from ..pattern.entries import is_one_to_one
+from ..pattern.state import LABELS
+from . import checkpoint, conversion, fingerprint
+from .changes import Changes
+from .holders import Holders
+from .linear import Linear
 from .obstacles import Obstacles
 
 M = TypeVar("M", bound=Module)
@@ -30,18 +32,20 @@ M = TypeVar("M", bound=Module)
 def sparsify(
     model: M, sparsity: float | None = None, *, include: Callable[[str, Module], bool] | None = None
 ) -> M:
-    """Replace each plain `torch.nn.Linear` by an `sm.nn.Linear` that stores its pattern, in place.
+    """Make each plain `torch.nn.Linear` an `sm.nn.Linear` that stores its pattern, in place.
 
-    The model computes what it did, but for the weights that are dropped. Layers for which that is not certain
-    stay dense, and one warning names them. Make the optimiser afterwards.
+    Each module and each `Parameter` stays the same object, so whatever holds them goes on working, optimisers too.
+    GPT-2's `Conv1D` is converted as well, and a layer that is sparse already is pruned further. The model computes
+    what it did, but for the weights that are dropped. One warning names every weight matrix that is left as it was.
 
     Args:
         model: the model, which is returned.
-        sparsity: the share of each layer's weights to drop, smallest first. By default its zeros are dropped.
+        sparsity: the share of each layer's matrix that is to be empty; the smallest weights go.
+            By default its zeros are dropped.
         include: `include(name, module)` picks the layers.
 
     Examples:
-        >>> sm.nn.sparsify(torch.nn.Sequential(torch.nn.Linear(20, 5)), 0.9)[0].weight.shape
+        >>> sm.nn.sparsify(torch.nn.Sequential(torch.nn.Linear(20, 5)), 0.9)[0].theta.shape
         torch.Size([10])
     """
     real = isinstance(sparsity, Real) and not isinstance(sparsity, bool)
@@ -49,54 +53,101 @@ def sparsify(
         raise ValueError(f"sparsity must be a number from 0 to 1, but is {sparsity!r}. Pass 0.9 to drop 90%.")
     if include is not None and not callable(include):
         raise TypeError(f"include must be a function of (name, module), but is {include!r}. Pass a lambda.")
-    layers = _layers(model, torch.nn.Linear)
-    obstacles = Obstacles(model, torch.nn.Linear, ("weight",))
-
-    def convert(layer: Any, names: list[str]) -> Module | str:
-        reason = obstacles.of(layer, names) or (layer.weight.is_meta and "is on the meta device")
-        return reason or _pruned(layer, sparsity)
-
-    picked = {k: names for k, names in layers.items() if include is None or all(include(n, k) for n in names)}
-    _convert_all(
-        model, picked, convert, "sparsify left these layers dense", "Pass include= to skip them quietly."
-    )
+    modules = _modules(model)
+    _require_unwrapped(modules)
+    obstacles, changes, left = Obstacles(model), Changes(Holders()), defaultdict[str, list[str]](list)
+    for module, names in modules.items():
+        if not _has_a_matrix(module) or not all(_is_picked(include, name, module) for name in names):
+            continue
+        if reason := _prune(module, sparsity, obstacles, changes):
+            left[reason] += names
+    _warn("sparsify left these layers as they were", left, "Pass include= to skip them quietly.")
+    changes.make()
+    _switch_fused_encoders(modules)
     return model
 
 
-def densify(model: M) -> M:
-    """Replace each `sm.nn.Linear` by the `torch.nn.Linear` with its matrix, in place, and return the model.
+def _has_a_matrix(module: Module) -> bool:
+    if isinstance(module, Linear) or conversion.dense_class(module):
+        return True
+    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    is_parametrised = torch.nn.utils.parametrize.is_parametrized(module, "weight")
+    return is_parametrised or any("weight" in name and (is_lazy(p) or p.dim() > 1) for name, p in own)
 
-    Layers that `torch.nn.Linear` cannot stand in for stay as they are, and one warning names them.
-    """
-    layers = _layers(model, Linear)
-    obstacles = Obstacles(model, Linear, ("weight", "pattern", "operator"))
 
-    def convert(layer: Any, names: list[str]) -> Module | str:
-        if reason := obstacles.of(layer, names) or (layer.dim != -1 and f"has dim={layer.dim}"):
-            return reason
-        dense = torch.nn.Linear(1, 1, device="meta")
-        dense.out_features, dense.in_features = layer.pattern.shape
-        theta = current(layer, "weight").detach()
-        return _in_place_of(layer, dense, Operator(layer.pattern, theta).to_dense())
+def _is_picked(include: Callable[[str, Module], bool] | None, name: str, module: Module) -> bool:
+    """`include` may have been written for linear layers alone, and ask for their sizes."""
+    with contextlib.suppress(*() if isinstance(module, torch.nn.Linear) else (AttributeError,)):
+        return include is None or include(name, module)
+    return False
 
-    _convert_all(
-        model, layers, convert, "densify left these layers sparse", "Use layer.operator().to_dense()."
+
+def _prune(layer: Any, sparsity: float | None, obstacles: Obstacles, changes: Changes) -> str | None:
+    """Prepare the change, or give the reason to leave the layer."""
+    if isinstance(layer, Linear):
+        if sparsity is not None and not conversion.excess(layer.pattern, sparsity):
+            return None
+        reason = obstacles.of(layer, Linear) or _without_values(layer.theta)
+        reason = reason or (None if is_one_to_one(layer.pattern._structure) else "ties or fixes its entries")
+        if reason is None:
+            fingerprint.require_match(layer.pattern, layer.pattern_fingerprint)
+            conversion.prune_sparse(layer, sparsity, changes)
+        return None if sparsity is None else reason
+    if reason := _dense_obstacle(layer, obstacles):
+        return reason
+    conversion.prune_dense(layer, sparsity, changes)
+    return None
+
+
+def _dense_obstacle(layer: Any, obstacles: Obstacles) -> str | None:
+    if (plain := conversion.dense_class(layer)) is None:
+        return f"is a dense {type(layer).__name__}"
+    if reason := obstacles.of(layer, plain) or _without_values(layer.weight):
+        return reason
+    return (
+        "has its own forward"
+        if plain is not torch.nn.Linear and not conversion.acts_as_linear(layer)
+        else None
     )
+
+
+def _without_values(weight: torch.Tensor) -> str | None:
+    return "is on the meta device" if weight.is_meta else None
+
+
+def densify(model: M) -> M:
+    """Make each `sm.nn.Linear` the dense layer with its matrix, in place as `sparsify` does, and return the model.
+
+    Layers that a dense one cannot stand in for stay as they are, and one warning names them.
+    """
+    modules = _modules(model)
+    _require_unwrapped(modules)
+    obstacles, changes, left = Obstacles(model), Changes(Holders()), defaultdict[str, list[str]](list)
+    for layer, names in modules.items():
+        if not isinstance(layer, Linear):
+            continue
+        if reason := obstacles.of(layer, Linear) or (layer.dim != -1 and f"has dim={layer.dim}"):
+            left[reason] += names
+        else:
+            conversion.make_dense(layer, changes)
+    _warn("densify left these layers sparse", left, "Use layer.weight.")
+    changes.make()
+    _switch_fused_encoders(modules)
     return model
 
 
 def load(model: M, state_dict: Mapping[str, Any]) -> M:
     """Give the model's layers the patterns that a checkpoint stores, load it strictly, and return the model.
 
-    Dense layers become sparse, and sparse ones are rewired. A failure leaves the model unchanged. Make the
-    optimiser afterwards.
+    Dense layers become sparse, and sparse ones take the new pattern, in place as with `sparsify`. A failure leaves
+    the model unchanged. An optimiser's state starts afresh for such a layer, so load that afterwards.
 
     Examples:
         >>> saved = sm.nn.sparsify(torch.nn.Sequential(torch.nn.Linear(20, 5)), 0.9).state_dict()
         >>> sm.nn.load(torch.nn.Sequential(torch.nn.Linear(20, 5)), saved)[0].pattern
         Pattern(shape=(5, 20), nnz=10, n_params=10)
     """
-    layers = _layers(model, (torch.nn.Linear, Linear))
+    modules = _modules(model)
     if not isinstance(state_dict, Mapping):
         raise TypeError(
             f"state_dict must be a dictionary of tensors, but is a {type(state_dict).__name__}. Read the file "
@@ -107,157 +158,113 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
             "The model has parameters on the meta device, which can hold no values. Call "
             "model.to_empty(device=...) first."
         )
-    obstacles = Obstacles(model, torch.nn.Linear, ("weight",))
+    obstacles, changes, masked = Obstacles(model), Changes(Holders()), []
+    for layer, names in modules.items():
+        if isinstance(layer, Linear) or conversion.dense_class(layer):
+            prefix = next((p for n in names if checkpoint.is_sparse(state_dict, p := n and n + ".")), None)
+            prefix = (names[0] and names[0] + ".") if prefix is None else prefix
+            _prepare(layer, state_dict, prefix, obstacles, changes)
+            masked += [layer] * (prefix + "bias_mask" in state_dict and not hasattr(layer, "bias_mask"))
     with contextlib.ExitStack() as undo:
-        for layer, names in layers.items():
-            pattern = _saved_pattern(layer, names, state_dict)
-            if pattern is not None and isinstance(layer, Linear):
-                _repattern(layer, pattern, undo)
-            elif pattern is not None:
-                if reason := obstacles.of(layer, names):
-                    raise ValueError(
-                        f"The checkpoint has a sparse layer {names[0]!r}, but the model's {reason}. Load before "
-                        "that is set up, or first replace the layer by any sm.nn.Linear of its shape."
-                    )
-                _require_unwrapped(model)
-                sparse = _sparse(layer, pattern, layer.weight.new_zeros(pattern.n_params))
-                undo.callback(_exchange, model, names, _exchange(model, names, sparse))
+        undo.callback(changes.undo)
+        changes.make()
+        for layer in masked:
+            conversion.mask_bias(layer, undo)
         _remember_values(model, undo)
         model.load_state_dict(_with_aliases(model, state_dict))
         undo.pop_all()
+    _switch_fused_encoders(modules)
     return model
 
 
-def _layers(model: Module, kind: Any) -> dict[Any, list[str]]:
-    """Each layer of this kind, with all its names: one layer may be used in several places."""
+def _prepare(
+    layer: Any, state: Mapping[str, Any], prefix: str, obstacles: Obstacles, changes: Changes
+) -> None:
+    """Give the layer the pattern that the checkpoint's weights belong to."""
+    pattern = checkpoint.stored_pattern(state, prefix, conversion.shape_of(layer))
+    if isinstance(layer, Linear):
+        own = layer.pattern
+        if pattern is None:
+            if (found := checkpoint.match(own, state, prefix).pattern) is not own:
+                layer._take_blank(found, changes)
+        elif fingerprint.digest(pattern._structure) != fingerprint.digest(own._structure):
+            layer._take_blank(_with_labels_of(pattern, own), changes, stores=True)
+        else:  # an equal one stays, with its plans and all that its builder knew
+            labelled = _with_labels_of(own, pattern, replaces=True)
+            if labelled is not own or not layer.store_pattern:
+                layer._take_pattern(labelled, True, changes)
+    elif pattern is not None:
+        if reason := _dense_obstacle(layer, obstacles):
+            raise ValueError(
+                f"The checkpoint has a sparse layer {prefix[:-1]!r}, but the model's {reason}. Load before that is "
+                "set up, or first replace the layer by any sm.nn.Linear of its shape."
+            )
+        conversion.make_blank(layer, pattern, changes)
+    elif checkpoint.is_sparse(state, prefix) and type(layer).get_extra_state is Module.get_extra_state:
+        raise ValueError(
+            f"{checkpoint.subject(prefix)} is sparse, but does not hold its pattern. Build that layer with the "
+            "pattern it was trained with, and save it with store_pattern=True in future."
+        )
+
+
+def _with_labels_of(pattern: Pattern, other: Pattern, replaces: bool = False) -> Pattern:
+    """A checkpoint leaves out labels that it cannot hold, and the model's own then stay."""
+    names = LABELS if replaces else LABELS[:2]  # the parameters of another pattern are others
+    own, theirs = ({name: getattr(p, name) for name in names} for p in (pattern, other))
+    taken = {
+        k: v for k, v in theirs.items() if v is not None and v != own[k] and (replaces or own[k] is None)
+    }
+    return Pattern._of(pattern._structure, replace(pattern._notes, **taken)) if taken else pattern
+
+
+def _modules(model: Module) -> dict[Any, list[str]]:
+    """Each module with all its names: one may be used in several places."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}. Pass the model.")
-    layers: dict[Any, list[str]] = {}
+    modules: dict[Any, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, kind):
-            layers.setdefault(module, []).append(name)
-    return layers
+        modules.setdefault(module, []).append(name)
+    return modules
 
 
-def _convert_all(
-    model: Module, layers: dict[Any, list[str]], convert: Callable[..., Module | str], left: str, advice: str
-) -> None:
-    """`convert` gives a layer's successor, or the reason to leave it. An error comes before any change."""
-    _require_unwrapped(model)
-    results = [(names, convert(layer, names)) for layer, names in layers.items()]
-    reasons: dict[str, list[str]] = {}
-    for names, result in results:
-        if isinstance(result, str):
-            reasons.setdefault(result, []).extend(name or "the model itself" for name in names)
-    if reasons:
-        listed = "; ".join(
-            f"{', '.join(names)} ({'each ' * (len(names) > 1)}{why})" for why, names in reasons.items()
-        )
-        warnings.warn(f"{left}: {listed}. {advice}", stacklevel=3)
-    for names, result in results:
-        if isinstance(result, Module):
-            _exchange(model, names, result)
+def _warn(what: str, left: dict[str, list[str]], advice: str) -> None:
+    parts = [
+        f"{', '.join(name or 'the model itself' for name in names)} ({'each ' * (len(names) > 1)}{why})"
+        for why, names in left.items()
+    ]
+    if parts:
+        warnings.warn(f"{what}: {'; '.join(parts)}. {advice}", stacklevel=3)
 
 
-def _require_unwrapped(model: Module) -> None:
-    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+def _require_unwrapped(modules: dict[Any, list[str]]) -> None:
+    if any(isinstance(module, DistributedDataParallel) for module in modules):
         raise ValueError(
-            "Layers cannot be replaced inside DistributedDataParallel, which would not average their gradients. "
-            "Convert or load the model first, and wrap it afterwards."
+            "Layers cannot be converted inside DistributedDataParallel, which has laid out their gradients. "
+            "Convert the model first, and wrap it afterwards."
         )
 
 
-def _pruned(layer: torch.nn.Linear, sparsity: float | None) -> Linear:
-    weight = current(layer, "weight").detach()
-    flat = weight.flatten()
-    if sparsity is None:
-        kept = flat != 0
-    else:
-        smallest = flat.abs().topk(round(sparsity * len(flat)), largest=False, sorted=False).indices
-        kept = torch.ones_like(flat, dtype=torch.bool).index_fill_(0, smallest, False)
-    rows, cols = np.divmod(np.flatnonzero(kept.cpu().numpy()), max(weight.shape[1], 1))
-    return _sparse(layer, from_entries(tuple(weight.shape), rows, cols, False), flat[kept])
-
-
-def _sparse(layer: torch.nn.Linear, pattern: Pattern, theta: Tensor) -> Linear:
-    return _in_place_of(layer, Linear(pattern, store_pattern=True, device="meta"), theta)
-
-
-def _in_place_of(old: Module, new: M, weight: Tensor) -> M:
-    """The bias stays the same parameter, which may be tied, and attributes that others set are kept."""
-    new.weight = Parameter(weight, current(old, "weight").requires_grad)
-    bias = current(old, "bias")
-    if not isinstance(bias, Parameter | None):  # it was pruned
-        bias = Parameter(bias.detach(), bias.requires_grad)
-    new.register_parameter("bias", bias)
-    own = ("weight", "bias", "pattern", "dim", "backend", "store_pattern") if isinstance(old, Linear) else ()
-    for name, value in vars(old).items():
-        if name not in own and not hasattr(new, name):
-            vars(new)[name] = value
-    return new.train(old.training)
-
-
-def _exchange(model: Module, names: list[str], new: Module) -> Module:
-    """Put a layer in these places, and return the one that was there."""
-    old = model.get_submodule(names[0])
-    if old is model:  # it has no parent, so the two trade their contents
-        (old.__class__, old.__dict__), (new.__class__, new.__dict__) = (
-            (type(new), vars(new)),
-            (type(old), vars(old)),
-        )
-        return new
-    for name in names:
-        path, _, last = name.rpartition(".")
-        parent = model.get_submodule(path)
-        setattr(parent, last, new)
-        if isinstance(parent, torch.nn.TransformerEncoderLayer):
-            parent.activation_relu_or_gelu = _fused_activation(parent)
-    return old
+def _switch_fused_encoders(modules: dict[Any, list[str]]) -> None:
+    """torch's fused kernel takes dense weights, and its attention takes nested tensors only for that kernel."""
+    for module in modules:
+        if isinstance(module, torch.nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = _fused_activation(module)
+        elif isinstance(module, torch.nn.TransformerEncoder):
+            own = vars(module)
+            if any(isinstance(part, Linear) for part in module.modules()):
+                own.setdefault("dense_use_nested_tensor", own.get("use_nested_tensor", False))
+                own["use_nested_tensor"] = False
+            elif "dense_use_nested_tensor" in own:
+                own["use_nested_tensor"] = own.pop("dense_use_nested_tensor")
 
 
 def _fused_activation(block: torch.nn.TransformerEncoderLayer) -> int:
     """torch's number for the activation. With 0 this block does not hand its weights to the fused kernel."""
-    if isinstance(block.linear1, Linear) or isinstance(block.linear2, Linear):
+    if any(isinstance(part, Linear) for part in block.modules()):
         return 0
     kinds = ((F.relu, torch.nn.ReLU), (F.gelu, torch.nn.GELU))
     found = [block.activation is function or isinstance(block.activation, kind) for function, kind in kinds]
     return found.index(True) + 1 if any(found) else 0
-
-
-def _saved_pattern(layer: Any, names: list[str], state: Mapping[str, Any]) -> Pattern | None:
-    prefix = names[0] and names[0] + "."
-    if prefix + checkpoint.PACKED not in state:
-        if prefix + checkpoint.FINGERPRINT in state and type(layer) is torch.nn.Linear:
-            raise ValueError(
-                f"{checkpoint.subject(prefix)} is sparse, but does not hold its pattern. Build that layer with "
-                "the pattern it was trained with, and save it with store_pattern=True in future."
-            )
-        if isinstance(layer, Linear) and layer.pattern._structure.has_degrees:
-            pattern = checkpoint.saved_pattern(layer.pattern, state, prefix)
-            return None if pattern is layer.pattern else pattern
-        return None
-    pattern = checkpoint.stored_pattern(state, prefix, (layer.out_features, layer.in_features))
-    weight = state.get(prefix + "weight")
-    if isinstance(weight, Tensor) and weight.shape != (pattern.n_params,):
-        raise ValueError(
-            f"{checkpoint.subject(prefix)} has a weight of shape {tuple(weight.shape)} for a pattern of "
-            f"{pattern.n_params} parameters. Get the checkpoint again."
-        )
-    return pattern
-
-
-def _repattern(layer: Linear, pattern: Pattern, undo: contextlib.ExitStack) -> None:
-    old, weight = layer.pattern, layer.weight
-    undo.callback(vars(layer).update, pattern=old, store_pattern=layer.store_pattern)
-    layer.store_pattern = True
-    if pattern.n_params != old.n_params:
-        rewiring.require_plain(weight)
-        before = weight.detach(), weight.grad
-        rewiring.resize(weight, weight.new_zeros(pattern.n_params), None)
-        undo.callback(rewiring.resize, weight, *before)
-    labels = [(p.row_labels, p.col_labels, p.param_labels) for p in (old, pattern)]
-    if labels[0] != labels[1] or not checkpoint.fingerprint(old).equal(checkpoint.fingerprint(pattern)):
-        layer.pattern = pattern  # an equal one stays, with its plans and all that its builder knew
 
 
 def _with_aliases(model: Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -277,7 +284,7 @@ def _with_aliases(model: Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
 def _remember_values(model: Module, undo: contextlib.ExitStack) -> None:
     """`load_state_dict` copies all that fits before it reports what does not."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if not torch.nn.parameter.is_lazy(tensor):
+        if not is_lazy(tensor):
             undo.callback(tensor.detach().copy_, tensor.detach().clone())
     for module in model.modules():
         if type(module).set_extra_state is not Module.set_extra_state:

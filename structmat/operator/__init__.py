@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from .._util.cache import cached
-from .._util.checks import as_choice, as_flag, require_square, require_version, warn_if_trained
+from .._util.checks import as_choice, require_constant, require_square, require_version
 from .._util.modes import is_exporting
 from .._util.torch_private import TracedMatmul
 from ..kernels import resolve
 from ..kernels.prepared import Prepared
 from ..pattern import Pattern
-from ..pattern.entries import has_own_params, is_free
+from ..pattern.entries import has_own_params, is_one_to_one
 from ..pattern.geometry import Offset
 from . import arithmetic, composition, conversions, history, products, torch_function
 from . import normalization as normalizations
 from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
 from .degrees import DegreeCache, with_degrees
-from .freshness import Snapshots, Sources
+from .freshness import Expiry, Snapshots, Sources
 from .history import History, recorded
 from .products import DTYPES, check_tensor
 
@@ -170,9 +170,8 @@ class Operator(TracedMatmul):
             result._sources = Sources(tensors + [op._origin for op in operators], earlier)
             result._degree_cache = DegreeCache() if matrix[0]._structure.has_degrees else None
         elif not is_exporting():
-            result._sources = Snapshots(
-                tensors + [op._origin for op in operators if op._sources is None], earlier
-            )
+            followed = [op._origin for op in operators if op._sources is None or type(op._sources) is Expiry]
+            result._sources = Snapshots(tensors + followed, earlier)
         return result
 
     def _values(self) -> Tensor:
@@ -279,7 +278,7 @@ class Operator(TracedMatmul):
 
         It has every offset with entries, ascending, and `fill` where a pixel has no such entry.
         """
-        warn_if_trained(fill, "fill")
+        require_constant(fill, "fill")
         return composition.to_fields(*self._matrix(), fill, self.backend)
 
     def to_networkx(self) -> Any:
@@ -329,27 +328,26 @@ class Operator(TracedMatmul):
         return result
 
     @recorded
-    def normalize(self, kind: str, *, keep_order: bool = False) -> Operator:
+    def normalize(self, kind: str) -> Operator:
         """The operator with normalised rows or columns. A zero sum gives zeros, with finite gradients.
+
+        Where each parameter has one entry of its own, with coefficient 1, the result has the same pattern, so its
+        θ lines up with this θ. Otherwise it has one parameter per entry, sorted: by column for `"col"` and `"sym"`,
+        by row for the rest, and run by run on grids and bands.
 
         Args:
             kind: `"row"` or `"col"` (divide by the sums), `"sym"` (D^(-1/2) W D^(-1/2)), `"abs"` (divide by
                 the row's sum of magnitudes), `"softmax"` (over a row's entries) or `"edge_softmax"` (over its
                 terms, so parallel edges count one by one, as in PyG; it keeps the pattern). With `"sym"`, a
                 negative degree is an error in eager mode on CPU, and gives NaN elsewhere.
-            keep_order: give the result this operator's own pattern, so that its θ lines up with this θ. Each
-                entry must have its own parameter, with coefficient 1. Otherwise the result has one parameter
-                an entry, sorted: by column for `"col"` and `"sym"`, by row for the rest, and run by run on
-                grids and bands.
         """
         as_choice(kind, "kind", normalizations.KINDS)
-        keep = as_flag(keep_order, "keep_order") or kind == "edge_softmax"
         pattern, theta = self._matrix()
-        if keep and not cached(pattern._structure, has_own_params if kind == "edge_softmax" else is_free):
+        keep = cached(pattern._structure, has_own_params if kind == "edge_softmax" else is_one_to_one)
+        if kind == "edge_softmax" and not keep:
             raise ValueError(
-                "keep_order=True and 'edge_softmax' need each entry to have its own parameter with coefficient "
-                "1, but this pattern ties, scales, fixes or repeats some. Build it with symmetric=False or "
-                ".untie(), or use another kind without keep_order."
+                "'edge_softmax' needs each term to have its own parameter with coefficient 1, but this pattern "
+                "ties, scales or fixes some. Build it with symmetric=False or .untie(), or use 'softmax'."
             )
         if kind == "sym":
             require_square(self._pattern.shape, "normalize('sym')")

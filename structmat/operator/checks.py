@@ -15,6 +15,10 @@ from .products import DTYPES
 def check_theta(pattern: Pattern, theta: Any) -> None:
     if not isinstance(theta, Tensor):
         raise TypeError(f"theta must be a tensor, but is a {type(theta).__name__}. Use torch.as_tensor.")
+    if hasattr(type(theta), "is_layer_weight") and theta.dim() > 1:
+        raise TypeError(
+            "theta is a layer's weight, which is its matrix. Pass layer.theta, or use layer.operator()."
+        )
     if theta.dtype not in DTYPES or theta.layout != torch.strided:
         raise TypeError(
             f"theta must be a dense floating-point or complex tensor, but has dtype {theta.dtype} and layout "

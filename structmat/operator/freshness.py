@@ -18,7 +18,7 @@ from .._util.torch_private import base, has_storage, plain_tensors, trace_name, 
 from ..kernels.ops import define
 
 STALE = (
-    "This was computed from a tensor that has since been changed in place (by an optimiser step, say), so "
+    "This was computed from a tensor that has since been changed in place (by an optimiser step or rewire), so "
     "its values are stale. Derive it again after each change, for example inside forward()."
 )
 _watched_memory: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -92,6 +92,18 @@ class Sources(Owner):
         self.check()
         tensors = (watch.tensor() for watch in self.watches.values())
         return [tensor for tensor in tensors if tensor is not None and tensor.is_leaf]
+
+
+class Expiry(Sources):
+    """For operators that follow a layer's θ, until its pattern changes."""
+
+    def __init__(self) -> None:
+        with plain_tensors():
+            self.signal = torch.empty(1, device="cpu")
+        super().__init__([self.signal])
+
+    def end(self) -> None:
+        torch.autograd.graph.increment_version(self.signal)
 
 
 class Snapshots:

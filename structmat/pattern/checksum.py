@@ -5,6 +5,7 @@ It sums coef · αʳᵒʷ βᶜᵒˡ γᵖᵃʳᵃᵐ modulo a few primes. A sum
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -120,13 +121,18 @@ def _monomials(bases: list[int], exponents: tuple[Array, ...], prime: int) -> Ar
 def _powers(base: int, exponents: Array, prime: int) -> Array:
     result = None
     for shift in range(0, max(int(exponents.max()).bit_length(), 1), _DIGIT):
-        table = np.ones(1, np.uint64)
-        for bit in range(shift, shift + _DIGIT):
-            table = np.append(table, table * pow(base, 1 << bit, prime) % prime)
-        factor = table[(exponents >> shift) & (len(table) - 1)]
+        factor = _digit_powers(base, shift, prime)[(exponents >> shift) & ((1 << _DIGIT) - 1)]
         result = factor if result is None else result * factor % prime
     assert result is not None
     return result
+
+
+@functools.lru_cache(64)
+def _digit_powers(base: int, shift: int, prime: int) -> Array:
+    table = np.ones(1, np.uint64)
+    for bit in range(shift, shift + _DIGIT):
+        table = np.append(table, table * pow(base, 1 << bit, prime) % prime)
+    return table
 
 
 def _series(ratios: Array, lengths: Array, prime: int) -> Array:

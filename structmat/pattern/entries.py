@@ -26,6 +26,11 @@ def is_free(s: Structure) -> bool:
     return cached(s, has_own_params) and has_single_terms(s)
 
 
+def is_one_to_one(s: Structure) -> bool:
+    """As `is_free`, with no parameter left over."""
+    return s.n_terms == s.n_params and is_free(s)
+
+
 def _numbered(s: Structure, axis: int) -> tuple[Storage, Storage]:
     return s.terms.numbered(s.shape, axis, s.distinct)
 

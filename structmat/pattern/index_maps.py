@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._util.arrays import Array, find_pairs, number_groups, to_tensor
-from .._util.checks import as_array, warn_if_trained
+from .._util.checks import as_array, require_constant
 from .._util.memory import require_memory
 from .matrices import entries_of, is_sparse
 from .structure import Structure
@@ -60,7 +60,7 @@ def nearest_params(s: Structure, matrix: Any) -> torch.Tensor:
     """The least-squares θ, of least norm where several fit equally well."""
     if not isinstance(matrix, torch.Tensor) and not is_sparse(matrix):
         listed = isinstance(matrix, list | tuple)
-        warn_if_trained(matrix, "matrix")
+        require_constant(matrix, "matrix")
         matrix = torch.tensor(matrix) if listed else as_array(matrix, "matrix")
     if tuple(matrix.shape) != s.shape:
         raise ValueError(
@@ -86,7 +86,7 @@ def nearest_params(s: Structure, matrix: Any) -> torch.Tensor:
 def _values_at(matrix: Any, rows: Array, cols: Array) -> torch.Tensor:
     if not is_sparse(matrix):
         return matrix[rows, cols] if isinstance(matrix, torch.Tensor) else to_tensor(matrix[rows, cols])
-    warn_if_trained(matrix, "A sparse matrix")
+    require_constant(matrix, "A sparse matrix")
     entries = entries_of(matrix, "matrix")
     padded = np.concatenate([entries.values, np.zeros(1, entries.values.dtype)])
     values = to_tensor(padded[find_pairs(entries.rows, entries.cols, rows, cols)])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._util.arrays import Array, number_groups
-from .._util.checks import Labels, as_array, check_range
+from .._util.checks import Labels, as_array, check_range, is_masked
 from .._util.torch_private import stored_entries
 
 
@@ -54,7 +54,10 @@ def aligned(table: Any, rows: Labels | None = None, cols: Labels | None = None) 
 
 
 def entries_of(matrix: Any, name: str) -> Entries:
-    """The stored entries of a sparse matrix, with repeats added, or the non-zeros of a dense one."""
+    """The stored entries of a sparse matrix, with repeats added; a masked array's unmasked cells; or the non-zeros."""
+    present = None
+    if is_masked(matrix):
+        matrix, present = matrix.data, ~np.ma.getmaskarray(matrix)
     if not is_sparse(matrix):
         matrix = as_array(aligned(matrix) if is_table(matrix) else matrix, name)
         if matrix.dtype.kind not in "biufc":
@@ -63,9 +66,13 @@ def entries_of(matrix: Any, name: str) -> Entries:
         raise ValueError(f"{name} must be 2-D, but has shape {tuple(matrix.shape)}. Pass one matrix.")
     shape = (int(matrix.shape[0]), int(matrix.shape[1]))
     if isinstance(matrix, np.ndarray):
-        rows, cols = np.nonzero(matrix)
+        rows, cols = np.nonzero(matrix if present is None else present)
         return Entries(shape, rows, cols, matrix[rows, cols])
-    if is_scipy(matrix):
+    if is_scipy(matrix) and matrix.format == "dia":  # its own conversions drop the stored zeros
+        rows = np.arange(min(matrix.data.shape[1], shape[1])) - matrix.offsets[:, None].astype(np.int64)
+        diagonal, cols = np.nonzero((rows >= 0) & (rows < shape[0]))
+        rows, values = rows[diagonal, cols], matrix.data[diagonal, cols]
+    elif is_scipy(matrix):
         coo = matrix.tocoo()
         rows, cols, values = coo.row.astype(np.int64), coo.col.astype(np.int64), coo.data
     else:

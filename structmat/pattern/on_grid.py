@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._util.arrays import to_tensor
-from .._util.checks import warn_if_trained
+from .._util.checks import require_constant
 from .._util.modes import outside_graphs
 from .geometry import Geometry, Offset
 from .state import Notes
@@ -40,7 +40,7 @@ class OnGrid:
 
     def unflatten(self, x: Tensor, fill: float = 0) -> Tensor:
         """For a grid: `(..., nodes)` to `(..., H, W)`, with `fill` at the masked-out pixels."""
-        warn_if_trained(fill, "fill")
+        require_constant(fill, "fill")
         return self._grid("unflatten").unflatten(x, fill)
 
     def from_fields(self, fields: Tensor) -> Tensor:
@@ -49,5 +49,5 @@ class OnGrid:
 
     def to_fields(self, theta: Tensor, fill: float = 0) -> Tensor:
         """For a grid: θ to `(..., K, H, W)`, with `fill` where a pixel lacks that neighbour."""
-        warn_if_trained(fill, "fill")
+        require_constant(fill, "fill")
         return self._grid("to_fields", fields=True).to_fields(theta, fill)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,11 +31,11 @@ _MOST_TERMS_TO_COMPARE = 2**24
 
 
 def pack(
-    structure: Structure, notes: Notes, needed: Collection[str] = ()
+    structure: Structure, notes: Notes, needs_labels: bool = True
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """A description that suits JSON, and a zlib stream for each array.
 
-    Labels that JSON cannot hold are left out with a warning, or are an error if they are among the `needed`.
+    Labels that JSON cannot hold are an error, or without `needs_labels` are left out.
     """
     state: dict[str, Any] = {"shape": structure.shape, "n_params": structure.n_params}
     state |= structure.terms.explicit().state() | notes_state(notes)
@@ -48,10 +47,9 @@ def pack(
         try:
             if state[name] is not None:
                 blobs[name] = to_json(state[name]).encode()
-        except TypeError as error:
-            if name in needed:
+        except TypeError:
+            if needs_labels:
                 raise
-            warnings.warn(f"The pattern is saved without its {name}. {error}", stacklevel=2)
     if state["grid"] is not None and (mask := state["grid"].pop("mask")) is not None:
         blobs["mask"] = np.packbits(mask.ravel()).tobytes()
     sizes = {name: len(blob) for name, blob in blobs.items()}

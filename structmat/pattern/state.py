@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from .._util.arrays import Array
+import numpy as np
+
+from .._util.arrays import Array, to_tensor
 from .._util.checks import Labels, as_int, as_integers, as_labels, as_mask, as_reals, as_shape, check_range
+from .._util.torch_private import plain_tensors
 from .geometry import Geometry
 from .structure import Structure
 from .terms import CONSTANT, Explicit, Listed, Runs, ones
@@ -81,11 +84,23 @@ def _grid_state(grid: Geometry | None) -> dict[str, Any] | None:
 
 
 def to_pickle(structure: Structure, notes: Notes) -> dict[str, Any]:
-    """Numbers, tuples and arrays only, so that no private class name is stored. It takes the lowest version."""
+    """Numbers, tuples and tensors only, so that no private class name is stored. It takes the lowest version."""
     state = structure.state() | notes_state(notes)
     if any(notes.sides):
         state["sides"] = tuple(map(_grid_state, notes.sides))
-    return {"version": 2 if state.keys() & {*_DESCRIBED, "sides"} else 1, **state}
+    return {"version": 2 if state.keys() & {*_DESCRIBED, "sides"} else 1, **_with_tensors(state)}
+
+
+def _with_tensors(state: Any) -> Any:
+    """`torch.load(weights_only=True)` takes tensors, but no NumPy arrays."""
+    if isinstance(state, dict):
+        return {key: value if key in LABELS else _with_tensors(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return type(state)(map(_with_tensors, state))
+    if isinstance(state, np.ndarray):
+        with plain_tensors():
+            return to_tensor(state)
+    return state
 
 
 def _structure(state: dict[str, Any]) -> Structure:

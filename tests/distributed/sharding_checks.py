@@ -5,7 +5,6 @@ All ranks seed alike, so each can make the whole problem and compare its own row
 
 import copy
 import pickle
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -248,10 +247,9 @@ def check_gathers():
             ((rank() + 1) * gather(local).square().sum()).backward()
             close(local.grad, size() * (size() + 1) * local.detach())
     part = shard(pattern)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert part.gather_params(torch.full((part.n_params,), float(rank())))[0] == 0
-    assert ["different values" in str(warning.message) for warning in caught] == [True] * (size() > 1)
+    if size() > 1:
+        with pytest.raises(ValueError, match="different copies"):
+            part.gather_params(torch.full((part.n_params,), float(rank())))
     assert copy.deepcopy(part) is part and f"rank={rank()} of {size()}" in repr(part)
     with pytest.raises(TypeError, match="gather_params"):
         pickle.dumps(part)

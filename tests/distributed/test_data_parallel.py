@@ -26,26 +26,26 @@ def check_ddp(rank):
     layer = sm.nn.Linear(path(), bias=False)
     model = DistributedDataParallel(layer)
     model(torch.tensor([1.0, 10.0, 100.0]) * (rank + 1)).sum().backward()
-    close(layer.weight.grad, [16.5, 165])
+    close(layer.theta.grad, [16.5, 165])
 
 
 def check_sharded(rank, pattern, backend, mesh):
     torch.manual_seed(0)
     layer, x = sm.nn.Linear(pattern, backend=backend), torch.randn(2, 4, pattern.shape[1])
-    theta, bias = layer.weight.detach().clone().requires_grad_(), layer.bias.detach().clone()
+    theta, bias = layer.theta.detach().clone().requires_grad_(), layer.bias.detach().clone()
     model = fully_shard(torch.nn.Sequential(fully_shard(layer, mesh=mesh)), mesh=mesh)
     model(x[rank]).square().mean().backward()
     (x @ dense(pattern, theta).T + bias).square().mean().backward()
-    close(layer.weight.grad.full_tensor(), theta.grad)
+    close(layer.theta.grad.full_tensor(), theta.grad)
     options = StateDictOptions(full_state_dict=True)
     state = get_model_state_dict(model, options=options)
     plain = torch.nn.Sequential(sm.nn.Linear(pattern))
     plain.load_state_dict(state)
-    close(plain[0].weight, theta)
+    close(plain[0].theta, theta)
     layer.reset_parameters()
-    assert not torch.equal(layer.weight.full_tensor(), theta)
+    assert not torch.equal(layer.theta.full_tensor(), theta)
     set_model_state_dict(model, state, options=options)
-    close(layer.weight.full_tensor(), theta)
+    close(layer.theta.full_tensor(), theta)
 
 
 def worker(rank, store):

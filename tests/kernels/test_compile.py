@@ -19,7 +19,7 @@ def traced(f, **options):
 
 def test_inductor_with_new_patterns_and_changing_batches(backend, device):
     layers = [sm.nn.Linear(make(), backend=backend, device=device) for make in LAYOUTS.values()]
-    weights = [layer.weight for layer in layers]
+    weights = [layer.theta for layer in layers]
 
     def model(x):
         return sum(layer(x[:, : layer.in_features])[:, :5] for layer in layers)
@@ -177,7 +177,7 @@ def test_onnx():
 
 def test_onnx_adds_where_entries_meet():
     layer = sm.nn.Linear(path(), bias=False).eval()
-    layer.weight.data = torch.tensor([2.0, 3.0])
+    layer.theta.data = torch.tensor([2.0, 3.0])
     close(run_onnx(layer, torch.ones(2, 3), torch.tensor([[1.0, 10.0, 100.0]])), [[20, 302, 30]])
 
 

@@ -128,10 +128,10 @@ def test_per_example_gradients_of_a_large_layer(backend, device):
     def loss(params, x):
         return func.functional_call(layer, params, x).square().sum()
 
-    each = func.vmap(func.grad(loss), (None, 0))(dict(layer.named_parameters()), x)["weight"]
+    each = func.vmap(func.grad(loss), (None, 0))(dict(layer.named_parameters()), x)["theta"]
     layer(x).square().sum().backward()
     assert each.shape == (638, 9632)
-    close(each.sum(0), layer.weight.grad)
+    close(each.sum(0), layer.theta.grad)
     rows, cols = pattern.endpoints(device)
     close(each[637], 2 * layer(x[637])[rows] * x[637, cols])
 

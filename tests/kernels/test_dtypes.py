@@ -34,11 +34,11 @@ def test_autocast_is_linears(layout, backend, device):
     x = leaf(40, p.shape[1], device=device, dtype=torch.float32)
     cast = torch.autocast(device.type, torch.bfloat16)
     theirs = cast(lambda t, x: torch.nn.functional.linear(x, dense(p, t), layer.bias))
-    check_step(cast(lambda t, x: layer(x)), theirs, layer.weight, x, tolerance=0.05)
+    check_step(cast(lambda t, x: layer(x)), theirs, layer.theta, x, tolerance=0.05)
     with cast:
         assert layer(x.bfloat16()).dtype == torch.bfloat16
         layer(x).sum().backward()
-        assert layer.weight.grad.dtype == torch.float32
+        assert layer.theta.grad.dtype == torch.float32
         assert layer.double()(x.double()).dtype == torch.float64
 
 
@@ -66,5 +66,5 @@ def test_complex(layout, dtype, backend, device):
         x,
     )
     layer = sm.nn.Linear(p, backend=backend, device=device, dtype=dtype)
-    assert layer.weight.imag.any()
-    close(layer(x.T), x.T @ dense(p, layer.weight).T + layer.bias)
+    assert layer.theta.imag.any()
+    close(layer(x.T), x.T @ dense(p, layer.theta).T + layer.bias)

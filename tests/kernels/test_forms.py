@@ -230,3 +230,29 @@ def test_prepared_under_autocast():
     with torch.autocast("cpu"):
         y = sm.Operator(p, theta).prepared() @ x
     close(torch.autograd.grad(y.sum(), theta), torch.autograd.grad((dense(p, theta) @ x).sum(), theta), 0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_large_late_input_does_not_move_a_causal_filter_s_earlier_outputs(dtype, backend, device):
+    n = 3000
+    W = sm.Operator(
+        sm.toeplitz(n, range(1 - n, 1)), torch.rand(n, dtype=dtype, device=device), backend=backend
+    )
+    x = torch.randn(4, n, dtype=dtype, device=device)
+    y = W.matvec(x)
+    x[:, -1] = 1e7
+    close(W.matvec(x)[:, :-1], y[:, :-1], 1e-6)
+
+
+def test_the_fft_is_in_single_precision_only_where_that_is_allowed(monkeypatch):
+    seen, real = [], torch.fft.rfftn
+    monkeypatch.setattr(torch.fft, "rfftn", lambda x, *args: seen.append(x.dtype) or real(x, *args))
+    W, x = sm.Operator(sm.circulant(2048), torch.rand(2048)), torch.rand(2048)
+    W @ x
+    torch.set_float32_matmul_precision("high")
+    try:
+        W @ x
+        W.to(torch.float64) @ x.double()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == [torch.float64] * 2 + [torch.float32] * 2 + [torch.float64] * 2

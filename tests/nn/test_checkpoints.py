@@ -1,6 +1,7 @@
 """The two fingerprints, the stored pattern, and sm.nn.load."""
 
 import copy
+import datetime
 import hashlib
 import json
 import struct
@@ -73,13 +74,15 @@ def test_version_2_sees_the_terms_and_not_their_storage():
     assert len(set(found.values())) == len(PATTERNS)
 
 
-def test_a_large_pattern_takes_either_version():
+def test_a_large_pattern_takes_every_version():
     runs = sm.circulant(1025)
     layers = [sm.nn.Linear(p) for p in (runs, sm.Pattern(runs.shape, *(t.flip(0) for t in runs.terms)))]
     state, other = layers[0].state_dict(), sm.nn.Linear(runs.T)
-    assert state["_extra_state"][0] == 2
-    released = state | {"_extra_state": torch.tensor([1, *bytes.fromhex(runs.fingerprint)])}
-    for saved in (state, released, {key: value.bfloat16() for key, value in state.items()}):
+    released = [
+        {"weight": state["theta"], "bias": state["bias"], "_extra_state": torch.tensor(digest)}
+        for digest in ([1, *bytes.fromhex(runs.fingerprint)], [2, *checksum(runs._structure)])
+    ]
+    for saved in (state, *released, {key: value.bfloat16() for key, value in state.items()}):
         for layer in layers:
             layer.load_state_dict(saved)
         with pytest.raises(RuntimeError, match="another pattern"):
@@ -107,7 +110,7 @@ def test_a_layer_on_runs_never_lists_its_terms(make, monkeypatch):
     monkeypatch.setattr(Runs, "listed", few)
     layer = sm.nn.Linear(pattern, store_pattern=True)
     fresh = sm.nn.load(sm.nn.Linear(sm.Pattern(pattern.shape, [], [])), layer.state_dict())
-    assert torch.equal(fresh.weight, layer.weight) and repr(fresh) == repr(layer)
+    assert torch.equal(fresh.theta, layer.theta) and repr(fresh) == repr(layer)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +168,7 @@ def test_the_stored_pattern_keeps_ties_labels_and_the_grid():
 
 def test_the_stored_pattern_is_optional_for_a_plain_load():
     a, b = (sm.nn.Linear(sm.grid(4), store_pattern=flag) for flag in (False, True))
-    assert list(a.state_dict()) == ["weight", "bias", "_extra_state"]
+    assert list(a.state_dict()) == ["theta", "bias", "pattern_fingerprint"]
     a.load_state_dict(b.state_dict())
     b.load_state_dict(a.state_dict())
     close(torch.func.functional_call(a, b.state_dict(), torch.ones(4)), b(torch.ones(4)))
@@ -179,7 +182,7 @@ def test_a_pruned_layer_takes_a_fifth_of_the_bytes(dtype):
     assert len(safetensors.torch.save(layer.state_dict())) <= 256 * 256 * dtype.itemsize / 5
 
 
-def by_the_manual(rows=(0, 1), **changes):
+def by_the_manual(rows=(0, 1), version=2, **changes):
     """The state of a 2×2 layer as docs/format.md describes it, without the library's code."""
     streams = {}
     for name, values in {"rows": rows, "cols": (1, 0), "params": (0, 0)}.items():
@@ -187,12 +190,18 @@ def by_the_manual(rows=(0, 1), **changes):
     description = {"shape": [2, 2], "n_params": 1, "grid": None, "has_fields": False}
     description |= {"sizes": dict.fromkeys(streams, 16), "streams": {k: len(v) for k, v in streams.items()}}
     body = json.dumps(description | changes).encode() + b"\n" + b"".join(streams.values())
-    packed = torch.tensor([1, *struct.pack("<I", zlib.crc32(body)), *body], dtype=torch.int16)
-    return sm.nn.Linear(sm.grid(2), False).state_dict() | {"_packed_pattern": packed}
+    data = torch.tensor([version, *struct.pack("<I", zlib.crc32(body)), *body])
+    state = sm.nn.Linear(sm.grid(2), False).state_dict()
+    if version == 1:
+        return state | {"_packed_pattern": data.short()}
+    return state | {
+        "packed_pattern": torch.cat([torch.ones(1), (-1) ** data * 2 ** (data // 2 / 8 - 8)]).half()
+    }
 
 
-def test_the_manual_describes_the_stored_pattern():
-    assert sm.nn.load(Linear(2, 2, bias=False), by_the_manual()).pattern == sm.grid(2)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_manual_describes_the_stored_pattern(version):
+    assert sm.nn.load(Linear(2, 2, bias=False), by_the_manual(version=version)).pattern == sm.grid(2)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +210,7 @@ def test_the_manual_describes_the_stored_pattern():
         ({"rows": (0, 2)}, "rows must lie"),
         ({"shape": [2, 3]}, "layer's shape is"),
         ({"shape": None}, "cannot be read"),
-        ({"n_params": 2**50}, "weight of shape"),
+        ({"n_params": 2**50}, "theta of shape"),
         ({"sizes": {"rows": 8}}, "does not unpack"),
         ({"sizes": {"rows": 2**55}}, "would need"),
         ({"streams": []}, "cannot be read"),
@@ -212,11 +221,11 @@ def test_a_stored_pattern_is_validated_whatever_its_checksum(changes, message):
         sm.nn.load(Linear(2, 2, bias=False), by_the_manual(**changes))
 
 
-KEY = "2.0._packed_pattern"
+KEY = "2.0.packed_pattern"
 DAMAGE = {
     "checksum": lambda s: s[KEY][-9:].zero_(),
     "cannot be read": lambda s: s.update({KEY: s[KEY][:0]}),
-    "version 7.*upgrade": lambda s: s[KEY][0].fill_(7),
+    "version 7.*upgrade": lambda s: s[KEY][1].fill_(-(2 ** (3 / 8 - 8))),
     "damaged": lambda s: s.update({KEY: s[KEY] * torch.nan}),
     "does not hold its pattern|another pattern": lambda s: s.pop(KEY),
     "another pattern": lambda s: s.update({KEY: sparse_network().state_dict()[KEY]}),
@@ -230,6 +239,7 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_failed_load_changes_nothing(start, message):
     state, model, x = sparse_network().state_dict(), start(), torch.randn(30)
+    state["0.bias_orig"], state["0.bias_mask"] = state.pop("0.bias"), torch.zeros(40)
     DAMAGE[message](state)
     (y := model(x)).sum().backward()
     parts, grads = [*model.modules(), *model.parameters()], [p.grad.clone() for p in model.parameters()]
@@ -265,3 +275,78 @@ def test_a_file_needs_a_tied_weight_only_once(tmp_path):
     safetensors.torch.save_model(model, tmp_path / "a")
     fresh = sm.nn.load(build(), safetensors.torch.load_file(tmp_path / "a"))
     assert torch.equal(fresh(torch.arange(9)), model(torch.arange(9))) and fresh[3].weight is fresh[0].weight
+
+
+def moving_average(states, decay):
+    average = copy.deepcopy(states[0])
+    for state in states * 100:
+        for kept, new in zip(average.values(), state.values(), strict=True):
+            kept.copy_(decay * kept + (1 - decay) * new)
+    return average
+
+
+def by_key(blend):
+    return lambda states: {key: blend([state[key] for state in states]) for key in states[0]}
+
+
+BLENDS = {
+    **{f"decay {decay}": lambda states, d=decay: moving_average(states, d) for decay in (0.5, 0.99, 0.99999)},
+    "mean": by_key(lambda values: sum(value / 7 for value in values).to(values[0].dtype)),
+    "mean of many": by_key(lambda values: sum(value / 98 for value in values * 14)),
+    "stack": by_key(lambda values: torch.stack(values).mean(0)),
+    "in bfloat16": by_key(lambda values: sum(value.bfloat16() / 7 for value in values)),
+    "task vectors": by_key(
+        lambda values: values[0] + 0.3 * (values[1] - values[0]) + 2 * (values[2] - values[0])
+    ),
+    "uncorrected": by_key(lambda values: torch.zeros_like(values[0]).lerp_(values[1], 0.1)),
+}
+
+
+@pytest.mark.parametrize("blend", BLENDS)
+def test_averaged_checkpoints_restore_a_model(blend):
+    models, x = [sparse_network()], torch.randn(3, 30)
+    for _ in range(6):
+        models.append(copy.deepcopy(models[-1]))
+        for parameter in models[-1].parameters():
+            parameter.data.mul_(1.05)
+    blended = BLENDS[blend]([model.state_dict() for model in models])
+    want = network()
+    want.load_state_dict(
+        BLENDS[blend]([sm.nn.densify(copy.deepcopy(model)).state_dict() for model in models])
+    )
+    models[0].load_state_dict(blended)
+    for model in (models[0], sm.nn.load(network(), blended)):
+        close(model(x), want(x))
+        assert torch.equal(model[0].packed_pattern, models[1][0].packed_pattern)
+
+
+@pytest.mark.parametrize("share", [0.5, 1e-4])
+def test_an_average_of_two_patterns_is_refused(share):
+    a, b = (sm.nn.Linear(sm.random(8, fan_in=2, seed=seed), store_pattern=True) for seed in (0, 1))
+    blended = {key: value.lerp(b.state_dict()[key], share) for key, value in a.state_dict().items()}
+    for load in (a.load_state_dict, lambda state: sm.nn.load(Linear(8, 8), state)):
+        with pytest.raises((RuntimeError, ValueError), match="pattern"):
+            load(blended)
+
+
+def test_a_dense_checkpoint_is_not_passed_over():
+    with pytest.raises(RuntimeError, match="size mismatch for theta"):
+        sm.nn.Linear(sm.triangular(3)).load_state_dict(Linear(3, 3).state_dict(), strict=False)
+
+
+def test_labels_that_a_checkpoint_cannot_hold_stay_with_the_model(tmp_path):
+    days = [datetime.date(2024, 2, day) for day in (1, 2, 3)]
+    pattern = sm.grid(3).with_labels(days).tie(days[:2])
+    saved = sm.nn.Linear(pattern, store_pattern=True).state_dict()
+    same = sm.nn.load(sm.nn.Linear(pattern), saved).pattern
+    other = sm.nn.load(sm.nn.Linear(sm.triangular(3).with_labels(days)), saved).pattern
+    assert same is pattern and other == pattern
+    with pytest.raises(TypeError, match="labels"):
+        sm.write(tmp_path / "W.safetensors", sm.Operator(pattern.with_labels(None), torch.ones(2)))
+
+
+@pytest.mark.parametrize("name", ["karate", "grid masked", "tied convolution", "kron of a Laplacian"])
+def test_a_pattern_loads_with_weights_only(name, tmp_path):
+    torch.save({"pattern": pattern_named(name)}, tmp_path / "a.pt")
+    with torch.serialization.safe_globals([sm.Pattern]):
+        assert torch.load(tmp_path / "a.pt", weights_only=True)["pattern"] == pattern_named(name)

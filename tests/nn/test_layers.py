@@ -1,9 +1,7 @@
 """nn.Linear: training, initialisation, conversion and checkpoints."""
 
 import copy
-import hashlib
 import pickle
-import struct
 
 import pytest
 import safetensors.torch
@@ -11,13 +9,14 @@ import torch
 from torch.nn.utils import parametrize, prune
 
 import structmat as sm
+from structmat.pattern.checksum import checksum
 from tests.helpers import LAYOUTS, PATTERNS, check_step, close, dense, leaf, path, pattern_named
 
 
 def train(layer, optimiser, steps=5):
     for _ in range(steps):
         optimiser.zero_grad()
-        x = torch.randn(8, layer.in_features, device=layer.weight.device)
+        x = torch.randn(8, layer.in_features, device=layer.theta.device)
         (layer(x) - 1).square().sum().backward()
         optimiser.step()
         yield layer.operator().to_dense()
@@ -25,7 +24,7 @@ def train(layer, optimiser, steps=5):
 
 def test_a_layer_built_once_keeps_learning(backend, device):
     layer = sm.nn.Linear(sm.triangular(1), bias=False, backend=backend, device=device)
-    torch.nn.init.constant_(layer.weight, 2)
+    torch.nn.init.constant_(layer.theta, 2)
     optimiser, W = torch.optim.SGD(layer.parameters(), 0.1), layer.operator()
     for want in (6, 5.1, 4.2):
         optimiser.zero_grad()
@@ -93,17 +92,31 @@ def test_initial_weights_follow_from_the_fan_in(name):
     torch.manual_seed(1)
     layer = sm.nn.Linear(pattern, dtype=torch.float64)
     torch.manual_seed(1)
-    for found, width in ((layer.weight, widths), (layer.bias, count.rsqrt().nan_to_num(posinf=0))):
+    for found, width in ((layer.theta, widths), (layer.bias, count.rsqrt().nan_to_num(posinf=0))):
         torch.testing.assert_close(found, torch.empty_like(width).uniform_(-1, 1) * width, rtol=1e-10, atol=0)
 
 
-def test_from_dense_warns_of_a_forward_that_it_cannot_see():
+def test_from_dense_refuses_what_it_cannot_see():
     class Masked(torch.nn.Linear):
         def forward(self, x):
             return torch.nn.functional.linear(x, self.weight.tril(), self.bias)
 
-    with pytest.warns(UserWarning, match="Masked has its own forward"):
-        sm.nn.Linear.from_dense(Masked(3, 3))
+    masked, hooked, x = Masked(3, 3), torch.nn.Linear(3, 3), torch.randn(3)
+    with pytest.raises(ValueError, match="Masked has its own forward.*pass pattern="):
+        sm.nn.Linear.from_dense(masked)
+    close(sm.nn.Linear.from_dense(masked, sm.triangular(3))(x), masked(x))
+    hooked.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    with pytest.raises(ValueError, match="has hooks"):
+        sm.nn.Linear.from_dense(hooked, sm.triangular(3))
+
+
+def test_from_dense_stores_a_pattern_that_it_found_and_keeps_a_mask_on_the_bias():
+    linear = prune.l1_unstructured(prune.l1_unstructured(torch.nn.Linear(6, 4), "weight", 0.5), "bias", 0.5)
+    layer, x = sm.nn.Linear.from_dense(linear), torch.randn(6)
+    assert layer.store_pattern and not sm.nn.Linear.from_dense(linear, layer.pattern).store_pattern
+    list(train(layer, torch.optim.SGD(layer.parameters(), 0.01)))
+    assert torch.equal(layer(0 * x) == 0, linear.bias_mask == 0)
+    close(sm.nn.load(torch.nn.Linear(6, 4), layer.state_dict())(x), layer(x))
 
 
 def test_from_operator_copies_the_values(device):
@@ -113,7 +126,7 @@ def test_from_operator_copies_the_values(device):
         layer = sm.nn.Linear.from_operator(W, bias)
         close(layer(x), W.to_dense() @ x)
         assert layer.pattern is W.pattern and layer.backend == "scatter" and (layer.bias is not None) == bias
-        assert layer.weight.is_leaf and layer.weight.data_ptr() != W.theta.data_ptr()
+        assert layer.theta.is_leaf and layer.theta.data_ptr() != W.theta.data_ptr()
     with pytest.raises(ValueError, match="one matrix"):
         sm.nn.Linear.from_operator(sm.Operator(path(), torch.ones(3, 2)))
     with pytest.raises(TypeError, match="must be an Operator"):
@@ -122,7 +135,7 @@ def test_from_operator_copies_the_values(device):
 
 def test_empty_rows_start_finite():
     layer = sm.nn.Linear(sm.Pattern(3, [0], [1], n_params=2))
-    assert layer.weight.isfinite().all() and layer.bias.isfinite().all()
+    assert layer.theta.isfinite().all() and layer.bias.isfinite().all()
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2, -1, -3])
@@ -134,19 +147,19 @@ def test_node_axis(dim, backend, device):
         lambda x, *_: layer(x),
         lambda x, w, b: (x.movedim(dim, -1) @ dense(p, w).T + b).movedim(-1, dim),
         x,
-        layer.weight,
+        layer.theta,
         layer.bias,
     )
 
 
 def test_parametrized_weights_stay_positive(device):
     layer = sm.nn.Linear(sm.grid((3, 3)), device=device)
-    parametrize.register_parametrization(layer, "weight", torch.nn.Softplus())
+    parametrize.register_parametrization(layer, "theta", torch.nn.Softplus())
     first, *_, last = train(layer, torch.optim.Adam(layer.parameters(), 0.5))
     assert (last >= 0).all() and not torch.equal(first, last)
-    other = parametrize.register_parametrization(sm.nn.Linear(sm.grid((3, 3))), "weight", torch.nn.Softplus())
+    other = parametrize.register_parametrization(sm.nn.Linear(sm.grid((3, 3))), "theta", torch.nn.Softplus())
     other.load_state_dict(layer.state_dict())
-    close(other.weight.to(device), layer.weight)
+    close(other.theta.to(device), layer.theta)
 
 
 def test_from_dense_converts_a_pruned_layer(device):
@@ -155,7 +168,7 @@ def test_from_dense_converts_a_pruned_layer(device):
     with torch.no_grad():
         linear.weight_orig *= 2  # as after an optimiser step, when `linear.weight` lags
     layer, x = sm.nn.Linear.from_dense(linear), leaf(4, 20, device=device)
-    assert layer.weight.shape == (40,) and layer.weight.requires_grad
+    assert layer.theta.shape == (40,) and layer.theta.requires_grad
     close(layer(x), linear(x))
 
 
@@ -163,7 +176,7 @@ def test_from_dense_projects_onto_a_pattern():
     linear = torch.nn.Linear(4, 4, bias=False).requires_grad_(False).eval()
     layer = sm.nn.Linear.from_dense(linear, sm.symmetric(4))
     close(layer.operator().to_dense(), (linear.weight + linear.weight.T) / 2)
-    assert layer.bias is None and not layer.weight.requires_grad and not layer.training
+    assert layer.bias is None and not layer.theta.requires_grad and not layer.training
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -178,13 +191,13 @@ def test_checkpoints_round_trip(layout, tmp_path, device):
     ):
         other = sm.nn.Linear(LAYOUTS[layout](), device=device)
         other.load_state_dict(state)
-        assert torch.equal(other.weight, layer.weight.float())
+        assert torch.equal(other.theta, layer.theta.float())
 
 
-def test_fingerprint_is_the_documented_hash():
-    terms = [(0, 1, 0, 1.0), (1, 0, 0, 1.0), (1, 2, 1, 1.0), (2, 1, 1, 1.0)]
-    digest = hashlib.sha256(struct.pack("<3q", 3, 3, 2) + b"".join(struct.pack("<3qd", *t) for t in terms))
-    assert sm.nn.Linear(path()).state_dict()["_extra_state"].tolist() == [1, *digest.digest()]
+def test_fingerprint_is_the_documented_one():
+    data = bytes([3]) + checksum(path()._structure)[:16]
+    bits = [byte >> k & 1 for byte in data for k in reversed(range(8))]
+    assert sm.nn.Linear(path()).state_dict()["pattern_fingerprint"].tolist() == bits
 
 
 @pytest.mark.parametrize("strict", [True, False])
@@ -195,7 +208,7 @@ def test_another_patterns_checkpoint_is_refused(strict):
     with pytest.raises(RuntimeError, match="another pattern"):
         layer.load_state_dict(state, strict=strict)
     assert all(torch.equal(value, before[key]) for key, value in layer.state_dict().items())
-    state["_extra_state"][0] = 3
+    state["pattern_fingerprint"][0] = 1
     with pytest.raises(RuntimeError, match="Upgrade"):
         layer.load_state_dict(state)
 
@@ -207,7 +220,7 @@ def test_copies_and_pickles_hold_no_plans(layout, backend, device):
     layer(x).sum().backward()
     assert len(pickle.dumps(layer.pattern)) == size
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert other.weight is not layer.weight
+        assert other.theta is not layer.theta
         close(other(x), layer(x))
 
 
@@ -215,11 +228,12 @@ def test_meta_device(backend, device):
     with torch.device("meta"):
         layer = sm.nn.Linear(sm.grid((3, 4)), backend=backend)
         layer(torch.ones(5, 12)).sum().backward()
-    assert layer.weight.grad.is_meta and layer.weight.grad.shape == (17,)
+    assert layer.theta.grad.is_meta and layer.theta.grad.shape == (17,)
     layer.to_empty(device=device).reset_parameters()
+    assert layer(torch.ones(12, device=device)).isfinite().all()
     layer.load_state_dict(sm.nn.Linear(sm.grid((3, 4))).state_dict())
     x = torch.ones(12, device=device)
-    close(layer(x), dense(layer.pattern, layer.weight) @ x + layer.bias)
+    close(layer(x), dense(layer.pattern, layer.theta) @ x + layer.bias)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -242,4 +256,4 @@ def test_averaged_checkpoints_load():
         mean.load_state_dict(
             {key: blend(value, b.state_dict()[key]) for key, value in a.state_dict().items()}
         )
-        assert torch.equal(mean.weight, blend(a.weight, b.weight))
+        assert torch.equal(mean.theta, blend(a.theta, b.theta))

@@ -1,6 +1,7 @@
 """Linear.rewire, against a masked dense layer."""
 
 import copy
+import itertools
 import os
 import sys
 
@@ -36,7 +37,7 @@ def step(model, optimiser, x):
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_training_goes_on_as_with_a_mask(name, device):
     layer = sm.nn.Linear(PATTERNS[0], False, dtype=torch.float64, device=device)
-    weight, W = layer.weight, layer.operator().to_dense().detach().requires_grad_()
+    weight, W = layer.theta, layer.operator().to_dense().detach().requires_grad_()
     ours, theirs = (getattr(torch.optim, name)([p], 0.05, **OPTIMISERS[name]) for p in (weight, W))
     starts, losses = {"sum": 0.5, "step_size": 0.05}, []
     for pattern in PATTERNS:
@@ -50,16 +51,16 @@ def test_training_goes_on_as_with_a_mask(name, device):
             losses.append(step(layer, ours, x))  # their graphs remember the old shape
             step(lambda x, mask=mask: x @ (W * mask).T, theirs, x)
         close(layer.operator().to_dense(), W * mask)
-    assert layer.weight is weight and layer.store_pattern
+    assert layer.theta is weight and layer.store_pattern
 
 
 @pytest.mark.parametrize("new", PATTERNS[1:3])
 def test_the_gradient_moves_too_and_a_pending_backward_is_refused(new):
     layer, x = sm.nn.Linear(PATTERNS[0]), torch.randn(9, requires_grad=True)
     layer(x).sum().backward()
-    grad, pending = dense(layer.pattern, layer.weight.grad), layer(x).sum()
-    layer.rewire(new)
-    close(layer.weight.grad, new.params_from(grad))
+    grad, pending = dense(layer.pattern, layer.theta.grad), layer(x).sum()
+    layer.rewire(new, None)
+    close(layer.theta.grad, new.params_from(grad))
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         pending.backward()
 
@@ -88,24 +89,93 @@ def test_an_error_changes_nothing(pattern, make, error, message):
     with pytest.raises(error, match=message):
         layer.rewire(pattern, optimiser)
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
-    assert make is not with_history or optimiser.state[layer.weight]["exp_avg"].tolist() == [1] * 24
+    assert make is not with_history or optimiser.state[layer.theta]["exp_avg"].tolist() == [1] * 24
 
 
 def test_a_parametrised_layer_is_refused():
-    layer = parametrize.register_parametrization(sm.nn.Linear(PATTERNS[0]), "weight", torch.nn.Softplus())
+    layer = parametrize.register_parametrization(sm.nn.Linear(PATTERNS[0]), "theta", torch.nn.Softplus())
     with pytest.raises(TypeError, match="parametrised"):
+        layer.rewire(PATTERNS[1], None)
+
+
+def test_a_pattern_cannot_be_assigned_and_the_optimiser_must_be_named():
+    layer = sm.nn.Linear(PATTERNS[0])
+    with pytest.raises(AttributeError, match="rewire"):
+        layer.pattern = PATTERNS[1]
+    with pytest.raises(TypeError, match="optimizer"):
         layer.rewire(PATTERNS[1])
 
 
-def test_an_assigned_pattern_must_fit():
-    layer, x = sm.nn.Linear(PATTERNS[0], False), torch.randn(9)
-    layer.pattern = PATTERNS[1]
-    for pattern, message in ((PATTERNS[2], "has 12 parameters"), (PATTERNS[0].T, "shape"), (None, "Pattern")):
-        with pytest.raises((TypeError, ValueError), match=message):
-            layer.pattern = pattern
-    close(layer(x), dense(PATTERNS[1], layer.weight) @ x)
-    layer.weight, layer.pattern = torch.nn.Parameter(torch.ones(12)), PATTERNS[2]
-    close(layer(x), dense(PATTERNS[2], layer.weight) @ x)
+def test_what_was_taken_before_is_stale():
+    layer, x = sm.nn.Linear(PATTERNS[0]), torch.randn(9)
+    earlier = [
+        layer.operator(),
+        layer.operator().T.T,
+        layer.operator().detach(),
+        layer.weight,
+        layer.weight.data,
+    ]
+    layer.rewire(PATTERNS[1], None)
+    for W in earlier:
+        with pytest.raises(RuntimeError, match="rewire"):
+            W @ x
+    close(layer.operator() @ x + layer.bias, layer(x))
+
+
+@pytest.mark.parametrize("new", PATTERNS[1:3])
+def test_layers_that_share_theta_follow(new):
+    encoder, twin, decoder = (sm.nn.Linear(p, False) for p in (PATTERNS[0], PATTERNS[0], PATTERNS[0].T))
+    twin.theta = decoder.theta = encoder.theta
+    want = encoder.weight * (new.index_map() >= 0)
+    encoder.rewire(new, None)
+    close((encoder.weight.clone(), twin.weight.clone(), decoder.weight.clone()), (want, want, want.T))
+
+
+def test_a_layer_that_shares_theta_and_cannot_follow_is_refused():
+    layer, other = sm.nn.Linear(PATTERNS[0]), sm.nn.Linear(PATTERNS[1])
+    other.theta = layer.theta
+    with pytest.raises(ValueError, match="Another layer shares"):
+        layer.rewire(PATTERNS[2], None)
+    assert layer.pattern is PATTERNS[0]
+
+
+@pytest.mark.parametrize("new", PATTERNS[1:3])
+def test_an_interrupt_leaves_the_old_layer_or_the_new(new):
+    def start():
+        torch.manual_seed(0)
+        layer = sm.nn.Linear(PATTERNS[0])
+        optimiser = torch.optim.Adam(layer.parameters())
+        step(layer, optimiser, torch.ones(9))
+        return layer, optimiser
+
+    def state(layer, optimiser):
+        values = layer.theta.grad, optimiser.state[layer.theta]["exp_avg"]
+        return layer.weight.tolist(), *(dense(layer.pattern, v).tolist() for v in values), layer.store_pattern
+
+    before, (layer, optimiser) = state(*start()), start()
+    layer.rewire(new, optimiser)
+    allowed, seen = (before, state(layer, optimiser)), set()
+    for stop in itertools.count():
+        (layer, optimiser), lines = start(), itertools.count()
+
+        def trace(frame, event, _, lines=lines, stop=stop):
+            if not frame.f_code.co_filename.endswith(("changes.py", "linear.py")):
+                return None
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            layer.rewire(new, optimiser)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(previous)
+        seen.add(allowed.index(state(layer, optimiser)))
+    assert seen == {0, 1}
 
 
 def check_against_a_plain_layer(wrap, patterns, pick=lambda x: x, backend="auto"):
@@ -118,7 +188,7 @@ def check_against_a_plain_layer(wrap, patterns, pick=lambda x: x, backend="auto"
         for x in torch.randn(2, 2, 5, 9, dtype=torch.float64):
             step(model, ours, pick(x))
             step(plain, theirs, x)
-        close(layer.weight, plain.weight, 1e-8)
+        close(layer.theta, plain.theta, 1e-8)
 
 
 def test_rewiring_a_compiled_layer():
@@ -140,10 +210,10 @@ def worker(rank, store):
         )
     model = DistributedDataParallel(sm.nn.Linear(PATTERNS[0]))
     model.register_comm_hook(None, allreduce_hook)
-    model.module.rewire(PATTERNS[1])
+    model.module.rewire(PATTERNS[1], None)
     with pytest.raises(RuntimeError, match="communication hook"):
-        model.module.rewire(PATTERNS[2])
-    assert model.module.pattern is PATTERNS[1] and len(model.module.weight) == 24
+        model.module.rewire(PATTERNS[2], None)
+    assert model.module.pattern is PATTERNS[1] and len(model.module.theta) == 24
     with pytest.raises(ValueError, match="wrap it afterwards"):
         sm.nn.sparsify(DistributedDataParallel(torch.nn.Linear(2, 2)))
     dist.barrier()

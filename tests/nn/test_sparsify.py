@@ -43,9 +43,63 @@ def test_sparsify_keeps_the_non_zeros_of_a_pruned_layer():
     prune.random_unstructured(model[0], "bias", 0.5)
     model[0].weight_orig.data *= 2
     model[0].tag = "kept"
-    masked = model[0]
-    close(sm.nn.sparsify(model)(x), masked(x))
-    assert model[0].weight.shape == (20,) and model[0].tag == "kept"
+    y, alive = model(x), model[0].bias_mask != 0
+    close(sm.nn.sparsify(model)(x), y)
+    assert model[0].theta.shape == (20,) and model[0].tag == "kept"
+    for convert in (
+        lambda m: m,
+        lambda m: sm.nn.load(Sequential(Linear(10, 8)), m.state_dict()),
+        sm.nn.densify,
+    ):
+        model = convert(model)
+        model(x).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        assert torch.equal(model(0 * x) != 0, alive)
+
+
+def test_a_masked_weight_never_comes_back():
+    layer = prune.random_unstructured(Linear(10, 8), "weight", 0.75)
+    mask = layer.weight_mask
+    assert sm.nn.sparsify(layer, 0.5).pattern == sm.from_mask(mask)
+
+
+def test_a_sparse_layer_is_pruned_further():
+    layer = Linear(10, 8)
+    want = prune.l1_unstructured(copy.deepcopy(layer), "weight", 0.8).weight
+    for sparsity in (0.3, 0.8, 0.5):
+        sm.nn.sparsify(layer, sparsity)
+    assert layer.theta.shape == (16,) and torch.equal(layer.weight, want)
+    layer.theta.data[:3] = 0
+    assert sm.nn.sparsify(layer).theta.shape == (13,)
+    with pytest.warns(UserWarning, match="ties or fixes its entries"):
+        sm.nn.sparsify(sm.nn.Linear(sm.symmetric(4)), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("AdamW", {"fused": True})]
+)
+def test_an_optimiser_goes_on_through_each_conversion(name, options):
+    layer = Linear(9, 6, dtype=torch.float64)
+    masked, weight, mask = copy.deepcopy(layer), layer.weight, torch.ones(6, 9)
+    ours, theirs = (
+        getattr(torch.optim, name)(each.parameters(), 0.05, **options) for each in (layer, masked)
+    )
+    for convert in (
+        lambda m: m,
+        lambda m: sm.nn.sparsify(m, 0.4),
+        lambda m: sm.nn.sparsify(m, 0.7),
+        sm.nn.densify,
+    ):
+        assert convert(layer) is layer and next(layer.parameters()) is weight
+        for value in (masked.weight.data, *theirs.state[masked.weight].values()):
+            value.mul_(layer.weight != 0) if value.dim() else None
+        mask = layer.weight != 0 if isinstance(layer, sm.nn.Linear) else torch.ones(6, 9)
+        for x in torch.randn(2, 5, 9, dtype=torch.float64):
+            for optimiser, y in ((ours, layer(x)), (theirs, F.linear(x, masked.weight * mask, masked.bias))):
+                optimiser.zero_grad()
+                y.square().sum().backward()
+                optimiser.step()
+        close(layer.weight.clone(), masked.weight * mask)
 
 
 def test_a_bare_layer_is_converted_in_place():
@@ -128,20 +182,28 @@ def test_sparsify_names_the_layers_that_it_leaves():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         sm.nn.sparsify(model)
-    assert len(caught) == 1 and caught[0].filename == __file__ and sparse_names(model) == ["plain", "zeroed"]
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert sparse_names(model) == [
+        "plain",
+        "read",
+        "zeroed",
+        "helped.inner",
+        "looped.stack.0",
+        "attention.out_proj",
+    ]
     for part in (
-        "read (has a weight that Zoo reads)",
         "head, a, b (each has a tied weight)",
         "hooked (has hooks)",
         "bounded (is parametrised)",
         "patched, masked (each has its own forward)",
-        "helped.inner (has a weight that Helped reads)",
-        "looped.stack.0 (has a weight that Looped reads)",
-        "attention.out_proj (has a weight that MultiheadAttention reads)",
+        "attention (is a dense MultiheadAttention)",
+        "table (is a dense Embedding)",
     ):
         assert part in str(caught[0].message)
     close(model(x), y)
     assert sparse_names(sm.nn.sparsify(Zoo(), include=lambda name, _: name == "plain")) == ["plain"]
+    model = Sequential(torch.nn.Conv1d(2, 2, 3), Linear(4, 4))
+    assert sparse_names(sm.nn.sparsify(model, include=lambda _, layer: layer.in_features > 3)) == ["1"]
 
 
 def test_layers_without_values_are_left():
@@ -163,18 +225,71 @@ def test_densify_names_the_layers_that_it_leaves():
 def test_transformer_encoder(training, activation, device):
     block = torch.nn.TransformerEncoderLayer(8, 2, 16, 0.0, activation, batch_first=True, device=device)
     dense = torch.nn.TransformerEncoder(block, 2).train(training)
-    with pytest.warns(UserWarning, match="layers.0.self_attn.out_proj, layers.1.self_attn.out_proj"):
+    with pytest.warns(UserWarning, match="layers.0.self_attn, layers.1.self_attn .each is a dense"):
         model = sm.nn.sparsify(copy.deepcopy(dense))
-    assert sparse_names(model) == [f"layers.{i}.linear{k}" for i in (0, 1) for k in (1, 2)]
+    assert sparse_names(model) == [
+        f"layers.{i}.{k}" for i in (0, 1) for k in ("self_attn.out_proj", "linear1", "linear2")
+    ]
     x = torch.randn(3, 5, 8, device=device)
     padding = (torch.arange(5) >= torch.tensor([[5], [2], [3]])).to(device)
     loaded = sm.nn.load(copy.deepcopy(dense), model.state_dict())
     for each in (model, loaded, pickle.loads(pickle.dumps(model))):
         for mask in (None, padding):
             with torch.set_grad_enabled(training):
-                close(each(x, src_key_padding_mask=mask), dense(x, src_key_padding_mask=mask))
+                close(*(m(x, src_key_padding_mask=mask)[~padding] for m in (each, dense)))
     assert torch.backends.mha.get_fastpath_enabled()
     assert sm.nn.densify(model).layers[0].activation_relu_or_gelu == block.activation_relu_or_gelu
+    assert model.use_nested_tensor == dense.use_nested_tensor
+
+
+def tiny(name):
+    import transformers
+
+    if name == "gpt2":
+        config = transformers.GPT2Config(vocab_size=30, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+        return transformers.GPT2LMHeadModel(config).double().eval(), {}
+    config = transformers.T5Config(vocab_size=30, d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+    return transformers.T5Model(config).double().eval(), {"decoder_input_ids": torch.tensor([[1, 2]])}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_language_models_make_no_dense_weight(name, monkeypatch):
+    (model, inputs), tokens = tiny(name), torch.tensor([[3, 1, 4, 1, 5]])
+    masked, fresh = copy.deepcopy(model), copy.deepcopy(model)
+    with pytest.warns(UserWarning, match="dense Embedding"):
+        names = sparse_names(sm.nn.sparsify(model, 0.6))
+    assert len(names) == {"gpt2": 4, "t5": 16}[name]
+    for each in names:
+        prune.l1_unstructured(masked.get_submodule(each), "weight", 0.6)
+    with monkeypatch.context() as patch:
+        patch.setattr(sm.Operator, "to_dense", None)
+        y, want = (m(tokens, **inputs)[0] for m in (model, masked))
+        (y + want).sin().sum().backward()
+    close((y, sm.nn.load(fresh, model.state_dict())(tokens, **inputs)[0]), (want, want), 1e-6)
+    for each in names:
+        close(model.get_submodule(each).weight.clone(), masked.get_submodule(each).weight)
+    sm.nn.densify(model)
+    for each in names:
+        ours, theirs = model.get_submodule(each), masked.get_submodule(each)
+        assert type(ours) is type(theirs)
+        close(ours.weight.grad, theirs.weight_orig.grad, 1e-6)
+
+
+def test_a_class_that_is_only_called_conv1d_stays():
+    class Conv1D(Module):
+        def __init__(self):
+            super().__init__()
+            self.nf, self.weight, self.bias = (
+                3,
+                torch.nn.Parameter(torch.randn(3, 3)),
+                torch.nn.Parameter(torch.ones(3)),
+            )
+
+        def forward(self, x):
+            return F.linear(x, self.weight, self.bias)
+
+    with pytest.warns(UserWarning, match="has its own forward"):
+        assert sparse_names(sm.nn.sparsify(Conv1D(), 0.5)) == []
 
 
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])

@@ -141,7 +141,7 @@ def test_a_layer_stays_a_laplacian_as_it_trains():
     layer = sm.nn.Linear.from_operator(sm.Operator(PATTERNS["grid"], torch.rand(17)).laplacian())
     layer(torch.randn(5, 12)).square().sum().backward()
     torch.optim.SGD(layer.parameters(), 0.1).step()
-    assert layer.weight.shape == (17,) and layer(torch.ones(12)).abs().max() < 1e-4
+    assert layer.theta.shape == (17,) and layer(torch.ones(12)).abs().max() < 1e-4
 
 
 CHAINS = {

@@ -47,17 +47,18 @@ def test_complex(kind, scale):
 
 @pytest.mark.parametrize("kind", ["row", "col", "sym", "abs", "softmax"])
 @pytest.mark.parametrize("name", ["graph", "runs"])
-def test_keep_order(name, kind, backend, device):
+def test_theta_keeps_its_order(name, kind, backend, device):
     p = PATTERNS[name]
     W = sm.Operator(p, leaf(2, p.n_params, device=device).exp(), backend=backend)
-    kept = W.normalize(kind, keep_order=True)
+    kept = W.normalize(kind)
     assert kept.pattern is p
-    close(dense(p, kept.theta), W.normalize(kind).to_dense())
+    close(dense(p, kept.theta), sm.Operator(p.scale(0.5), 2 * W.theta).normalize(kind).to_dense())
 
 
-def test_keep_order_needs_a_parameter_an_entry():
+def test_other_patterns_get_one_parameter_per_entry():
     graph = PATTERNS["graph"]
     twice = sm.graph([(0, 1), (0, 1)], duplicates="keep")
     for p in (PATTERNS["grid"], graph.scale(2.0), sm.triangular(3, unit=True), sm.toeplitz(3), twice):
-        with pytest.raises(ValueError, match="own parameter"):
-            sm.Operator(p, torch.ones(p.n_params)).normalize("row", keep_order=True)
+        assert sm.Operator(p, torch.ones(p.n_params)).normalize("row").pattern.n_params == p.nnz
+    part = sm.Operator(graph, torch.ones(graph.n_params)).select([0, 1], None)
+    assert part.normalize("row").pattern == part.pattern.untie()

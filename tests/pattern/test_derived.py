@@ -89,7 +89,7 @@ def test_a_layer_on_a_tied_convolution_draws_as_its_list_does():
     weights = []
     for p in (pattern, sm.Pattern(pattern.shape, *pattern.terms)):
         torch.manual_seed(0)
-        weights.append(sm.nn.Linear(p).weight)
+        weights.append(sm.nn.Linear(p).theta)
     close(*weights)
 
 

@@ -81,7 +81,7 @@ def test_constants_signs_and_sums_are_told_apart():
 @pytest.mark.parametrize("name", ["general", "grid laplacian", "skew", "constant"])
 def test_the_values_are_the_matrix(name, device):
     layer = sm.nn.Linear(pattern_named(name), device=device, dtype=torch.float64)
-    want = dense(layer.pattern, layer.weight).numpy(force=True)
+    want = dense(layer.pattern, layer.theta).numpy(force=True)
     image = sm.plot.spy(layer).images[0]
     np.testing.assert_allclose(image.get_array().filled(0), want, atol=1e-12)
     assert image.get_array().count() == layer.pattern.nnz

@@ -198,7 +198,7 @@ def test_layers_has_a_panel_for_each_sparse_layer(device):
         "first\n4 × 4, density 62.5%",
         "head.1\n2 × 4, density 25%",
     )
-    assert last.images[0].get_array().compressed().tolist() == inner[1].weight.tolist()
+    assert last.images[0].get_array().compressed().tolist() == inner[1].theta.tolist()
 
 
 @pytest.mark.parametrize("connectivity", [4, 8])

@@ -11,14 +11,16 @@ from torch import Tensor
 
 from ..._util.arrays import Array, number_groups, sort_order
 from ..._util.memory import deliver
+from ..._util.modes import allows_less_precision
 from ...pattern.structure import Structure
 from ...pattern.terms import COL, PARAM, ROW, Listed, Runs
 from ..choice import CERTAIN, FEW_TERMS, SMALL, Chooser, Layout, Workload
 from ..plan import Plan, Sizes, Slots
+from ..scatter import widest
 from .parts import PartsPlan, Piece
 
 _FEW_TAPS = 16  # up to this, runs beat an FFT
-_TRANSFORMS = 3.0  # a step's transforms, for each n log₂ n, in terms of runs
+_TRANSFORMS = 6.0  # a step's transforms in double precision, for each n log₂ n, in terms of runs
 
 Image = tuple[tuple[int, ...], tuple[bool, ...]]  # an unmasked grid's shape, and its periodic axes
 
@@ -33,12 +35,14 @@ class Stencil(NamedTuple):
 
 
 def _cost(chooser: Chooser, workload: Workload) -> float | None:
-    if not chooser.is_large(workload) or (stencil := chooser.found(_search)) is None:
+    if not chooser.is_large(workload) or widest(chooser.kernels.device) != torch.float64:
+        return None
+    if (stencil := chooser.found(_search)) is None:
         return None
     if (rates := workload.rates) is None:
         return CERTAIN
     size, width, n = math.prod(stencil.lengths), workload.width, chooser.n_terms
-    transforms = (width + 1) * size * math.log2(size) * rates.run_term * max(rates.lane, 1) * _TRANSFORMS
+    transforms = (width + 1) * size * math.log2(size) * rates.run_term * _TRANSFORMS
     cost = transforms + 4 * rates.call + width * rates.lane * stencil.rest.n_terms * rates.run_term
     # Where nothing else can win, the other layouts' slow searches are left out.
     return CERTAIN if n >= FEW_TERMS and cost < n * width * rates.blas else cost
@@ -140,7 +144,11 @@ class FourierPlan(Plan):
         return data.view(*sizes[:2], *self.images[side], sizes.features).movedim(-1, 2)
 
     def _spectrum(self, images: Tensor) -> Tensor:
-        return torch.fft.rfftn(images.float() if images.itemsize < 4 else images, self.lengths, self.axes)
+        """Each output's error is relative to the largest, so single precision is used only where it was allowed."""
+        is_single = images.itemsize < 8 and allows_less_precision(images)
+        return torch.fft.rfftn(
+            images.to(torch.float32 if is_single else torch.float64), self.lengths, self.axes
+        )
 
     def _filter(self, theta: Tensor) -> Tensor:
         return self._spectrum(theta.view(-1, 1, 1, *self.lengths))

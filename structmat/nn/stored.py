@@ -1,0 +1,89 @@
+"""The buffer that holds a layer's pattern itself, so that `load` can restore it. docs/format.md describes it.
+
+Each byte is a float on a geometric ladder, whose rungs are 9% apart. So it survives casting and averaging.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.arrays import Array, to_tensor
+from .._util.cache import cached
+from .._util.checks import as_array, as_int
+from .._util.memory import require_memory
+from ..pattern import Pattern
+from ..pattern.packing import MALFORMED, pack, unpack
+
+VERSION = 2
+# Lengths are rounded up, so that torch's tools can mostly stack or copy the buffers of like patterns, and the
+# fingerprint then says what is wrong.
+_SHORTEST = 512
+_RUNGS = (np.exp2((np.arange(256) // 2 - 64) / 8) * (1 - 2 * (np.arange(256) % 2))).astype(np.float16)
+
+
+def new_buffer(pattern: Pattern | None, device: torch.device) -> Tensor:
+    """Without a pattern it only keeps the place, so that a layer has the same buffers in either case."""
+    if pattern is None:
+        return torch.zeros(_SHORTEST, dtype=torch.float16, device=device)
+    return to_tensor(
+        np.append(np.float16(1), _RUNGS[np.frombuffer(cached(pattern, _to_bytes), np.uint8)]), device
+    )
+
+
+def _to_bytes(pattern: Pattern) -> bytes:
+    description, streams = pack(pattern._structure, pattern._notes, needs_labels=False)
+    description["streams"] = {name: len(stream) for name, stream in streams.items()}
+    body = b"".join([json.dumps(description, separators=(",", ":")).encode(), b"\n", *streams.values()])
+    step = max(_SHORTEST, 1 << max(len(body).bit_length() - 5, 0))
+    body += bytes(-(len(body) + 6) % step)
+    return bytes([VERSION]) + _crc(body) + body
+
+
+def _crc(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4, "little")
+
+
+def read(saved: Tensor, on_ladder: bool) -> Pattern:
+    """The pattern, validated. Version 1 has each byte as its own number, and not on the ladder."""
+    values = as_array(saved, "It").real.ravel().astype(np.float32)
+    with np.errstate(all="ignore"):
+        if on_ladder:
+            values = values[1:] / values[:1]
+            values = 2 * ((8 * np.log2(np.abs(values))).round() + 64) + (values < 0)
+    try:
+        return _from_numbers(
+            np.nan_to_num(values, nan=-1).clip(-1, 256).round().astype(np.int16), 1 + on_ladder
+        )
+    except (MemoryError, *MALFORMED) as error:
+        raise ValueError(str(error)) from None
+
+
+def _from_numbers(numbers: Array, version: int) -> Pattern:
+    data = numbers.astype(np.uint8).tobytes()
+    if data and data[0] != version:
+        raise ValueError(
+            f"It is damaged, or of version {numbers[0]} where this release reads version {version}. Get the "
+            "checkpoint again, or upgrade structmat."
+        )
+    if data[1:5] != _crc(data[5:]) or (numbers >> 8).any():
+        raise ValueError(
+            "It is damaged: its content does not match its checksum. Get the checkpoint again, and average only "
+            "checkpoints of one pattern."
+        )
+    text, _, rest = data[5:].partition(b"\n")
+    description, streams = json.loads(text), {}
+    for name, size in description["streams"].items():
+        streams[name], rest = rest[: as_int(size, name, minimum=0)], rest[size:]
+    structure, notes = unpack(description, streams.__getitem__, _allow)
+    if structure.n_terms > max(64 * structure.shape[0] * structure.shape[1], 1 << 28):
+        raise ValueError(f"It claims {structure.n_terms:,} terms. Get the checkpoint again.")
+    return Pattern._of(structure, notes)
+
+
+def _allow(size: int, what: str) -> None:
+    require_memory(4 * size, what, "Get the checkpoint again.")  # unpacking makes a few copies

@@ -1,0 +1,43 @@
+"""Layers that were saved while θ was called `weight` open as the same function."""
+
+import functools
+
+import pytest
+import torch
+
+import structmat as sm
+from tests.helpers import ROOT, close
+from tests.nn.released_layers import PROGRAMS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+
+
+@functools.cache
+def saved():
+    return torch.load(ROOT / "tests/fixtures/2c5d575/wrapped_layers.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("load", [torch.nn.Module.load_state_dict, sm.nn.load])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_checkpoints(name, load):
+    (state, outputs, _), layer = saved()[name], PROGRAMS[name]("theta")
+    pattern, keys = layer.pattern, list(state)
+    load(torch.nn.Sequential(layer), {f"0.{key}": value for key, value in state.items()})
+    close(layer(torch.eye(layer.in_features)), outputs)
+    assert layer.pattern is pattern and list(state) == keys
+
+
+@pytest.mark.parametrize("name", ["pruned", "normed"])
+def test_pickles_go_on_training(name):
+    _, outputs, layer = saved()[name]
+    y = layer(torch.eye(4))
+    close(y, outputs)
+    y.sum().backward()
+    assert all(parameter.grad is not None for parameter in layer.parameters())
+    assert layer.state_dict().keys() == PROGRAMS[name]("theta").state_dict().keys()
+
+
+def test_today_s_checkpoint_of_another_order_is_refused():
+    layer = PROGRAMS["graph row "]("theta")
+    with pytest.raises(RuntimeError, match="another pattern"):
+        layer.load_state_dict(sm.nn.Linear(layer.pattern.untie(), bias=False).state_dict())
