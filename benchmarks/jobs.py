@@ -141,6 +141,21 @@ def circulant(device, dtype, toy):
     return steps({"torch.fft": fft, "structmat": lambda: sm.Operator(pattern, theta).matvec(x)}, theta, x)
 
 
+def circulant_in_single(device, dtype, toy):
+    """The same, where structmat may take its FFT in single precision as the peer does."""
+    ways = circulant(device, dtype, toy)
+
+    def allowed():
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            return ways["structmat"]()
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    return ways | {"structmat": allowed}
+
+
 def convolution(device, dtype, toy):
     """A 3 × 3 convolution of 16 channels on 32 images of 32²."""
     side, batch = (6, 2) if toy else (32, 32)
@@ -243,6 +258,7 @@ JOBS = {
     "new-graphs": new_graphs,
     "new-graphs-large": lambda device, dtype, toy: new_graphs(device, dtype, toy, 45_000),
     "circulant": circulant,
+    "circulant-single": circulant_in_single,
     "convolution": convolution,
     "tied-convolution": tied_convolution,
     "blocks": blocks,
