@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
-from .._util.modes import are_plain
+from .._util.modes import are_plain, outside_graphs
 from .._util.torch_private import forward_mode_on, is_grads_batched, only_reverse_mode
 from . import calls, ops
 from .calls import Call
@@ -94,6 +94,7 @@ class _EagerProduct(Function):
         return calls.run_product(theta, x, call, ctx.plans, True)
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
         plans, ctx.plans = ctx.plans, None
         return *product_grads(ctx, g, plans), None
@@ -120,6 +121,7 @@ class _Product(Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, g: Tensor | None) -> Any:
         return *((None, None) if g is None else product_grads(ctx, g)), None
 
@@ -153,6 +155,7 @@ class _Outer(Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, h: Tensor | None) -> Any:
         return *((None, None) if h is None else _outer_grads(ctx, h)), None, None
 

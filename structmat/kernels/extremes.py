@@ -16,7 +16,7 @@ from .._util import registry
 from .._util.arrays import offsets_of, sort_order
 from .._util.cache import cached
 from .._util.memory import empty
-from .._util.modes import are_plain, in_memory, is_exporting
+from .._util.modes import are_plain, in_memory, is_exporting, outside_graphs
 from .._util.torch_private import only_reverse_mode
 from ..pattern.structure import Structure
 from .backends import kernels_for
@@ -96,6 +96,7 @@ class _Fused(Function):
         return out
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
         (theta, x, winners), structure, needs = ctx.saved_tensors, ctx.structure, ctx.needs_input_grad[:2]
         plan = cached(structure, _plan, ctx.backend, x.device)

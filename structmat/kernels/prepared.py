@@ -83,6 +83,7 @@ class _Product(Function):
         return calls.run_product(theta, x, call, plans)
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
         if torch.is_grad_enabled() or not (only_reverse_mode() and are_plain(g)):
             return *product_grads(ctx, g), None, None, None
@@ -112,6 +113,7 @@ class RowSums(Function):
         )
 
     @staticmethod
+    @outside_graphs
     def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor, None]:
         ones = g.new_ones((*g.shape[:-1], ctx.structure.shape[1]))
         return None, dispatch.outer(ctx.structure, ctx.backend, g, ones, -1, g.dim() - 1), None

@@ -215,3 +215,29 @@ def test_a_compiled_function_reads_its_new_pattern(name):
     compiled, theta = torch.compile(f, backend="eager"), torch.rand(4)
     for edges in (RING, RING.flip(0)):
         assert compiled(theta, edges) == f(theta, edges)
+
+
+EAGER_FORWARDS = {
+    "product": lambda W, x: W @ x,
+    "prepared": lambda W, x: W.prepared() @ x,
+    "max": lambda W, x: W.reduce(x, "max"),
+    "laplacian": lambda W, x: W.laplacian() @ x,
+    "dot": lambda W, x: W.pattern.dot(x, x) * W.theta,
+    "mapped": lambda W, x: torch.vmap(W.matvec)(x.T),
+}
+
+
+@pytest.mark.parametrize("name", EAGER_FORWARDS)
+def test_a_compiled_function_runs_the_backward_pass_of_eager_code(name):
+    def gradients(y, leaves):
+        return torch.autograd.grad(y.square().sum(), leaves)
+
+    torch.compiler.reset()
+    compiled = torch.compile(gradients, backend="eager")
+    for n in (5, 7, 9):
+        leaves = theta, x = leaf(n - 1), leaf(n, 3)
+        got, want = (
+            way(EAGER_FORWARDS[name](sm.Operator(sm.grid(n), theta), x), leaves)
+            for way in (compiled, gradients)
+        )
+        close(got, want)
