@@ -32,6 +32,10 @@ def distilbert(name, quick):
     return AutoModelForSequenceClassification.from_config(DistilBertConfig(**(tiny if quick else {})))
 
 
+def sparse_copy(model):
+    return sm.nn.sparsify(copy.deepcopy(model), SPARSITY, include=lambda _, m: isinstance(m, torch.nn.Linear))
+
+
 def linears(model):
     return {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
 
@@ -49,7 +53,7 @@ def training_step(model, loss, fused=None):
 
 def step(args):
     masked = copy.deepcopy(distilbert(args.model, args.quick)).to(args.device)
-    sparse = sm.nn.sparsify(copy.deepcopy(masked), SPARSITY)
+    sparse = sparse_copy(masked)
     for layer in linears(masked).values():
         prune.l1_unstructured(layer, "weight", SPARSITY)
     tokens = torch.randint(200, (args.batch, args.tokens), device=args.device)
@@ -74,7 +78,7 @@ def step(args):
 
 def size(args):
     dense = linears(model := distilbert(args.model, args.quick))
-    state = sm.nn.sparsify(copy.deepcopy(model), SPARSITY).state_dict()
+    state = sparse_copy(model).state_dict()
     keys = (f"{name}.{part}" for name in dense for part in ("theta", "pattern_fingerprint", "packed_pattern"))
     ours, theirs = (
         sum(state[key].nbytes for key in keys),

@@ -59,7 +59,7 @@ dense_bytes = sum(model.get_submodule(name).weight.nbytes for name in names)
 masked = copy.deepcopy(model)
 for name in names:
     prune.l1_unstructured(masked.get_submodule(name), "weight", args.sparsity)
-sm.nn.sparsify(model, args.sparsity)
+sm.nn.sparsify(model, args.sparsity, include=lambda name, _: name in names)
 
 
 def train_and_save(label, model):
