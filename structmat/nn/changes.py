@@ -46,8 +46,8 @@ class Changes:
         with torch.inference_mode(False), torch.no_grad():
             old = parameter.detach(), parameter.grad
             new = carry(old[0], 0) if values is None else values, None if old[1] is None else carry(old[1], 0)
-            if new[0].shape == parameter.shape:  # these are overwritten
-                old = old[0].clone(), None if old[1] is None else old[1].clone()
+            if new[0].shape == parameter.shape:  # the gradient is overwritten
+                old = old[0], None if old[1] is None else old[1].clone()
             else:
                 self.wrappers |= dict.fromkeys(self.holders.wrappers(parameter))
             self.steps.append((_assign, (parameter, *new), (parameter, *old)))
@@ -62,6 +62,8 @@ class Changes:
         """The parameter's new state, or `None` to start afresh."""
         if isinstance(optimizer, torch.optim.LBFGS) and (self.is_strict or any(optimizer.state.values())):
             raise _cannot_carry(optimizer, "history, which spans all parameters,")
+        if getattr(optimizer, "parameters_as_bucket_view", False):
+            raise _cannot_carry(optimizer, "bucket, of which the parameters are views,")
         # What torch starts these at. From 0, Rprop would never move a new weight.
         starts = {"step_size": group.get("lr", 0)} if isinstance(optimizer, torch.optim.Rprop) else {}
         if isinstance(optimizer, torch.optim.Adagrad):
@@ -115,18 +117,18 @@ def _become(module: Module, kind: type[Module], attributes: dict[str, Any]) -> N
 
 
 def _assign(parameter: Tensor, values: Tensor, grad: Tensor | None) -> None:
+    """The old memory keeps its values: an earlier `state_dict` has it too, beside the old fingerprint."""
     if values.shape == parameter.shape and values.dtype == parameter.dtype:
-        parameter.detach().copy_(values)
         if parameter.grad is not None and grad is not None:
             parameter.grad.detach().copy_(grad)  # it may be a view of DDP's bucket
-            return
+            grad = parameter.grad
     else:
         parameter.grad = None
         # While an earlier loss lives, autograd expects the old shape. Only a change of dtype makes it forget.
         parameter.data = values.new_empty(
             0, dtype=torch.float16 if values.dtype == torch.float32 else torch.float32
         )
-        parameter.data = values
+    parameter.data = values
     torch.autograd.graph.increment_version(parameter)
     parameter.grad = grad
 

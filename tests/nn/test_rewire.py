@@ -222,3 +222,25 @@ def worker(rank, store):
 
 def test_rewiring_under_ddp(tmp_path):
     torch.multiprocessing.start_processes(worker, (tmp_path / "store",), 2, start_method="forkserver")
+
+
+@pytest.mark.parametrize("how", ["rewire", "load"])
+def test_an_earlier_state_dict_and_a_layer_on_its_memory_keep_their_matrix(how):
+    layer, twin = (sm.nn.Linear(PATTERNS[0], store_pattern=True) for _ in range(2))
+    state, want = layer.state_dict(), layer.weight.detach().clone()
+    twin.load_state_dict(state, assign=True)
+    if how == "rewire":
+        layer.rewire(PATTERNS[1], None)
+    else:
+        sm.nn.load(layer, sm.nn.Linear(PATTERNS[1], store_pattern=True).state_dict())
+    close(twin.weight.clone(), want)
+    close(sm.nn.load(layer, state).weight.clone(), want)
+
+
+def test_an_optimiser_that_owns_the_memory_is_refused():
+    layer = sm.nn.Linear(PATTERNS[0])
+    optimizer = torch.optim.SGD(layer.parameters())
+    optimizer.parameters_as_bucket_view = True  # as ZeroRedundancyOptimizer may have it
+    with pytest.raises(ValueError, match="bucket"):
+        layer.rewire(PATTERNS[1], optimizer)
+    assert layer.pattern is PATTERNS[0]
