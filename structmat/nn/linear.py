@@ -196,11 +196,7 @@ class Linear(torch.nn.Module):
         changes.move(theta, lambda values, fill: pattern.transfer(old, values, fill))
         self._take_pattern(pattern, True, changes)
         for other in list(_layers):
-            if (
-                other is not self
-                and isinstance(other, Linear)
-                and any(p is theta for p in other.parameters())
-            ):
+            if other is not self and isinstance(other, Linear) and _shares(other, theta):
                 other._take_pattern(_following(other.pattern, old, pattern), True, changes)
         changes.make()
 
@@ -361,6 +357,16 @@ class Linear(torch.nn.Module):
         """A pattern whose weights are about to be loaded."""
         changes.move(self.theta, lambda old, fill: old.new_full((pattern.n_params,), fill), values)
         self._take_pattern(pattern, stores or self.store_pattern, changes)
+
+
+def _shares(layer: Linear, theta: Tensor) -> bool:
+    names = [name for name, p in layer.named_parameters(remove_duplicate=False) if p is theta]
+    if any(name.startswith(("theta_", "parametrizations.theta.")) for name in names):
+        raise ValueError(
+            "Another layer shares this theta, and cannot follow since it is parametrised or pruned. Remove that "
+            "first, or give it a Parameter of its own."
+        )
+    return "theta" in names
 
 
 def _following(own: Pattern, old: Pattern, new: Pattern) -> Pattern:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
 import structmat as sm
 from tests.helpers import close, dense
@@ -244,3 +244,19 @@ def test_an_optimiser_that_owns_the_memory_is_refused():
     with pytest.raises(ValueError, match="bucket"):
         layer.rewire(PATTERNS[1], optimizer)
     assert layer.pattern is PATTERNS[0]
+
+
+def test_a_layer_that_holds_the_rewired_one_keeps_its_matrix():
+    outer = sm.nn.Linear(PATTERNS[0])
+    outer.adapter, want = sm.nn.Linear(PATTERNS[0]), outer.weight.clone()
+    outer.adapter.rewire(PATTERNS[1], None)
+    close(outer.weight.clone(), want)
+
+
+def test_a_sharer_with_a_mask_on_theta_is_refused():
+    layer, other = sm.nn.Linear(PATTERNS[0]), sm.nn.Linear(PATTERNS[0])
+    other.theta = layer.theta
+    prune.l1_unstructured(other, "theta", 0.5)
+    with pytest.raises(ValueError, match="shares this theta"):
+        layer.rewire(PATTERNS[1], None)
+    assert layer.pattern is other.pattern is PATTERNS[0]
