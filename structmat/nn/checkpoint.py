@@ -27,7 +27,7 @@ from . import fingerprint, stored
 FINGERPRINT, PACKED = "pattern_fingerprint", "packed_pattern"
 #: The keys of versions 1 and 2, in which θ was called `weight`.
 OLD_FINGERPRINT, OLD_PACKED = "_extra_state", "_packed_pattern"
-_OLD_THETA = re.compile(r"^(parametrizations\.)?weight(?=$|[._])")
+_OLD_THETA = re.compile(r"^(parametrizations\.)?weight(?=(_(orig|mask|g|u|v))?$|\.original|\.\d)")
 _DIGESTS: dict[int, Callable[[Structure], bytes]] = {
     1: lambda s: s.fingerprint,
     2: lambda s: cached(s, checksum),

@@ -41,3 +41,13 @@ def test_today_s_checkpoint_of_another_order_is_refused():
     layer = PROGRAMS["graph row "]("theta")
     with pytest.raises(RuntimeError, match="another pattern"):
         layer.load_state_dict(sm.nn.Linear(layer.pattern.untie(), bias=False).state_dict())
+
+
+def test_other_names_that_start_with_weight_are_left_alone():
+    saved, layer = sm.nn.Linear(sm.triangular(3)), sm.nn.Linear(sm.triangular(3))
+    for each in (saved, layer):
+        each.register_buffer("weight_scale", torch.rand(3))
+        each.weight_observer = torch.nn.Linear(2, 2)
+    layer.load_state_dict(saved.state_dict())
+    close(layer.weight_scale, saved.weight_scale)
+    close(layer.weight_observer.weight, saved.weight_observer.weight)
