@@ -1,4 +1,4 @@
-"""The optimisers and DDP wrappers that hold a parameter. Nothing points from it to them, so they are searched for."""
+"""The optimisers, wrappers and modules that hold a parameter. Nothing points from it to them, so they are sought."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -19,6 +20,22 @@ from .obstacles import hooks_of
 def _alive(kind: type, attribute: str) -> list[Any]:
     """Those of the collector's objects that are fully made."""
     return [item for item in gc.get_objects() if issubclass(type(item), kind) and hasattr(item, attribute)]
+
+
+def shared_outside(model: Module) -> set[Tensor]:
+    """The model's parameters that a module outside it has too, as when it is a part of a larger one."""
+    inside, own = set(map(id, model.modules())), set(model.parameters())
+
+    def search() -> set[Tensor]:
+        tables = (
+            vars(each).get("_parameters", {}) for each in _alive(Module, "__dict__") if id(each) not in inside
+        )
+        return {parameter for table in tables for parameter in table.values() if parameter in own}
+
+    if not search():
+        return set()
+    gc.collect()  # that module may be garbage
+    return search()
 
 
 class Holders:

@@ -22,7 +22,7 @@ from ..pattern.entries import is_one_to_one
 from ..pattern.state import LABELS
 from . import checkpoint, conversion, fingerprint
 from .changes import Changes
-from .holders import Holders
+from .holders import Holders, shared_outside
 from .linear import Linear
 from .obstacles import Obstacles
 
@@ -55,7 +55,8 @@ def sparsify(
         raise TypeError(f"include must be a function of (name, module), but is {include!r}. Pass a lambda.")
     modules = _modules(model)
     _require_unwrapped(modules)
-    obstacles, changes, left = Obstacles(model), Changes(Holders()), defaultdict[str, list[str]](list)
+    obstacles, changes = Obstacles(model, shared_outside(model)), Changes(Holders())
+    left = defaultdict[str, list[str]](list)
     for module, names in modules.items():
         if not _has_a_matrix(module) or not all(_is_picked(include, name, module) for name in names):
             continue
@@ -122,7 +123,8 @@ def densify(model: M) -> M:
     """
     modules = _modules(model)
     _require_unwrapped(modules)
-    obstacles, changes, left = Obstacles(model), Changes(Holders()), defaultdict[str, list[str]](list)
+    obstacles, changes = Obstacles(model, shared_outside(model)), Changes(Holders())
+    left = defaultdict[str, list[str]](list)
     for layer, names in modules.items():
         if not isinstance(layer, Linear):
             continue
@@ -158,7 +160,7 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
             "The model has parameters on the meta device, which can hold no values. Call "
             "model.to_empty(device=...) first."
         )
-    obstacles, changes, masked = Obstacles(model), Changes(Holders()), []
+    obstacles, changes, masked = Obstacles(model, shared_outside(model)), Changes(Holders()), []
     for layer, names in modules.items():
         if isinstance(layer, Linear) or conversion.dense_class(layer):
             prefix = next((p for n in names if checkpoint.is_sparse(state_dict, p := n and n + ".")), None)
@@ -188,6 +190,11 @@ def _prepare(
             if (found := checkpoint.match(own, state, prefix).pattern) is not own:
                 layer._take_blank(found, changes)
         elif fingerprint.digest(pattern._structure) != fingerprint.digest(own._structure):
+            if layer.theta in obstacles.shared:
+                raise ValueError(
+                    f"{checkpoint.subject(prefix)} has another pattern, but a module outside the model shares that "
+                    "layer's theta. Load a model that holds both, or give the other a Parameter of its own."
+                )
             layer._take_blank(_with_labels_of(pattern, own), changes, stores=True)
         else:  # an equal one stays, with its plans and all that its builder knew
             labelled = _with_labels_of(own, pattern, replaces=True)

@@ -42,9 +42,10 @@ def _parameter_of(layer: Module) -> Any:
 
 
 class Obstacles:
-    """For the layers of one model."""
+    """For the layers of one model. `shared` has those of its parameters that other models hold too."""
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, shared: set[Tensor]) -> None:
+        self.shared = shared
         #: By storage, or by the tensor itself if it has no memory of its own: each module with what it holds.
         self.holders: dict[Any, list[tuple[Module, Tensor]]] = defaultdict(list)
         for module in model.modules():
@@ -65,7 +66,7 @@ class Obstacles:
             return "has hooks"
         if type(weight) is not torch.nn.Parameter:
             return "has a weight that is no plain Parameter"
-        if self._is_tied(layer, weight):
+        if weight in self.shared or self._is_tied(layer, weight):
             return "has a tied weight"
         return "holds more than a weight and a bias" if _holds_more(layer, plain) else None
 

@@ -319,3 +319,26 @@ def test_an_error_changes_nothing(arguments, error, message):
     with pytest.raises(error, match=message):
         sm.nn.sparsify(model, **arguments)
     assert sparse_names(model) == []
+
+
+def test_a_weight_that_is_tied_to_a_module_outside_is_left():
+    embedding, head = torch.nn.Embedding(6, 4), Linear(4, 6)
+    head.weight, want = embedding.weight, embedding.weight.detach().clone()
+    with pytest.warns(UserWarning, match="tied weight"):
+        sm.nn.sparsify(head, 0.5)
+    with pytest.raises(ValueError, match="tied weight"):
+        sm.nn.load(head, sm.nn.sparsify(Linear(4, 6), 0.5).state_dict())
+    close(embedding.weight, want)
+    embedding.cycle = [embedding]  # so that only the collector frees it
+    del embedding
+    assert sm.nn.sparsify(head, 0.5).theta.shape == (12,)
+
+
+def test_a_theta_that_is_shared_with_a_layer_outside_is_left():
+    layer, other = sm.nn.Linear(sm.triangular(3)), sm.nn.Linear(sm.triangular(3).T)
+    other.theta, want = layer.theta, layer.weight.T.clone()
+    with pytest.warns(UserWarning, match="tied weight"):
+        sm.nn.densify(layer)
+    with pytest.raises(ValueError, match="outside the model"):
+        sm.nn.load(layer, sm.nn.Linear(other.pattern, store_pattern=True).state_dict())
+    close(other.weight.clone(), want)
