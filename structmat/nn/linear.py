@@ -99,7 +99,7 @@ class Linear(torch.nn.Module):
         """
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"from_dense needs a torch.nn.Linear, but got a {type(linear).__name__}.")
-        if has_hooks(linear):
+        if has_hooks(linear, "forward") or has_hooks(linear, "backward"):
             raise ValueError(
                 f"This {type(linear).__name__} has hooks, which the new layer would lack, so it may compute "
                 "something else. Remove them first, and register them on the new layer."

@@ -30,9 +30,9 @@ def hooks_of(module: Module, kind: str = "") -> list[Any]:
     ]
 
 
-def has_hooks(module: Module) -> bool:
+def has_hooks(module: Module, kind: str = "") -> bool:
     """Other than those of `torch.nn.utils.prune`, which are understood."""
-    return any(not isinstance(hook, prune.BasePruningMethod) for hook in hooks_of(module))
+    return any(not isinstance(hook, prune.BasePruningMethod) for hook in hooks_of(module, kind))
 
 
 def _parameter_of(layer: Module) -> Any:
@@ -62,7 +62,7 @@ class Obstacles:
         weight = _parameter_of(layer)
         if torch.nn.parameter.is_lazy(weight):
             return "is not initialised yet"
-        if has_hooks(layer):
+        if has_hooks(layer) or getattr(weight, "_backward_hooks", None):
             return "has hooks"
         if type(weight) is not torch.nn.Parameter:
             return "has a weight that is no plain Parameter"

@@ -342,3 +342,17 @@ def test_a_theta_that_is_shared_with_a_layer_outside_is_left():
     with pytest.raises(ValueError, match="outside the model"):
         sm.nn.load(layer, sm.nn.Linear(other.pattern, store_pattern=True).state_dict())
     close(other.weight.clone(), want)
+
+
+def test_a_hook_on_the_weight_s_gradient_leaves_the_layer_dense():
+    layer, mask = Linear(4, 4), torch.ones(4, 4).tril()
+    layer.weight.register_hook(lambda g: g * mask)
+    with pytest.warns(UserWarning, match="has hooks"):
+        sm.nn.sparsify(layer, 0.5)
+    layer(torch.ones(4)).sum().backward()
+    close(layer.weight.grad, mask)
+
+
+def test_from_dense_takes_a_layer_under_weight_norm():
+    layer, x = torch.nn.utils.parametrizations.weight_norm(Linear(4, 3)), torch.randn(2, 4)
+    close(sm.nn.Linear.from_dense(layer)(x), layer(x))
