@@ -76,6 +76,11 @@ class ReadOnly(Tensor):
         with without_subclasses(), torch.inference_mode(False):
             return self.as_subclass(Tensor)
 
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(READ_ONLY)
+
+    apply_ = map_ = map2_ = set_ = _refuse  # writes that a copy's count of changes would not show
+
     @classmethod
     @outside_graphs
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,7 +88,7 @@ class ReadOnly(Tensor):
         is_whole = bool(args) and isinstance(args[0], Weight)
         if (access == "__set__" and (is_whole or name == "data")) or (is_whole and name in _OF_A_PARAMETER):
             raise RuntimeError(READ_ONLY)
-        if function is torch.autograd.grad and any(isinstance(t, Weight) for t in args[1]):
+        if any(isinstance(t, Weight) for t in _differentiated(function, args, kwargs)):
             raise RuntimeError(READ_ONLY)
         if name in _FREE or name in _OF_A_PARAMETER or (access and name not in _VIEWS):
             with without_subclasses():
@@ -140,6 +145,13 @@ def _name_of(function: Any) -> tuple[str, str | None]:
     return (
         (getattr(function.__self__, "__name__", ""), name) if name in ("__get__", "__set__") else (name, None)
     )
+
+
+def _differentiated(function: Any, args: Any, kwargs: Any) -> Any:
+    """The tensors whose gradients this call asks for."""
+    if function is torch.autograd.backward:
+        return kwargs.get("inputs") or ()
+    return args[1] if function is torch.autograd.grad else ()
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

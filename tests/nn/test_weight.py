@@ -160,6 +160,10 @@ WRITES = {
     "old weight_norm": nn.utils.weight_norm,
     "grad": lambda m: m.weight.grad,
     "autograd.grad": lambda m: torch.autograd.grad((w := m.weight).sum(), w),
+    "backward": lambda m: (w := m.weight).sum().backward(inputs=[w]),
+    "apply_": lambda m: m.weight.data.apply_(abs),
+    "map_": lambda m: m.weight.data.map_(torch.ones(9, 7), max),
+    "set_": lambda m: m.weight.data.set_(torch.ones(9, 7)),
     "hook": lambda m: m.weight.register_hook(print),
     "as theta": lambda m: sm.Operator(sm.diagonals(7, [0]), m.weight.detach()),
 }
