@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from .obstacles import hooks_of
 
 
-def _alive(kind: type, attribute: str) -> list[Any]:
+def alive(kind: type, attribute: str) -> list[Any]:
     """Those of the collector's objects that are fully made."""
     return [item for item in gc.get_objects() if issubclass(type(item), kind) and hasattr(item, attribute)]
 
@@ -28,7 +28,7 @@ def shared_outside(model: Module) -> set[Tensor]:
 
     def search() -> set[Tensor]:
         tables = (
-            vars(each).get("_parameters", {}) for each in _alive(Module, "__dict__") if id(each) not in inside
+            vars(each).get("_parameters", {}) for each in alive(Module, "__dict__") if id(each) not in inside
         )
         return {parameter for table in tables for parameter in table.values() if parameter in own}
 
@@ -47,7 +47,7 @@ class Holders:
     @cached_property
     def _optimizers(self) -> dict[Tensor, list[tuple[Optimizer, dict[str, Any]]]]:
         found = defaultdict(list)
-        for optimizer in _alive(Optimizer, "param_groups") if self._given is None else self._given:
+        for optimizer in alive(Optimizer, "param_groups") if self._given is None else self._given:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     found[parameter].append((optimizer, group))
@@ -59,7 +59,7 @@ class Holders:
 
     @cached_property
     def _wrappers(self) -> list[tuple[DistributedDataParallel, set[Tensor]]]:
-        return [(each, set(each.parameters())) for each in _alive(DistributedDataParallel, "reducer")]
+        return [(each, set(each.parameters())) for each in alive(DistributedDataParallel, "reducer")]
 
     def wrappers(self, parameter: Tensor) -> list[DistributedDataParallel]:
         """Those that average its gradient, and so must lay out their buckets again if its shape changes."""

@@ -22,7 +22,7 @@ from ..pattern.entries import is_one_to_one
 from ..pattern.state import LABELS
 from . import checkpoint, conversion, fingerprint
 from .changes import Changes
-from .holders import Holders, shared_outside
+from .holders import Holders, alive, shared_outside
 from .linear import Linear
 from .obstacles import Obstacles
 
@@ -253,7 +253,8 @@ def _require_unwrapped(modules: dict[Any, list[str]]) -> None:
 
 def _switch_fused_encoders(modules: dict[Any, list[str]]) -> None:
     """torch's fused kernel takes dense weights, and its attention takes nested tensors only for that kernel."""
-    for module in modules:
+    encoders = alive(torch.nn.TransformerEncoder, "layers")  # the model may be a part of one
+    for module in (*modules, *(each for each in encoders if not modules.keys().isdisjoint(each.modules()))):
         if isinstance(module, torch.nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = _fused_activation(module)
         elif isinstance(module, torch.nn.TransformerEncoder):

@@ -356,3 +356,18 @@ def test_a_hook_on_the_weight_s_gradient_leaves_the_layer_dense():
 def test_from_dense_takes_a_layer_under_weight_norm():
     layer, x = torch.nn.utils.parametrizations.weight_norm(Linear(4, 3)), torch.randn(2, 4)
     close(sm.nn.Linear.from_dense(layer)(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:sparsify left")
+@pytest.mark.parametrize("part", ["layers.1", "layers.1.self_attn", "layers.1.linear1"])
+@torch.no_grad()
+def test_a_part_of_an_encoder_in_evaluation_with_padding(part):
+    encoder = torch.nn.TransformerEncoder(
+        torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2
+    ).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    want = encoder(x, src_key_padding_mask=padding)
+    sm.nn.sparsify(encoder.get_submodule(part))
+    close(encoder(x, src_key_padding_mask=padding)[~padding], want[~padding])
+    sm.nn.densify(encoder.get_submodule(part))
+    close(encoder(x, src_key_padding_mask=padding), want)
