@@ -75,6 +75,8 @@ class Changes:
                 state[name] = carry(
                     value, (complex(start, start) if value.is_complex() else start) if start else 0
                 )
+                if isinstance(optimizer, torch.optim.Adafactor) and state[name].dim() > 1:
+                    return None  # it keeps other state for a matrix
             elif not (
                 value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Number | str | None)
             ):

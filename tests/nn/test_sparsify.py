@@ -371,3 +371,13 @@ def test_a_part_of_an_encoder_in_evaluation_with_padding(part):
     close(encoder(x, src_key_padding_mask=padding)[~padding], want[~padding])
     sm.nn.densify(encoder.get_submodule(part))
     close(encoder(x, src_key_padding_mask=padding), want)
+
+
+def test_adafactor_goes_on_in_both_directions():
+    layer = Linear(4, 4)
+    optimizer = torch.optim.Adafactor(layer.parameters())
+    for convert in (lambda m: m, lambda m: sm.nn.sparsify(m, 0.5), sm.nn.densify):
+        before = convert(layer).weight.detach().clone()
+        layer(torch.ones(4)).sum().backward()
+        optimizer.step()
+        assert (layer.weight <= before).all() and (layer.weight < before).any()
