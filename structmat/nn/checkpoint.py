@@ -48,6 +48,12 @@ def is_sparse(state: Mapping[str, Any], prefix: str) -> bool:
     return any(prefix + key in state for key in (FINGERPRINT, OLD_FINGERPRINT))
 
 
+def was_left_dense(state: Mapping[str, Any], prefix: str) -> bool:
+    """By the `sparsify` that wrote version 1 or 2, which converted fewer kinds of layer."""
+    is_matrix = getattr(state.get(prefix + "weight"), "ndim", 0) == 2
+    return is_matrix and any(key.endswith(OLD_PACKED) for key in state)
+
+
 def stored_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, int]) -> Pattern | None:
     """The pattern that the checkpoint holds, if any, validated for a layer of this shape."""
     key = next((key for key in (PACKED, OLD_PACKED) if prefix + key in state), None)

@@ -186,7 +186,10 @@ def _prepare(
     pattern = checkpoint.stored_pattern(state, prefix, conversion.shape_of(layer))
     if isinstance(layer, Linear):
         own = layer.pattern
-        if pattern is None:
+        is_converted = layer.store_pattern and layer.dim == -1
+        if is_converted and checkpoint.was_left_dense(state, prefix) and not obstacles.of(layer, Linear):
+            conversion.make_dense(layer, changes)
+        elif pattern is None:
             if (found := checkpoint.match(own, state, prefix).pattern) is not own:
                 layer._take_blank(found, changes)
         elif fingerprint.digest(pattern._structure) != fingerprint.digest(own._structure):

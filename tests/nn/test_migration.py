@@ -1,8 +1,10 @@
 """Layers that were saved while θ was called `weight` open as the same function."""
 
 import functools
+import lzma
 
 import pytest
+import safetensors.torch
 import torch
 
 import structmat as sm
@@ -51,3 +53,17 @@ def test_other_names_that_start_with_weight_are_left_alone():
     layer.load_state_dict(saved.state_dict())
     close(layer.weight_scale, saved.weight_scale)
     close(layer.weight_observer.weight, saved.weight_observer.weight)
+
+
+def test_a_layer_that_sparsify_used_to_leave_dense_is_loaded_so():
+    file = ROOT / "tests/fixtures/2c5d575/layers_with_patterns.safetensors.xz"
+    state = safetensors.torch.load(lzma.decompress(file.read_bytes()))
+    prefix = min(key for key in state if key.endswith("._packed_pattern")).removesuffix("_packed_pattern")
+    state = {key.replace(prefix, "0.", 1): value for key, value in state.items() if key.startswith(prefix)}
+    rows, cols = (7, 7)
+    projection = torch.nn.Linear(rows, 3)
+    state |= projection.state_dict(prefix="1.")
+    model = torch.nn.Sequential(torch.nn.Linear(cols, rows, "0.bias" in state), torch.nn.Linear(rows, 3))
+    sm.nn.load(sm.nn.sparsify(model, 0.5), state)
+    assert type(model[0]) is sm.nn.Linear and type(model[1]) is torch.nn.Linear
+    close(model[1].weight, projection.weight)
