@@ -358,7 +358,6 @@ def test_from_dense_takes_a_layer_under_weight_norm():
     close(sm.nn.Linear.from_dense(layer)(x), layer(x))
 
 
-@pytest.mark.filterwarnings("ignore:sparsify left")
 @pytest.mark.parametrize("part", ["layers.1", "layers.1.self_attn", "layers.1.linear1"])
 @torch.no_grad()
 def test_a_part_of_an_encoder_in_evaluation_with_padding(part):
@@ -367,7 +366,7 @@ def test_a_part_of_an_encoder_in_evaluation_with_padding(part):
     ).eval()
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
     want = encoder(x, src_key_padding_mask=padding)
-    sm.nn.sparsify(encoder.get_submodule(part))
+    sm.nn.sparsify(encoder.get_submodule(part), include=lambda _, module: isinstance(module, Linear))
     close(encoder(x, src_key_padding_mask=padding)[~padding], want[~padding])
     sm.nn.densify(encoder.get_submodule(part))
     close(encoder(x, src_key_padding_mask=padding), want)
