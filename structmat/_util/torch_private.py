@@ -64,8 +64,11 @@ def changes(tensor: Tensor) -> int | None:
 
 
 def tensor_without_memory(kind: Any, shape: Any, like: Tensor) -> Any:
-    """An instance of a subclass that answers `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+    """An instance of a subclass that answers `__torch_dispatch__`, also when that asks for its device.
+
+    Inside it is a meta tensor, so `other.data = it` raises. Otherwise `other` would be left with a null pointer.
+    """
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device="meta", dispatch_device=True)
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[Any]:

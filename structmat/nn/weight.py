@@ -114,6 +114,8 @@ class Weight(ReadOnly):
     @outside_graphs
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For callers that pass `__torch_function__` by. Autograd has seen the call already."""
+        if function is torch.ops.prim.device.default:
+            return args[0].operator.device
         if writes(function) and isinstance(args[0], Weight):
             raise RuntimeError(READ_ONLY)
         args, kwargs = map_tensors(Weight, lambda w: w.operator.detach().to_dense(), (args, kwargs or {}))

@@ -223,3 +223,11 @@ def test_a_whole_graph_may_return_the_weight_but_not_write_to_it():
     )
     with pytest.raises(RuntimeError, match="theta"):
         torch.compile(lambda: layer.weight.data.zero_(), fullgraph=True, backend="aot_eager")()
+
+
+def test_it_cannot_become_the_data_of_another_parameter(layer):
+    other = nn.Linear(7, 9, dtype=torch.float64, device=layer.theta.device)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        other.weight.data = layer.weight
+    other.weight.data = layer.weight.clone()
+    close(other.weight, dense(layer.pattern, layer.theta))
