@@ -68,7 +68,8 @@ def tensor_without_memory(kind: Any, shape: Any, like: Tensor) -> Any:
 
     Inside it is a meta tensor, so `other.data = it` raises. Otherwise `other` would be left with a null pointer.
     """
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device="meta", dispatch_device=True)
+    meta = torch.device("meta")
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=meta, dispatch_device=True)
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[Any]:

@@ -10,10 +10,12 @@ from numbers import Number
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ..operator.freshness import count_move
 from .holders import Holders
 
 #: From values that are laid out as a parameter was, and a value for what is new, to its new layout.
@@ -120,19 +122,30 @@ def _become(module: Module, kind: type[Module], attributes: dict[str, Any]) -> N
 
 def _assign(parameter: Tensor, values: Tensor, grad: Tensor | None) -> None:
     """The old memory keeps its values: an earlier `state_dict` has it too, beside the old fingerprint."""
-    if values.shape == parameter.shape and values.dtype == parameter.dtype:
-        if parameter.grad is not None and grad is not None:
-            parameter.grad.detach().copy_(grad)  # it may be a view of DDP's bucket
-            grad = parameter.grad
-    else:
-        parameter.grad = None
-        # While an earlier loss lives, autograd expects the old shape. Only a change of dtype makes it forget.
-        parameter.data = values.new_empty(
-            0, dtype=torch.float16 if values.dtype == torch.float32 else torch.float32
-        )
-    parameter.data = values
-    torch.autograd.graph.increment_version(parameter)
-    parameter.grad = grad
+    is_alike = values.shape == parameter.shape and values.dtype == parameter.dtype
+    if is_alike and parameter.grad is not None and grad is not None:
+        parameter.grad.detach().copy_(grad)  # it may be a view of DDP's bucket
+        grad = parameter.grad
+    if not (is_alike and dist.is_available() and dist.is_initialized()):  # DDP has its hooks on that node
+        _close_earlier_graphs(parameter)
+    parameter.data, parameter.grad = values, grad
+    count_move(parameter)
+
+
+def _close_earlier_graphs(parameter: Tensor) -> None:
+    """While an earlier loss lives, so does the node that adds to `.grad` in the old layout."""
+    if parameter.requires_grad:
+        with torch.inference_mode(False):
+            torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_gradient)
+    other = torch.float16 if parameter.dtype == torch.float32 else torch.float32
+    parameter.grad, parameter.data = None, parameter.new_empty(0, dtype=other)  # a new dtype gets a new node
+
+
+def _refuse_gradient(*_: Any) -> None:
+    raise RuntimeError(
+        "This loss was computed before the layer's pattern changed, so its gradient would land on other entries. "
+        "Call backward() first, or run the forward pass again."
+    )
 
 
 def _set_state(optimizer: Optimizer, parameter: Tensor, state: Any) -> None:

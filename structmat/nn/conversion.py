@@ -108,7 +108,7 @@ def _become_sparse(layer: Any, pattern: Pattern, changes: Changes) -> None:
         "_transposed_class": type(layer) if is_transposed(layer) else None,
     }
     changes.become(layer, Linear, attributes)
-    changes.call(lambda: Linear._end_operators(layer))
+    changes.call(lambda: Linear._register(layer))
 
 
 def prune_sparse(layer: Linear, sparsity: float | None, changes: Changes) -> None:
@@ -144,7 +144,6 @@ def make_dense(layer: Linear, changes: Changes) -> None:
         "_non_persistent_buffers_set": layer._non_persistent_buffers_set - {PACKED},
     }
     changes.become(layer, kind or torch.nn.Linear, attributes)
-    changes.call(lambda: Linear._end_operators(layer))
 
 
 def mask_bias(layer: Any, undo: contextlib.ExitStack) -> None:

@@ -87,15 +87,17 @@ def forget_checks() -> None:
 def guard(pattern: Pattern, found: Tensor) -> Tensor | None:
     """Raise if the fingerprint is not the pattern's, or give a factor for the result that is then NaN.
 
-    The factor is for a GPU, which must not wait on each step: in a compiled graph, and while the buffer is being
-    rewritten again and again, as DDP and moving averages do. It is then read only now and then.
+    The factor is for exported programs, and for a GPU, which must not wait on each step: in a compiled graph, and
+    while the buffer is being rewritten again and again, as DDP and moving averages do. It is then read only
+    now and then.
     """
-    if torch.compiler.is_compiling():
-        if is_exporting() or found.is_meta:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if found.is_meta:
             return None
+        can_raise = found.is_cpu and not (is_exporting() or torch.jit.is_tracing())
         expected = cached(pattern._structure, _bits, found.device)
-        return _one_if_same_op(found, expected) if found.is_cpu else _one_or_nan(found, expected)
-    if torch.jit.is_tracing() or not are_plain(values := torch.func.debug_unwrap(found)):
+        return _one_if_same_op(found, expected) if can_raise else _one_or_nan(found, expected)
+    if not are_plain(values := torch.func.debug_unwrap(found)):
         return None
     if _is_at_hand(values):
         require_match(pattern, found)

@@ -16,7 +16,6 @@ from .._util.modes import outside_graphs
 from ..builders.masks import from_mask
 from ..kernels import BACKENDS, resolve
 from ..operator import Operator, check_tensor
-from ..operator.freshness import Expiry
 from ..pattern import Pattern
 from . import checkpoint, fingerprint, holders, stored
 from .changes import Changes
@@ -29,8 +28,8 @@ from .weight import READ_ONLY, ReadOnly, weight_of
 #: Version 1 calls θ `weight`, and has no buffers.
 STATE_VERSION = 2
 
-#: Every layer that lives, so that `rewire` finds those that share its θ; each with what ends its operators.
-_layers: weakref.WeakKeyDictionary[Linear, Expiry | None] = weakref.WeakKeyDictionary()
+#: Every layer that lives, so that `rewire` finds those that share its θ.
+_layers: weakref.WeakSet[Linear] = weakref.WeakSet()
 
 
 class Linear(torch.nn.Module):
@@ -203,18 +202,17 @@ class Linear(torch.nn.Module):
     def _take_pattern(self, pattern: Pattern, stores: bool, changes: Changes) -> None:
         attributes = vars(self) | buffers(self, pattern, stores, self.pattern_fingerprint.device)
         changes.become(self, type(self), attributes | {"pattern": pattern})
-        changes.call(self._end_operators)
+        changes.call(self._register)
 
-    def _end_operators(self) -> None:
+    def _register(self) -> None:
+        """After its pattern has changed."""
         fingerprint.forget_checks()
-        if (expiry := _layers.get(self)) is not None:
-            expiry.end()
-        _layers[self] = None
+        _layers.add(self)
 
     @outside_graphs
     def _fill_buffers(self, device: torch.device, stores: bool) -> None:
         vars(self).update(buffers(self, self.pattern, stores, device))
-        _layers.setdefault(self, None)
+        _layers.add(self)
 
     @property
     def store_pattern(self) -> bool:
@@ -261,12 +259,8 @@ class Linear(torch.nn.Module):
     def operator(self) -> Operator:
         """W as an `Operator` that follows `theta`, until the layer is rewired."""
         factor = fingerprint.guard(self.pattern, self.pattern_fingerprint)
-        W = Operator(
-            self.pattern, self.theta if factor is None else self.theta * factor, backend=self.backend
-        )
-        if not torch.compiler.is_compiling():
-            W._sources = _layers[self] = _layers.get(self) or Expiry()
-        return W
+        theta = self.theta if factor is None else self.theta * factor
+        return Operator(self.pattern, theta, backend=self.backend)
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested and self.dim == -1:
@@ -322,7 +316,7 @@ class Linear(torch.nn.Module):
         state = with_theta_renamed(state) if is_old else state
         stores = state.pop("store_pattern", False)
         super().__setstate__(state | {"_parameters": Parameters(state["_parameters"])})
-        _layers[self] = None
+        _layers.add(self)
         if is_old:
             self._fill_buffers(self.theta.device, stores)
 

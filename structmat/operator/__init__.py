@@ -22,7 +22,7 @@ from . import arithmetic, composition, conversions, history, products, torch_fun
 from . import normalization as normalizations
 from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
 from .degrees import DegreeCache, with_degrees
-from .freshness import Expiry, Snapshots, Sources
+from .freshness import Snapshots, Sources, moves
 from .history import History, recorded
 from .products import DTYPES, check_tensor
 
@@ -62,6 +62,7 @@ class Operator(TracedMatmul):
         self._pattern, self._theta, self._backend = pattern, theta, backend
         self._sources: Sources | Snapshots | None = None
         self._origin = theta  # the tensor that θ follows
+        self._moves = None if torch.compiler.is_compiling() else moves(theta)
 
     @property
     def pattern(self) -> Pattern:
@@ -71,7 +72,15 @@ class Operator(TracedMatmul):
     @property
     def theta(self) -> Tensor:
         """The parameters, `(..., n_params)`."""
-        return self._theta if self._sources is None else self._sources.guard(self._theta)
+        return self._unmoved() if self._sources is None else self._sources.guard(self._unmoved())
+
+    def _unmoved(self) -> Tensor:
+        if self._moves is not None and moves(self._origin) > self._moves:
+            raise RuntimeError(
+                "This operator is stale: its theta has since been moved to another pattern, by rewire or sm.nn.load "
+                "say. Make it again from the layer."
+            )
+        return self._theta
 
     @property
     def shape(self) -> torch.Size:
@@ -100,7 +109,7 @@ class Operator(TracedMatmul):
 
     def to(self, *args: Any, **kwargs: Any) -> Operator:
         """The operator with `theta.to(...)`."""
-        theta = self._theta.to(*args, **kwargs)
+        theta = self._unmoved().to(*args, **kwargs)
         if theta is self._theta:
             return self
         result = self._derive((self._pattern, theta))
@@ -111,7 +120,7 @@ class Operator(TracedMatmul):
     @recorded
     def detach(self) -> Operator:
         """The operator through which no gradient reaches θ."""
-        return self._view(self._pattern, self._theta.detach())
+        return self._view(self._pattern, self._unmoved().detach())
 
     @recorded
     def prepared(self) -> Operator:
@@ -138,7 +147,7 @@ class Operator(TracedMatmul):
     @recorded
     def _at(self, *index: Any) -> Operator:
         if all(map(_is_basic, index)):
-            return self._view(self._pattern, self._theta[(*index, slice(None))])
+            return self._view(self._pattern, self._unmoved()[(*index, slice(None))])
         return self._derive((self._pattern, self._values()[(*index, slice(None))]))
 
     def __iter__(self) -> Iterator[Operator]:
@@ -147,11 +156,13 @@ class Operator(TracedMatmul):
 
     @recorded
     def _on(self, pattern: Pattern) -> Operator:
-        return self._view(pattern, self._theta)
+        return self._view(pattern, self._unmoved())
 
     def _view(self, pattern: Pattern, theta: Tensor) -> Operator:
         view = Operator(pattern, theta, backend=self._backend)
-        view._sources, view._origin = self._sources, self._origin if self._origin.is_leaf else theta
+        view._sources = self._sources
+        if self._origin.is_leaf:
+            view._origin, view._moves = self._origin, self._moves
         if theta is self._theta:
             view._prepared, view._degree_cache = self._prepared, self._degree_cache
         elif self._degree_cache is not None and not torch.compiler.is_compiling():
@@ -170,7 +181,7 @@ class Operator(TracedMatmul):
             result._sources = Sources(tensors + [op._origin for op in operators], earlier)
             result._degree_cache = DegreeCache() if matrix[0]._structure.has_degrees else None
         elif not is_exporting():
-            followed = [op._origin for op in operators if op._sources is None or type(op._sources) is Expiry]
+            followed = [op._origin for op in operators if op._sources is None]
             result._sources = Snapshots(tensors + followed, earlier)
         return result
 
@@ -446,7 +457,7 @@ class Operator(TracedMatmul):
         state = {
             "version": 1,
             "pattern": self._pattern,
-            "theta": self._theta,
+            "theta": self._unmoved(),
             "backend": self._backend,
             "sources": sources,
         }
@@ -460,6 +471,7 @@ class Operator(TracedMatmul):
             state = {name: state["_" + name] for name in ("pattern", "theta", "backend")}
         self._pattern, self._theta, self._backend = state["pattern"], state["theta"], state["backend"]
         self._sources, self._origin = Sources(state["sources"]) if state.get("sources") else None, self._theta
+        self._moves = moves(self._theta)
         if "theta_in_double" in state:
             precise = Operator(self._pattern, state["theta_in_double"], backend=self._backend)
             self._history = History(precise, changes=history.changes_of(self._theta))

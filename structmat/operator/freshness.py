@@ -94,16 +94,14 @@ class Sources(Owner):
         return [tensor for tensor in tensors if tensor is not None and tensor.is_leaf]
 
 
-class Expiry(Sources):
-    """For operators that follow a layer's θ, until its pattern changes."""
+def moves(theta: Tensor) -> int:
+    """How often this parameter was moved to another pattern. It stays the same object when its layer is rewired."""
+    return getattr(theta, "_structmat_moves", 0)
 
-    def __init__(self) -> None:
-        with plain_tensors():
-            self.signal = torch.empty(1, device="cpu")
-        super().__init__([self.signal])
 
-    def end(self) -> None:
-        torch.autograd.graph.increment_version(self.signal)
+def count_move(parameter: Tensor) -> None:
+    parameter._structmat_moves = moves(parameter) + 1  # type: ignore[attr-defined]
+    torch.autograd.graph.increment_version(parameter)
 
 
 class Snapshots:

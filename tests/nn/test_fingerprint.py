@@ -120,3 +120,13 @@ def test_a_device_does_not_wait_for_a_buffer_that_is_rewritten_on_each_step(monk
     monkeypatch.setattr(fingerprint, "_CALLS_PER_WAIT", 5)
     with pytest.raises(RuntimeError, match="another pattern"):
         layer(x)
+
+
+@pytest.mark.parametrize("way", [lambda m, x: torch.export.export(m, (x,)).module(), torch.jit.trace])
+def test_an_exported_program_gives_nan_with_another_patterns_weights(way):
+    (layer, same, other), x = members([0, 0, 1], "cpu"), torch.randn(2, 8)
+    program = way(layer, x)
+    program.load_state_dict(same.state_dict(), strict=False)
+    close(program(x), same(x))
+    program.load_state_dict(other.state_dict(), strict=False)
+    assert program(x).isnan().all()

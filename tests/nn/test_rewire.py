@@ -110,6 +110,7 @@ def test_what_was_taken_before_is_stale():
     layer, x = sm.nn.Linear(PATTERNS[0]), torch.randn(9)
     earlier = [
         layer.operator(),
+        sm.Operator(layer.pattern, layer.theta),
         layer.operator().T.T,
         layer.operator().detach(),
         layer.weight,
@@ -260,3 +261,26 @@ def test_a_sharer_with_a_mask_on_theta_is_refused():
     with pytest.raises(ValueError, match="shares this theta"):
         layer.rewire(PATTERNS[1], None)
     assert layer.pattern is other.pattern is PATTERNS[0]
+
+
+def test_a_copied_operator_goes_stale_with_its_copied_layer():
+    layer = sm.nn.Linear(sm.random(8, fan_in=3, seed=0))
+    layer.rewire(sm.random(8, fan_in=3, seed=1), None)
+    copied, W = copy.deepcopy((layer, layer.operator()))
+    close(W.to_dense(), layer.weight)
+    copied.rewire(sm.random(8, fan_in=3, seed=2), None)
+    for use in (W.to_dense, W.detach, lambda: W.T, lambda: W.to(torch.float64), lambda: copy.deepcopy(W)):
+        with pytest.raises(RuntimeError, match="stale"):
+            use()
+
+
+@pytest.mark.parametrize("fan_in", [3, 4])
+def test_an_earlier_loss_gives_no_gradient_in_the_old_order(fan_in):
+    layer, x = sm.nn.Linear(sm.random(8, fan_in=3, seed=0)), torch.randn(8)
+    earlier = layer(x).sum()
+    layer.rewire(sm.random(8, fan_in=fan_in, seed=1), None)
+    with pytest.raises(RuntimeError, match="before the layer's pattern changed"):
+        earlier.backward()
+    assert layer.theta.grad is None
+    layer(x).sum().backward()
+    close(layer.theta.grad, x[layer.pattern.terms.cols])
