@@ -15,7 +15,7 @@ import numpy as np
 
 from ..operator import Operator
 from ..pattern.matrices import is_scipy
-from .entries import Listing, matrix_operator, with_given_labels, without_repeats
+from .edges import Listing, matrix_operator, with_given_labels, without_repeats
 from .request import Request, parsing
 
 # The parts of a SciPy archive, and the kinds of dtype that each may have.
@@ -28,12 +28,26 @@ _LOADMAT = (
 )
 
 
+def could_be_edges(array: Any, integers: bool) -> bool:
+    """Whether these could be rows of two node numbers, perhaps with a weight. A few floats are a matrix."""
+    if array.shape[1] not in (2, 3) or len(array) <= (array.shape[1] if integers else 4):
+        return False
+    ends = array[:, :2].astype(complex)
+    return bool((ends == abs(ends).round()).all() and abs(ends).max() > 1)
+
+
 def _operator(matrix: Any, request: Request) -> Operator:
     if matrix.ndim != 2 or matrix.dtype.kind not in "biufc":
         raise ValueError(
             f"A matrix is 2-D and holds numbers, but this is {matrix.dtype} of shape {matrix.shape}."
         )
     request.allow_shape(matrix.shape)
+    views = () if is_scipy(matrix) or request.format else (matrix, matrix.T)
+    if any(could_be_edges(view, matrix.dtype.kind in "iu") for view in views):
+        raise ValueError(
+            f"Whole numbers of shape {matrix.shape} could be edges or a matrix. Pass format='npy' (or 'mat') "
+            "for a matrix, or load the edges and give them to sm.graph."
+        )
     with parsing("matrix has an index out of range, so it"):
         if hasattr(matrix, "indptr"):  # compiled code believes these indices
             if (np.diff(matrix.indptr) < 0).any():
@@ -65,9 +79,6 @@ def read_npy(data: bytes, request: Request) -> Operator:
     _check_header(data, "array", "biufc", request)
     with parsing("array"):
         array = np.load(io.BytesIO(data), allow_pickle=False)
-    if request.format is None and array.dtype.kind in "iu" and 2 in array.shape and array.size > 8:
-        advice = "Pass format='npy' for a matrix, or give the loaded edges to sm.graph."
-        request.warn(f"Integers of shape {array.shape} could be edges, but were read as a matrix. {advice}")
     return _operator(array, request)
 
 

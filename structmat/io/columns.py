@@ -1,14 +1,12 @@
-"""Which columns of an edge list hold the source, the target and the weight.
-
-Names are matched whole. No choice leaves out a column of numbers without a warning.
-"""
+"""Which columns of an edge list hold the source, the target and the weight. What is in doubt is refused."""
 
 from __future__ import annotations
 
 import functools
 import re
+from collections import defaultdict
 
-from .numbers import is_number
+from .cells import is_number
 from .request import Request, quoted
 
 _NODE = "n?id|index|name|label|symbol|node|vertex|gene|protein|neuron|cell|body|root|pt|station|user|item"
@@ -17,49 +15,73 @@ _TARGET = "target|tgt|trg|dst|dest|destination|to|end|receiver|recipient|post|po
 _WEIGHT = (
     "weight|wt|w|value|val|score|count|strength|distance|dist|cost|rating|flow|capacity|freq|frequency|amount"
 )
-_ROLES = {
-    "source": re.compile(f"({_NODE})*({_SOURCE})({_NODE})*"),
-    "target": re.compile(f"({_NODE})*({_TARGET})({_NODE})*"),
-    "weight": re.compile(f"(edge|combined|syn)?({_WEIGHT})s?"),
-}
-_OF_NODES = re.compile(f"({_NODE}|{_SOURCE}|{_TARGET}|var|person|author|city|term|pathway)+")
+_END = re.compile(f"((?:{_NODE})*)(?:({_SOURCE})|{_TARGET})((?:{_NODE})*)")
+_OF_NODES = re.compile(f"({_NODE}|{_SOURCE}|{_TARGET}|var|person|author|city|term|pathway)+").fullmatch
+_OF_WEIGHTS = re.compile(f"(edge|combined|syn)?({_WEIGHT})s?").fullmatch
 _TAGS = {"id", "index", "type", "label", "class", "group", "layer", "category", "year", "date", "timestamp"}
-_LIKE_A_WEIGHT = re.compile(r"(?i)[-+−($€£ ]*\.?\d(?!\d*[-/:.]\d+[-/:.]\d|\d*:\d)|-?(?:nan|inf)$")
+_LIKE_A_WEIGHT = re.compile(r"(?i)[-+−($€£ ]*\.?\d(?!\d*[-/:.]\d+[-/:.]\d|\d*:\d)|-?(?:nan|inf)$").match
+_TIME = re.compile(r"(1[89]\d\d|20\d\d|([6-9]|1\d)\d{8}(\d{3})?)(\.0)?").fullmatch  # a year, or Unix time
+_DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}|\d\d?:\d\d)\b").match
+Roles = dict[str, int]  # the column of the source, the target and so on
+Columns = dict[int, list[str]]  # the cells that each column has in the first rows, without the blank ones
 
 
 @functools.lru_cache(1024)
 def _words(name: str) -> list[str]:
     """`bodyId_pre (nm)` has the words body, id and pre."""
-    spaced = re.sub(r"[(\[].*|(?<=[a-z])(?=[A-Z])", " ", name)
+    spaced = re.sub(r"[(\[].*|(?<=[a-z])(?=[A-Z])", " ", name[:200])
     return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
-def _named(role: str, names: list[str]) -> list[int]:
-    """The column that has the role's own name, or else those with one of its other names."""
-    keys = ["".join(_words(name)) for name in names]
-    exact = [i for i, key in enumerate(keys) if key == role]
-    return exact or [i for i, key in enumerate(keys) if _ROLES[role].fullmatch(key)]
+def _key(name: str) -> str:
+    return "".join(_words(name))
 
 
-def _pairs(names: list[str]) -> list[tuple[int, int]]:
-    """The columns with names such as gene1 and gene2, or node_a and node_b, where no third follows."""
-    places = {tuple(_words(name)): i for i, name in enumerate(names)}
-    firsts = [
-        key for key in places if key[-1:] in [("1",), ("a",)] and any(map(_OF_NODES.fullmatch, key[:-1]))
-    ]
-    series = [[places.get((*key[:-1], chr(ord(key[-1]) + n))) for n in range(3)] for key in firsts]
-    return [(a, b) for a, b, c in series if a is not None and b is not None and c is None]
+def _end(name: str) -> tuple[str, str]:
+    """The end that a name speaks of, if any, and the rest of the name: `to_city` is a target and a city."""
+    words = _words(name)
+    for i, found in enumerate(map(_END.fullmatch, words)):
+        if found:
+            words = [*words[:i], found[1], found[3], *words[i + 1 :]]
+            return "source" if found[2] else "target", "".join(words)
+    return "", ""
 
 
-def names_ends(names: list[str], pairs: bool = True) -> bool:
-    return bool((_named("source", names) and _named("target", names)) or (pairs and _pairs(names)))
+def _pairs(names: list[str], numbered: bool = True) -> list[tuple[int, int]]:
+    """The columns that are named as a source and its target, or as gene1 and gene2 with no third, in order."""
+    places = {tuple(_words(name)): i for i, name in reversed(list(enumerate(names)))}
+    ends = defaultdict(list)
+    for i in places.values():
+        role, rest = _end(names[i])
+        if not (is_weight(rest) or re.search("time|date|year|type", rest)):
+            ends[role, "" if _OF_NODES(rest) else rest].append(i)
+    rests = {rest for _, rest in ends}
+    pairs = [(s, t) for rest in rests for s in ends["source", rest][-9:] for t in ends["target", rest][-9:]]
+    for words in (words for words in places if numbered and words[-1:] in [("1",), ("a",)]):
+        second, third = (places.get((*words[:-1], chr(ord(words[-1]) + n))) for n in (1, 2))
+        if second is not None and third is None and any(map(_OF_NODES, words[:-1])):
+            pairs.append((places[words], second))
+
+    def rank(pair: tuple[int, int]) -> tuple[int, ...]:
+        a, b = (names[i] for i in pair)
+        return (_key(a), _key(b)) != ("source", "target"), _end(a)[1] != _end(b)[1], max(pair), -min(pair)
+
+    return sorted(pairs, key=rank)
 
 
-def names_columns(names: list[str], pairs: bool = True) -> bool:
+def names_ends(names: list[str], numbered: bool = True) -> bool:
+    return bool(_pairs(names, numbered))
+
+
+def names_columns(names: list[str], numbered: bool = True) -> bool:
     """Whether the words alone show this row to be an edge list's header."""
-    plain = len(names) > 1 and all(_OF_NODES.fullmatch("".join(_words(name))) for name in names[:2])
-    usual = plain or names_ends(names, pairs) or bool(_named("weight", names))
+    plain = len(names) > 1 and all(_OF_NODES(_key(name)) for name in names[:2])
+    usual = plain or names_ends(names, numbered) or any(map(is_weight, names))
     return usual and not any(map(is_number, names))
+
+
+def is_weight(name: str) -> bool:
+    return bool(_OF_WEIGHTS(_key(name)))
 
 
 def is_tag(name: str) -> bool:
@@ -72,96 +94,128 @@ def is_index(name: str) -> bool:
     return not name or name.startswith("Unnamed: 0")
 
 
-def _are_times(cells: list[str]) -> bool:
-    """Years, or Unix times in seconds or milliseconds."""
-    return all(re.fullmatch(r"(1[89]\d\d|20\d\d|([6-9]|1\d)\d{8}(\d{3})?)(\.0)?", cell) for cell in cells)
+def _counts(cells: list[str]) -> bool:
+    return any(cells == [str(start + n) for n in range(len(cells))] for start in (0, 1))
 
 
-def find_columns(names: list[str], body: list[list[str]], width: int, request: Request) -> dict[str, int]:
-    """The column of each role, from the header's `names`, if any, and the first rows."""
-    shown = dict(enumerate(name or i for i, name in enumerate(names or [""] * width)))
-    asked = {role: getattr(request, role) for role in request.given("source", "target", "weight")}
-    chosen = {role: _given(value, role, names, width) for role, value in asked.items() if value is not False}
+def _measures(cells: list[str]) -> bool:
+    """Whether these are fractions or dates, which name no nodes."""
+    fractions = all(map(is_number, cells)) and any(re.search(r"[.,]\d*[1-9]\d*$|[eE]-", c) for c in cells)
+    return fractions or (bool(cells) and all(map(_DATE, cells)))
+
+
+def _overlap(a: list[str], b: list[str]) -> float:
+    return len(set(a) & set(b)) / max(len({*a, *b}), 1)
+
+
+def find_columns(header: list[str], body: list[list[str]], width: int, request: Request) -> Roles:
+    """The column of each role, from the header, if there is one, and the first rows."""
+    names, asked = header or [""] * width, request.given("source", "target", "weight")
+    square = len(body) == width > 2 and all(sum(map(is_number, row)) == width for row in body)
+    if square and not (asked or request.given("format", "bipartite", "nodes") or names_columns(header)):
+        raise ValueError("These numbers could be edges or a matrix. Pass format='edges' or format='table'.")
+    given = {role: getattr(request, role) for role in asked if getattr(request, role) is not False}
+    chosen = {role: _given(column, role, header, width) for role, column in given.items()}
     if len(set(chosen.values())) < len(chosen):
         raise ValueError(f"source=, target= and weight= must be different columns, but are {chosen}.")
     cells = {i: [row[i] for row in body if i < len(row) and row[i]] for i in range(width)}
-    named = [i for role in ("source", "target", "weight") for i in _named(role, names)]
-    free = {i: column for i, column in cells.items() if (column or i in named) and i not in chosen.values()}
-    if (bool(names) and is_index(names[0]) and width > 2) if request.index is None else request.index:
+    free = {i: cells[i] for i in cells if i not in chosen.values() and (cells[i] or names[i])}
+    numbering = bool(header) and width > 2 and (is_index(names[0]) or _key(names[0]) in ("edge", "no"))
+    if numbering if request.index is None else request.index:
         free.pop(0, None)
-    weights = [i for i in _named("weight", names) if i in free and request.weight is None]
-    ends = _ends(names, {i: free[i] for i in free if i not in weights}, chosen, shown, request)
-    if ends is None or (not names and not asked and len(free) == 2 < width and is_number(free[max(free)][0])):
-        raise ValueError(
-            f"An edge needs a source and a target column, but the first row is {quoted(names or body[0])}. "
-            "Pass sep= or encoding= if it was split wrongly, source= and target=, or skip_rows= for a title."
-        )
+    if not {"source", "target"} <= chosen.keys():
+        ends, doubt = _named_ends(names, free, chosen) or _first_ends(names, free, chosen)
+        if len(chosen | ends) - ("weight" in chosen) < 2:
+            raise ValueError(
+                f"An edge needs a source and a target column, but the first row is {quoted(header or body[0])}. "
+                "Pass sep= if it was split wrongly, source= and target=, or skip_rows= for a title."
+            )
+        if doubt:
+            raise ValueError(
+                f"The columns {[names[i] or i for i in ends.values()]} may not be the edges' ends: {doubt}. Pass "
+                "source= and target=, or format='table' if this is a matrix."
+            )
+        chosen |= ends
+    others = {i: free[i] for i in free if i not in chosen.values()}
+    if request.weight is None and (weight := find_weight(names, others, request)) is not None:
+        chosen["weight"] = weight
+    for i in others if not request.given("symmetric", "bipartite") else []:
+        if _key(names[i]) == "type" and {"directed", "undirected"} & set(map(str.lower, cells[i])):
+            chosen["type"] = i
+    return chosen
+
+
+def _named_ends(names: list[str], free: Columns, chosen: Roles) -> tuple[Roles, str] | None:
+    """The first pair that is named as ends, and any doubt: a bare start and end may be a row's times."""
+    for pair in _pairs(names):
+        ends = dict(zip(("source", "target"), pair, strict=True))
+        if not all(i == chosen[role] if role in chosen else i in free for role, i in ends.items()):
+            continue
+        key, cells = _key(names[pair[0]]), [cell for i in pair for cell in free.get(i, [])]
+        if key == "source" or (_OF_NODES(key) and re.search(_NODE, key)):
+            return ends, ""
+        if _OF_NODES(key) or not _measures(cells):
+            others = [i for i in free if not (i in pair or is_weight(names[i]) or is_tag(names[i]))]
+            others = [i for i in others if not _measures(free[i])]
+            late = len(others) > 1 and (others[1] < min(pair) or all(_TIME(c) or _DATE(c) for c in cells))
+            doubt = late and all(cell[0].isdigit() for cell in cells)
+            return ends, f"{quoted([names[i] for i in others])} could be too" if doubt else ""
+    return None
+
+
+def _first_ends(names: list[str], free: Columns, chosen: Roles) -> tuple[Roles, str]:
+    """The first columns, and any doubt. An id that numbers the edges is taken out of `free`."""
+    roles = [role for role in ("source", "target") if role not in chosen]
+    rest = [i for i in free if (free[i] or _end(names[i])[0]) and not is_weight(names[i])]
+    if len(rest) > 2 and _key(names[rest[0]]) in ("id", "idx", "index", "edgeid"):
+        ids, u, v = (free[i] for i in rest[:3])
+        linked = _overlap(u, v) > (0 if _counts(ids) else _overlap(ids, u))
+        if len(set(ids)) == len(ids) and (linked or not any(map(is_number, u + v))):
+            del free[rest.pop(0)]
+    first = rest[: len(roles)]
+    said = [_end(names[i])[0] for i in first]
+    backwards = said in (["target", ""], ["", "source"], ["target", "source"])
+    ends = dict(zip(roles, first[::-1] if backwards else first, strict=False))
+    for i in (i for i in first if _measures(free[i]) or _key(names[i]) == "type"):
+        return ends, f"one holds {quoted(free[i][:3])}"
+    rivals = [names[i] or i for i in rest[2:] if len(first) == 2 and _could_be_an_end(names, free, first, i)]
+    return ends, f"{quoted(rivals)} could be one too" if rivals else ""
+
+
+def _could_be_an_end(names: list[str], free: Columns, first: list[int], other: int) -> bool:
+    """Whether another column could take the place of one of the `first` two."""
+    (u, v), w = (free[i] for i in first), free[other]
+    if _measures(w) or (all(_OF_NODES(_key(names[i])) for i in first) and not _OF_NODES(_key(names[other]))):
+        return False
+    if not any(map(_LIKE_A_WEIGHT, w)):  # names, which are no nodes if the first two are one set without them
+        return _overlap(u + v, w) > 0 or not (_overlap(u, v) > 0 or all(map(is_number, u + v)))
+    if len(u) < 3 or not all(map(str.isdigit, v + w)):
+        return False
+    ids = len(set(u)) == len(u) and (is_tag(names[first[0]]) or (_counts(u) and (len(u) > 9 or any(names))))
+    numbering = ids or (all(map(_TIME, u)) and not all(map(_TIME, v)))
+    return _overlap(v, w) > max(_overlap(u, v), 0.5) or (numbering and _overlap(u, v) < 0.5)
+
+
+def find_weight(names: list[str], columns: Columns, request: Request) -> int | None:
+    """The column that is given or named so, or else the only one of numbers. An id that counts the rows is none."""
     if request.weight is not None:
-        return chosen | ends
-    numeric = [i for i in free if i not in ends.values() and any(map(_LIKE_A_WEIGHT.match, free[i]))]
-    weights = weights or [i for i in numeric if not names or (names[i] and not is_tag(names[i]))]
-    if len(weights) > 1:
+        return None if request.weight is False else _given(request.weight, "weight", names, len(names))
+    named = [i for i in columns if _key(names[i]) == "weight"] or [i for i in columns if is_weight(names[i])]
+    numeric = [i for i, cells in columns.items() if any(map(_LIKE_A_WEIGHT, cells))]
+    found = named or [i for i in numeric if not (is_tag(names[i]) and _counts(columns[i]))]
+    if len(found) > 1:
         raise ValueError(
-            f"The weight could be any of the columns {quoted([shown[i] for i in weights])}. Pass weight= to "
+            f"The weight could be any of the columns {quoted([names[i] or i for i in found])}. Pass weight= to "
             "pick one, weight=False for none, or format='table' if this is a matrix."
         )
-    for i in set(weights).difference(named):
-        if _are_times(cells[i]) or ("time" in _words(str(shown[i])) and "".join(cells[i]).isdigit()):
-            advice = f"Pass weight={shown[i]!r} or weight=False."
-            request.warn(f"The column {shown[i]!r} was read as weights, but could hold times. {advice}")
-    counts = [[str(start + n) for n in range(len(body))] for start in (0, 1) if names_ends(names)]
-    left = [shown[i] for i in numeric if i not in weights and not (cells[i] in counts and is_tag(names[i]))]
-    if left:
-        request.warn(f"The numbers in the columns {quoted(left)} were left out. Pass weight= to pick one.")
-    return chosen | ends | dict(zip(["weight"], weights, strict=False))
-
-
-def _ends(
-    names: list[str], free: dict[int, list[str]], chosen: dict[str, int], shown: dict, request: Request
-) -> dict[str, int] | None:
-    """The source and target that are not yet chosen: by their names, or else the first `free` columns."""
-    roles = [role for role in ("source", "target") if role not in chosen]
-    found = {role: [i for i in _named(role, names) if i in free] for role in roles}
-    plain = [_words(names[i]) for role in roles for i in found[role]] == [[role] for role in roles]
-    pairs = [pair for pair in _pairs(names) if set(pair) <= free.keys() and len(roles) == 2 and not plain]
-    if pairs:
-        found = {"source": [pair[0] for pair in pairs], "target": [pair[1] for pair in pairs]}
-    elif len(roles) == 2 and not all(found.values()):  # alone and far back, a "source" is a row's origin
-        found = {role: [i for i in found[role] if i in list(free)[:2]] for role in roles}
-    for role in (role for role in roles if len(found[role]) > 1):
-        options = quoted([shown[i] for i in found[role]])
-        raise ValueError(f"The {role} could be any of the columns {options}. Pass source= and target=.")
-    ends = {role: found[role][0] for role in roles if found[role]}
-    rest, unnamed = [i for i in free if i not in ends.values()], [role for role in roles if role not in ends]
-    if len(rest) < len(unnamed):
-        return None
-    if (
-        names
-        and len(rest) > len(unnamed)
-        and "".join(_words(names[rest[0]])) in ("id", "idx", "index", "edgeid")
-    ):
-        ids = free[rest[0]]  # the edges' own numbers
-        rest = rest[len(set(ids)) == len(ids) and all(map(is_number, ids)) :]
-    ends |= zip(unnamed, rest, strict=False)
-    if plain or len(roles) < 2:
-        return ends
-    u, v = free[ends["source"]], free[ends["target"]]
-    texts = [i for i in rest[len(unnamed) :] if not any(map(_LIKE_A_WEIGHT.match, free[i]))]
-    measures = [c for c in (u, v) if all(map(is_number, c)) and re.search("[.,]0*[1-9]", " ".join(c))]
-    if not unnamed and texts and u and _are_times(u + v):
-        why, refuse = "they look like years or times", True
-    elif not unnamed and len(rest) > 1 and rest[1] < min(ends.values()):
-        why, refuse = f"{shown[rest[0]]!r} and {shown[rest[1]]!r} come first", False
-    elif unnamed and len(rest) > 2 and any(cell.lstrip("-").isdigit() for c in measures for cell in c):
-        why, refuse = f"one holds numbers such as {quoted(measures[0][:3])}", True
-    elif unnamed and texts and set(u).isdisjoint(v):
-        why = f"they share no node, and the column {shown[texts[0]]!r} holds names too"
-        refuse = any({*u, *v}.intersection(free[i]) for i in texts)
-    else:
-        return ends
-    doubt = f"The columns {[shown[i] for i in ends.values()]} may not be the edges' ends: {why}."
-    request.doubt(f"{doubt} Pass source= and target=.", refuse)
-    return ends
+    for i in found if not named else []:
+        suspect = "time" in _words(names[i]) or _key(names[i]).endswith("id")
+        if is_tag(names[i]) or all(map(_TIME, columns[i])) or (suspect and "".join(columns[i]).isdigit()):
+            raise ValueError(
+                f"The column {names[i] or i!r} could hold weights, or else ids, kinds or times. Pass "
+                f"weight={names[i] or i!r} or weight=False."
+            )
+    return found[0] if found else None
 
 
 def _given(column: str | int, role: str, names: list[str], width: int) -> int:

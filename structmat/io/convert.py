@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Hashable, Sequence
 from numbers import Complex, Real
@@ -14,28 +13,27 @@ import torch
 from torch import Tensor
 
 from .._util.arrays import Array, number_groups, to_tensor
-from .._util.checks import as_array, check_range, require_constant, widened
+from .._util.checks import as_array, as_choice, check_range, require_constant, widened
 from .._util.modes import outside_graphs
 from .._util.torch_private import stored_entries
 from ..builders.graph import graph
 from ..builders.masks import from_entries
-from ..operator import Operator
+from ..operator import DTYPES, Operator
 from ..operator.arithmetic import Matrix
 from ..operator.freshness import Sources
 from ..pattern import Pattern
 from ..pattern.matrices import aligned, entries_of, is_networkx, is_scipy, is_table
-from .frames import from_frame, lists_edges
+from .frames import from_frame, is_plain_matrix
 from .request import Request
 
-__all__ = ["as_operator"]
-
-# Advice that only a caller of `read` can follow.
-_FOR_FILES = re.compile(r"(?<=\. )[^.]*(\b(source|format|missing|decimal|index|skip_rows)=|pick one).*")
+_FOR_GRAPHS = ("weight", "nodes", "sources", "targets", "unknown")
+_FOR_COLUMNS = ("source", "target", "symmetric", "bipartite", "format", "index", "missing", "decimal")
 
 
 @outside_graphs
 def as_operator(
-    source: Any,
+    data: Any = None,
+    /,
     *,
     weight: Hashable | None = "weight",
     nodes: Sequence[Hashable] | None = None,
@@ -44,6 +42,7 @@ def as_operator(
     unknown: str = "error",
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
+    **columns: Any,
 ) -> Operator:
     """An operator with a copy of the values of a matrix, a networkx graph or a DataFrame of edges.
 
@@ -54,8 +53,7 @@ def as_operator(
     source and target, or hold text; it is then read as `sm.read` reads a file.
 
     Args:
-        source: a dense or sparse tensor, a NumPy array, a SciPy matrix, a list of lists, a DataFrame or a
-            networkx graph.
+        data: a dense or sparse tensor, a NumPy array, a SciPy matrix, a list of lists, a DataFrame or a graph.
         weight: the edge attribute or column that holds the weights. A graph's edge without it has weight 1,
             and with `None` all do.
         nodes: a graph's nodes in order; by default networkx's order.
@@ -65,35 +63,34 @@ def as_operator(
         dtype: θ's dtype; by default the source's. Integer tensors and lists get torch's default dtype, and
             graphs and other integer matrices double precision.
         device: θ's device; by default a tensor's own, or the CPU.
+        columns: for a DataFrame, any of `sm.read`'s `source`, `target`, `symmetric`, `bipartite`, `format`,
+            `index`, `missing` and `decimal`.
 
     Examples:
         >>> sm.as_operator(torch.tensor([[0.0, 2.0], [3.0, 4.0]])).theta
         tensor([2., 3., 4.])
     """
-    if dtype is not None and not (
-        isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
-    ):
-        raise TypeError(f"dtype must be a floating-point or complex torch dtype, but is {dtype!r}. Pass one.")
+    source = columns.pop("source", None) if data is None else data
+    require_dtype(dtype)
     names = {"nodes": nodes, "sources": sources, "targets": targets}
-    given = [name for name, value in names.items() if value is not None]
+    given = [name for name, value in (names | columns).items() if value is not None]
     given += ["weight"] * (weight != "weight") + ["unknown"] * (unknown != "error")
-    listed = is_table(source) and lists_edges(source, bool(given))
-    if given and not (listed or is_networkx(source)):
+    allowed = _FOR_GRAPHS + _FOR_COLUMNS if is_table(source) else _FOR_GRAPHS if is_networkx(source) else ()
+    for name in (name for name in given if name not in allowed):
         raise TypeError(
-            f"{given[0]}= is for a networkx graph or edges, but source is a {type(source).__name__}. Leave it out; "
-            "pattern.with_labels names a matrix's nodes."
+            f"{name}= is for a networkx graph or edges, and does not apply to a {type(source).__name__}. Leave it "
+            "out; pattern.with_labels names a matrix's nodes."
         )
+    said = columns.get("format") == "table"
     if isinstance(source, Operator):
         _check_cast(source.dtype, dtype)
         return source.to(device=device, dtype=dtype)
     if is_networkx(source):
         pattern = graph(source, **names, unknown=unknown, duplicates="keep")  # type: ignore[arg-type]
         theta = _edge_weights(source, weight)[pattern.edge_params >= 0]
-    elif listed:
-        column: Any = (
-            None if weight == "weight" else False if weight is None or weight is False else str(weight)
-        )
-        pattern, theta = _from_edges(source, Request(weight=column, unknown=unknown, **names))  # type: ignore[arg-type]
+    elif is_table(source) and (given != ["format"] * said or not is_plain_matrix(source, said)):
+        columns["weight"] = None if weight == "weight" else False if weight is None else weight
+        pattern, theta = _from_frame(source, columns | names | {"unknown": unknown})
     elif isinstance(source, Tensor):
         pattern, theta = _from_tensor(source)
     else:
@@ -102,30 +99,32 @@ def as_operator(
     if dtype is None and not (theta.is_floating_point() or theta.is_complex()):
         dtype = torch.get_default_dtype()
     elif dtype is None and isinstance(source, list):
-        dtype = torch.promote_types(
-            torch.get_default_dtype(), torch.cfloat if theta.is_complex() else torch.half
-        )
+        narrowest = torch.cfloat if theta.is_complex() else torch.half
+        dtype = torch.promote_types(torch.get_default_dtype(), narrowest)
     result = Operator(pattern, theta.to(device=device, dtype=dtype))
     if isinstance(source, Tensor) and theta.requires_grad:  # a trained source must not leave θ behind quietly
         result._sources = Sources([source])
     return result
 
 
+def require_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in DTYPES:
+        raise TypeError(f"dtype must be a floating-point or complex torch dtype, but is {dtype!r}. Pass one.")
+
+
 def _check_cast(own: torch.dtype, dtype: torch.dtype | None) -> None:
     if own.is_complex and dtype is not None and not dtype.is_complex:
-        raise TypeError(
-            f"source is complex, and dtype={dtype} would drop a part of it. Pass a complex dtype."
-        )
+        raise TypeError(f"source is complex, but dtype is {dtype}. Pass a complex dtype, or none.")
 
 
-def _from_edges(frame: Any, request: Request) -> Matrix:
-    advice = "Keep only the rows and columns that you mean, and name those source, target and weight."
-    try:
-        W = from_frame(frame, request)
-    except ValueError as error:
-        raise ValueError(_FOR_FILES.sub(advice, str(error))) from None
+def _from_frame(frame: Any, arguments: dict[str, Any]) -> Matrix:
+    as_choice(arguments.get("format"), "format", (None, "edges", "table"))
+    for role in ("source", "target", "weight"):  # a column's own name need not be a string
+        if (column := arguments.get(role)) is not None and column is not False and column in frame.columns:
+            arguments[role] = str(column)
+    W = from_frame(frame, request := Request(**arguments))
     for message in request.warnings:
-        warnings.warn(_FOR_FILES.sub(advice, message), stacklevel=3)
+        warnings.warn(message, stacklevel=3)
     return W.pattern, W.theta
 
 
@@ -179,38 +178,15 @@ def _as_coo(source: Tensor) -> Tensor:
     """torch's own conversion has no backward pass for a batch of compressed matrices."""
     if source.dim() == 2 or source.layout == torch.sparse_coo or not source.requires_grad:
         return source.to_sparse_coo()
-    return _BatchToCoo.apply(source)
-
-
-class _BatchToCoo(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Tensor) -> Tensor:
-        ctx.source = source.detach()
-        return source.to_sparse_coo()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        source = ctx.source
-        by_row = source.layout in (torch.sparse_csr, torch.sparse_bsr)
-        index = (
-            (source.crow_indices(), source.col_indices())
-            if by_row
-            else (source.ccol_indices(), source.row_indices())
-        )
-
-        def like(values: Tensor) -> Tensor:
-            return torch.sparse_compressed_tensor(
-                *index,
-                values.view(source.values().shape),
-                source.shape,
-                layout=source.layout,
-                check_invariants=False,
-            )
-
-        places = like(torch.arange(source.values().numel(), device=source.device)).to_sparse_coo().coalesce()
-        values = grad.to_sparse_coo().coalesce().sparse_mask(places.to(grad.dtype)).values()
-        return like(torch.empty_like(values).index_copy_(0, places.values(), values))
+    by_row, values = source.layout in (torch.sparse_csr, torch.sparse_bsr), source.values()
+    index = (source.crow_indices, source.col_indices) if by_row else (source.ccol_indices, source.row_indices)
+    places = torch.arange(values.numel(), device=source.device).view(values.shape)
+    parts = index[0](), index[1](), places, source.shape
+    coo = torch.sparse_compressed_tensor(*parts, layout=source.layout, check_invariants=False).to_sparse_coo()
+    coo = coo.coalesce()
+    return torch.sparse_coo_tensor(
+        coo.indices(), values.flatten()[coo.values()], coo.shape, check_invariants=False
+    )
 
 
 def _from_tensor(source: Tensor) -> Matrix:

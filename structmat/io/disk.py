@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .request import Request, parsing
+from .request import Request, line_at, parsing
 
 # For each suffix, the module that handles it and how such a file starts.
 _COMPRESSION = {
@@ -20,7 +21,6 @@ _COMPRESSION = {
     ".bz2": ("bz2", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     ".xz": ("lzma", rb"\xfd7zXZ\x00"),
 }
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def as_path(path: Any) -> Path:
@@ -53,34 +53,21 @@ def load(path: Path, request: Request) -> bytes:
     return data
 
 
-def decode(data: bytes, request: Request) -> str:
+def decode(data: bytes, request: Request, errors: str = "strict") -> str:
     """The text, with `\\n` as its only line end, and without a Markdown fence around it."""
-    from charset_normalizer import from_bytes
-
-    advice = "If this is a text file, pass its encoding=, such as 'utf-8', 'cp1252', 'cp1251' or 'gbk'."
-    if request.encoding is not None:
-        try:
-            text = data.decode(request.encoding)
-        except (UnicodeError, LookupError) as error:
-            raise ValueError(
-                f"{request.encoding!r} is not the file's text encoding ({error}). {advice}"
-            ) from None
-    else:
-        # The library ranks by how odd the text looks, and labels may look odd. So it rejects little, and UTF-8 leads.
-        matches = from_bytes(data, threshold=3.5, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-        best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-        if best is None or (best.encoding != "utf_8" and not best.bom and best.chaos > 0.5):
-            raise ValueError(f"The file is not UTF-8, UTF-16 or Windows-1252 text. {advice}")
-        text = str(best)
-        if best.encoding == "cp1252":
-            request.warn("The file was read as Windows-1252. If its labels look wrong, pass encoding=.")
+    advice = "If this is a text file, pass its encoding=, such as 'cp1252' for Excel in Western Europe."
+    try:
+        text = data.decode(request.encoding or json.detect_encoding(data), errors)
+    except (UnicodeError, LookupError) as error:
+        tried = request.encoding or "UTF-8, UTF-16 or UTF-32"
+        raise ValueError(f"The file's text encoding is not {tried} ({error}). {advice}") from None
     text = text.removeprefix("\ufeff").removesuffix("\x1a")
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
+        line = line_at(text, text.index("\0"))
         raise ValueError(f"Line {line} has a NUL character, so the file is damaged or is no text. {advice}")
-    return re.sub(r"(?m)^```\w*[ \t]*$", "", text) if "`" in text else text
+    return re.sub(r"\A```\w*|(?<=\n)```\s*\Z", "", text) if text.startswith("```") else text
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import os
 import re
 import warnings
@@ -13,16 +12,17 @@ import torch
 
 from .._util.checks import as_choice
 from .._util.modes import outside_graphs
-from ..operator import DTYPES, Operator
-from . import arrays, disk, frames, graphs, matrix_market, native, write_csv
+from ..operator import Operator
+from . import arrays, disk, frames, graphs, matrix_market, native, text, write_csv
+from .convert import require_dtype
 from .request import Request
 
 _SUFFIXES = {".mtx": "mtx", ".mm": "mtx", ".npz": "npz", ".safetensors": "safetensors"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t", ".edges": "\t", ".edgelist": "\t"}
 _NODES = "symmetric bipartite nodes sources targets"
-_GRAPH = f"{_NODES} unknown weight missing"
-_COLUMNS = f"{_GRAPH} source target index"
-_TEXT = f"{_COLUMNS} header decimal comment skip_rows"
+_GRAPH = f"{_NODES} unknown weight missing decimal encoding"
+_COLUMNS = f"{_NODES} unknown weight missing decimal source target index"
+_TEXT = f"{_COLUMNS} header comment skip_rows"
 # For each format: how its files start, its reader, and the arguments that apply.
 _FORMATS: dict[str, tuple[bytes | None, Callable[[bytes, Request], Operator], str]] = {
     "mtx": (None, matrix_market.read, f"{_NODES} encoding"),
@@ -33,10 +33,10 @@ _FORMATS: dict[str, tuple[bytes | None, Callable[[bytes, Request], Operator], st
     "parquet": (rb"PAR1\x15", frames.read_parquet, _COLUMNS),
     "xlsx": (None, frames.read_xlsx, f"{_TEXT} key"),
     "graphml": (rb"(?s)[^<]{0,9}(<[?!].*)?<graphml", graphs.read_graphml, _GRAPH),
-    "gml": (rb"(?i)\s*((creator|version|#).*\s+)*+graph\s*\[\s", graphs.read_gml, f"{_GRAPH} encoding"),
+    "gml": (rb"(?i)\s*(?>(creator|version|#).*\s+)*+graph\s*\[\s", graphs.read_gml, _GRAPH),
     "adjlist": (None, graphs.read_adjlist, f"{_NODES} unknown sep encoding"),
     "gmt": (None, graphs.read_gmt, "bipartite sources targets unknown encoding"),
-    "text": (None, frames.read_text, f"{_TEXT} sep encoding"),
+    "text": (None, text.read, f"{_TEXT} sep encoding"),
 }
 # How files that we do not read begin, or their suffix; what they are; and the way in.
 _LOAD = "Load it with its own library, and pass the matrix or graph to sm.as_operator."
@@ -47,15 +47,12 @@ _FOREIGN = (
     (rb"(?s).{257}ustar", "a tar archive", "Unpack it."),
     (rb"(?i)\s*<(!doctype|html)", "a web page", "Download the raw file."),
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the file with git lfs pull."),
-    (rb"(c\b.*\n|\s)*+p +[a-z]+ +\d+ +\d+\s", "a DIMACS graph", _LOAD),
+    (rb"(?>c\b.*\n|\s)*+p +[a-z]+ +\d+ +\d+\s", "a DIMACS graph", _LOAD),
     (rb"\d+, \d+, \d+ *\r?\n0( \d+)+\s*(\n|\Z)", "a pruned layer's .smtx", _LOAD),
     (rb"(.*\n){2}[RCPrcp][SUHZRsuhzr][AEae] +\d+ +\d+ +\d+", "a Harwell-Boeing matrix", _LOAD),
     (rb'(?i)\s*(<\?xml|<gexf|\{\s*"|\[\s*[\[{])', "XML, GEXF or JSON", _LOAD),
-    (
-        rb"(?i)(%.*\n|\s)*+(\*vertices|\*network|(strict )?(di)?graph\b.*\{\s|dl\s+n\s*=)",
-        "Pajek, DOT or UCINET",
-        _LOAD,
-    ),
+    (rb"(?i)(?>%.*\n|\s)*+(\*vertices|\*network|dl\s+n\s*=)", "Pajek or UCINET", _LOAD),
+    (rb"(?i)\s*(strict )?(di)?graph\b.*\{\s", "DOT", _LOAD),
 )
 
 
@@ -88,7 +85,7 @@ def read(
     """The operator in an edge list, an adjacency table, or a matrix or graph file.
 
     An edge u → v is `W[v, u]`, and a matrix is taken as it is. What is left as `None` is worked out from the
-    file; where that is in doubt, a `ValueError` or a warning names the argument that settles it.
+    file; where that is in doubt, a `ValueError` names the argument that settles it.
 
     Args:
         path: the file, which may be compressed with gzip, bzip2 or xz.
@@ -110,9 +107,9 @@ def read(
         sep: the character between cells; `" "` stands for any run of spaces and tabs.
         decimal: the decimal mark, `"."` or `","`.
         comment: what starts a comment line, or `""` for no comments; by default `#` and `%`.
-        encoding: the text encoding.
+        encoding: the text encoding, where it is not UTF-8, UTF-16 or UTF-32.
         skip_rows: how many lines to skip at the top, or a list of line numbers from 1.
-        missing: weights such as `"NA"` that mean no entry.
+        missing: cells such as `"NA"` that mean no entry, as a weight or among integer labels.
         max_bytes: the most that the file may hold, unpack to, or announce.
 
     Examples:
@@ -128,18 +125,15 @@ def read(
     del arguments["path"], arguments["dtype"]
     file, request = disk.as_path(path), Request(**arguments)
     as_choice(format, "format", (None, "edges", "table", *list(_FORMATS)[:-1]))
-    if dtype is not None and dtype not in DTYPES:
-        raise TypeError(f"dtype must be a floating-point or complex torch dtype, but is {dtype!r}. Pass one.")
+    require_dtype(dtype)
     try:
         data = disk.load(file, request)
         kind = _format_of(data, disk.suffix_of(file), request)
         _, reader, applying = _FORMATS[kind]
-        request.refuse(
-            f"a {kind} file", *sorted(arguments.keys() - {"format", "max_bytes", *applying.split()})
-        )
+        request.refuse(f"a {kind} file", *sorted({*arguments} - {"format", "max_bytes", *applying.split()}))
         request.format = None if format in ("parquet", "xlsx") else format  # still edges or a table
         W = _cast(reader(data, request), dtype)
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
     for message in request.warnings:
         warnings.warn(f"{file}: {message}", stacklevel=2)
@@ -163,7 +157,7 @@ def _format_of(data: bytes, suffix: str, request: Request) -> str:
     for start, name, advice in _FOREIGN:
         if re.match(start, head):
             raise ValueError(f"The file is {name}, not one of the formats that sm.read takes. {advice}")
-    sizes = re.match(rb"(?:%.*\n)*+ *(\d{1,18}) +\d+.*\n", head) if suffix in (".graph", ".metis") else None
+    sizes = re.match(rb"(?>%.*\n)*+ *(\d{1,18}) +\d+.*\n", head) if suffix in (".graph", ".metis") else None
     if sizes and -1 <= data.count(b"\n", sizes.end()) - int(sizes[1]) <= 1:
         raise ValueError(f"The file looks like a METIS graph. {_LOAD} For an edge list, pass format='edges'.")
     if suffix in (".adjlist", ".gmt", ".gml", ".graphml") or (suffix == ".mat" and b"\0" in head):
@@ -179,9 +173,7 @@ def _cast(W: Operator, dtype: torch.dtype | None) -> Operator:
     theta = W.theta.to(dtype)
     overflow = theta.isinf() & ~W.theta.isinf()
     if overflow.any():
-        raise ValueError(
-            f"The value {W.theta[overflow][0].item()} is too large for {dtype}. Pass a wider dtype."
-        )
+        raise ValueError(f"The value {W.theta[overflow][0]} is too large for {dtype}. Pass a wider dtype.")
     return Operator(W.pattern, theta)
 
 
@@ -230,6 +222,5 @@ def write(path: str | os.PathLike[str], W: Operator, *, format: str | None = Non
         if format in ("edges", "table"):
             write_csv.write(stream, W, _SEPARATORS.get(suffix, ","), format == "table")
         else:
-            {"mtx": matrix_market.write, "npz": arrays.write_npz, "safetensors": native.write}[format](
-                stream, W
-            )
+            writers = {"mtx": matrix_market.write, "npz": arrays.write_npz, "safetensors": native.write}
+            writers[format](stream, W)

@@ -1,73 +1,62 @@
-"""Rows and columns, which list edges or form a table: text, DataFrames, Parquet and workbooks."""
+"""DataFrames, Parquet and workbooks, which list edges or form a table by the rules for text."""
 
 from __future__ import annotations
 
 import importlib
 import io
-import re
-import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from ..operator import Operator
-from . import edge_list, table
-from .columns import find_columns, names_ends
-from .disk import decode
+from .arrays import could_be_edges
+from .cells import tidy
+from .columns import find_columns, names_columns, names_ends
 from .edges import from_edges
-from .labels import tidy
-from .layout import find_layout, is_a_table
-from .request import Request, parsing
-from .sheet import SAMPLE, open_sheet
+from .request import Request, parsing, quoted
+from .sheet import SAMPLE, Row
+from .table import is_table
+from .text import from_text
 
 
-def read_text(data: bytes, request: Request) -> Operator:
-    return _from_text(decode(data, request), request)
+def _is_square(frame: Any) -> bool:
+    return len(frame) == frame.shape[1] and set(frame.columns) == set(frame.index)
 
 
-def _from_text(text: str, request: Request) -> Operator:
-    """The first line of KONECT's files says what their columns mean."""
-    konect = re.match(r"%[ \t]*(bip|sym|asym)\b( +(?:positive|multi))?", text)
-    if konect and konect[1] == "bip" and not request.given("bipartite", "nodes") and not request.symmetric:
-        request.bipartite = True
-    if konect and konect[1] == "sym" and not request.given("symmetric") and not request.bipartite:
-        request.symmetric, request.undirected = True, bool(konect[2])
-    sheet = open_sheet(text, request)
-    layout = find_layout(sheet, request)
-    if konect and not layout.names and layout.width <= 4:
-        layout = layout._replace(names=["source", "target", "weight", "timestamp"][: layout.width])
-    return (table if layout.is_table else edge_list).read(sheet, layout, request)
-
-
-def lists_edges(frame: Any, asked: bool) -> bool:
-    """Whether a DataFrame is other than a matrix of numbers, or the caller's arguments are those for edges."""
+def is_plain_matrix(frame: Any, said: bool) -> bool:
+    """Whether a DataFrame is a matrix of numbers, which needs none of the rules. The caller may have `said` so."""
     names = [str(name) for name in [*frame.index.names, *frame.columns] if name is not None]
-    kinds = [dtype.kind for dtype in frame.dtypes]
-    if len(frame) == len(kinds) and set(frame.columns) == set(frame.index) and not asked:
-        return False
-    if asked or not set(kinds) <= set("biufc"):
-        return True
-    if names_ends(names, frame.index.dtype.kind == "i"):
+    kinds, numbered = [dtype.kind for dtype in frame.dtypes], frame.index.dtype.kind == "i"
+    numeric, ids = set(kinds) <= set("biufc"), set(kinds[:2]) <= set("iu")
+    if said or _is_square(frame) or not numeric:
+        return numeric or _is_square(frame)
+    if names_ends(names, numbered):
         whole = sum(c.dtype.kind != "f" or not (c % 1 > 0).any() for _, c in frame.head(SAMPLE).items())
-        return whole + len(names) - len(kinds) > 1
-    if frame.index.dtype.kind == "i" and kinds[:2] == ["i", "i"] and len(kinds) < 4 <= len(frame):
-        advice = "For edges, name two columns source and target; for a matrix, pass its .to_numpy()."
-        warnings.warn(
-            f"The columns {names} could list edges, but were read as a matrix. {advice}", stacklevel=3
+        return whole + len(names) - len(kinds) < 2
+    if numbered and ((ids and names_columns(names)) or could_be_edges(frame.to_numpy(na_value=0), ids)):
+        raise ValueError(
+            f"{quoted(names)} could head edges or a matrix. Pass format='edges' or format='table'."
         )
-    return False
+    return True
 
 
 def from_frame(frame: Any, request: Request) -> Operator:
     """By the rules for the text that `to_csv` would write, except that the labels of edges keep their types."""
-    counted = frame.index.names == [None] and frame.index.equals(frame.reset_index(drop=True).index)
+    unnamed = frame.index.names == [None]
+    if _is_square(frame) and not request.given("format", "source", "target", "weight"):
+        request.format = "table"
+    counted = unnamed and frame.index.equals(frame.reset_index(drop=True).index) and not _is_square(frame)
     names = [*([] if counted else frame.index.names), *frame.columns]
     names = ["" if name is None else tidy(str(name)) for name in names]
-    frame = frame.reset_index(drop=counted, allow_duplicates=True).set_axis(range(len(names)), axis=1)
+    frame = frame.reset_index(drop=counted, allow_duplicates=True)
     head = frame.head(SAMPLE).astype(object)
     body = [[tidy(str(cell)) for cell in row] for row in head.where(head.notna(), "").to_numpy()]
-    if is_a_table(names, body, request):
-        vars(request).update(format="table", header=True, sep=",", comment="", decimal=".")
-        return _from_text(frame.to_csv(header=names, index=False, lineterminator="\n"), request)
-    columns = find_columns(names, body, len(names), request)
+    if is_table(names, body, request):
+        vars(request).update(format="table", header=True, sep=",", comment="", decimal=request.decimal or ".")
+        return from_text(frame.to_csv(header=names, index=False, lineterminator="\n"), request)
+    start = int(unnamed and not counted and len(names) > 2)  # the index is none of the numbered columns
+    columns = find_columns(names[start:], [row[start:] for row in body], len(names) - start, request)
+    frame = frame.set_axis(range(-start, len(names) - start), axis=1)
     return from_edges(frame, columns, "row {} (counting from 0)".format, request, None)
 
 
@@ -92,12 +81,22 @@ def read_parquet(data: bytes, request: Request) -> Operator:
 
 def read_xlsx(data: bytes, request: Request) -> Operator:
     """A sheet is read as the text that it would be saved as, with its rows as lines."""
-    from pandas import read_excel
+    sheets, size = defaultdict(list), 0
+    for name, row in _rows_of(_library("openpyxl", "an Excel workbook"), data):
+        cells = ["" if cell is None else '"' + str(cell).replace('"', '""') + '"' for cell in row]
+        request.allow(size := size + 8 + 8 * len(cells) + sum(map(len, cells)), "The workbook's cells")
+        sheets[name].append(Row(0, cells))
+    rows = request.pick(
+        {name: rows for name, rows in sheets.items() if any(r.length > 1 for r in rows)}, "sheet"
+    )
+    width, request.sep = max(row.length for row in rows), "\t"
+    request.allow(8 * width * sum(any(row.cells) for row in rows), "The sheet's cells")
+    lines = ["\t".join((cells + [""] * width)[:width]) if any(cells) else "" for _, cells in rows]
+    return from_text("\n".join(lines), request)
 
-    _library("openpyxl", "an Excel workbook")
+
+def _rows_of(openpyxl: Any, data: bytes) -> Iterator[tuple[str, Any]]:
     with parsing("workbook"):
-        sheets = read_excel(io.BytesIO(data), None, header=None, dtype=object, na_filter=False)
-    sheet = request.pick({name: cells for name, cells in sheets.items() if cells.shape[1] > 1}, "sheet")
-    text = sheet.to_csv(sep="\t", header=False, index=False, lineterminator="\n", na_rep="#N/A")
-    request.sep = "\t"
-    return _from_text(text, request)
+        for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()  # or each row is as long as the file claims
+            yield from ((sheet.title, row) for row in sheet.values)

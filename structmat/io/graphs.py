@@ -1,80 +1,131 @@
-"""Files that list a graph by its nodes: GraphML, GML and adjacency lists through networkx, and gene sets."""
+"""Files that list a graph by its nodes: GraphML, GML, adjacency lists and gene sets."""
 
 from __future__ import annotations
 
-import io
-from numbers import Real
-from typing import Any
+import re
+from collections import defaultdict
+from xml.etree.ElementTree import Element, SubElement, fromstring
 
 from ..operator import Operator
-from .columns import find_columns
+from .cells import from_cells, node_order, tidy
+from .columns import find_weight, is_weight
 from .disk import decode
 from .edges import from_edges
-from .labels import from_cells, node_order, tidy
-from .request import Request, parsing
-from .sheet import SAMPLE
+from .request import Request, parsing, quoted
+
+Edge = tuple[str, str, bool, dict[str, str]]  # the ends' ids, whether it is directed, and its attributes
 
 
 def read_graphml(data: bytes, request: Request) -> Operator:
-    from networkx import read_graphml
-
+    if declared := re.match(rb"<\?xml[^>]*encoding=.([\w-]+)", data):
+        request.encoding = request.encoding or declared[1].decode()
+    text, names, usual = decode(data, request), {}, {}
     with parsing("GraphML file"):
-        graph = read_graphml(io.BytesIO(data))
-    return _from_graph(graph, {node: tidy(str(node)) for node in graph}, request)
+        root = fromstring(text.lstrip())
+    for key in root.iterfind("{*}key"):
+        name, numeric = key.get("attr.name", key.get("id", "")), key.get("attr.type", "string") != "string"
+        wanted = numeric or is_weight(name) or name == request.weight
+        if wanted and key.get("for", "all") in ("edge", "all"):
+            names[key.get("id")], usual[name] = name, key.findtext("{*}default", "1")
+    nodes, edges = _nodes_and_edges(root, "GraphML file")
+    values = [
+        {names[d.get("key")]: d.text or "" for d in edge if d.get("key") in names} for *_, edge in edges
+    ]
+    nodes |= {end: None for edge in edges for end in edge[:2] if end not in nodes}
+    edges = [(*edge[:3], own) for edge, own in zip(edges, values, strict=True)]
+    return _from_graph({node: node for node in nodes}, edges, usual, request)
 
 
 def read_gml(data: bytes, request: Request) -> Operator:
-    """Nodes go by their labels if those tell them apart, and else by their ids."""
-    from networkx import parse_gml
+    """Its lists become elements, as in GraphML. Nodes go by their labels if those tell them apart."""
+    from networkx.readwrite.gml import unescape
 
-    text = decode(data, request)
+    tokens = filter(None, re.findall(r'#.*|("[^"]*"|[\[\]"]|[^\s\[\]"]+)', decode(data, request)))
+    path = [root := Element("gml")]
     with parsing("GML file"):
-        graph = parse_gml(text, label=None)
-    cells = {node: tidy(str(label)) for node, label in graph.nodes(data="label", default="")}
-    if len(set(cells.values()) - {""}) < len(cells):
-        cells = {node: str(node) for node in graph}
-    return _from_graph(graph, cells, request)
+        for key in tokens:
+            if key == "]" and len(path) > 1:
+                path.pop()
+            elif not key.isidentifier() or (value := next(tokens, "]")) in ("]", '"'):
+                raise ValueError(f"a key and a value are expected at {quoted(key)}")
+            elif value == "[":
+                path.append(SubElement(path[-1], key))
+            else:  # a weight that is given twice is no number
+                path[-1].set(key, f"{path[-1].get(key, ''):.40}; {value}".removeprefix("; "))
+        if len(path) > 1:
+            raise ValueError("a list does not close")
+    nodes, edges = _nodes_and_edges(root, "GML file")
+    for end in (end for edge in edges for end in edge[:2] if end not in nodes):
+        raise ValueError(f"An edge names the id {quoted(end)}, which no node has. Correct it.")
+    cells = {node: tidy(unescape(element.get("label", "").strip('"'))) for node, element in nodes.items()}
+    cells = cells if len(set(cells.values()) - {""}) == len(cells) else {node: node for node in nodes}
+    own = ("source", "target", "directed", "id", "key")
+    edges = [(*edge[:3], {k: v for k, v in edge[3].items() if k not in own}) for edge in edges]
+    return _from_graph(cells, edges, {}, request)
+
+
+def _nodes_and_edges(root: Element, kind: str) -> tuple[dict, list]:
+    """The elements of the only graph and of the graphs inside its nodes, which networkx's readers would lose."""
+    if (count := len(root.findall("{*}graph"))) != 1:
+        raise ValueError(f"One graph is read, but the file has {count}. Save each in a file of its own.")
+    for tag in (tag for tag in ("hyperedge", "locator") if root.find(f".//{{*}}{tag}") is not None):
+        raise ValueError(f"A {tag} is not supported. Write each link as an edge in this file.")
+    nodes: dict[str, Element] = {}
+    edges = []
+    with parsing(kind):
+        for graph in root.iterfind(".//{*}graph"):
+            for node in graph.iterfind("{*}node"):
+                if nodes.setdefault(node.attrib["id"].strip('"'), node) is not node:
+                    raise ValueError(f"two nodes have the id {node.get('id')}")
+            for edge in graph.iterfind("{*}edge"):
+                mark = edge.get("directed") or graph.get("directed") or graph.get("edgedefault", "")
+                u, v = (edge.attrib[end].strip('"') for end in ("source", "target"))
+                edges.append((u, v, mark.lower() in ("1", "true", "directed"), edge))
+    return nodes, edges
 
 
 def read_adjlist(data: bytes, request: Request) -> Operator:
-    from networkx import MultiDiGraph, parse_adjlist
-
-    lines = [line.partition(" # ")[0].strip() for line in decode(data, request).split("\n")]
-    lines = [line for line in lines if line and line[0] != "#"]  # networkx would cut a label at a # too
-    sep = (request.sep or ("\t" if "\t" in "".join(lines) else " ")).strip(" ") or None
-    graph = parse_adjlist(lines, comments="\0", delimiter=sep, create_using=MultiDiGraph)
-    if not graph.size() and request.sep is None:
+    text = decode(data, request)
+    sep = (request.sep or ("\t" if re.search(r"(?m)^[^#\n]*\t", text) else " ")).strip(" ") or None
+    lines = [line if sep else line.partition(" # ")[0] for line in text.split("\n")]
+    rows = [row for line in lines if (row := list(filter(None, map(tidy, line.split(sep)))))]
+    neighbours = {node for row in rows if row[0][0] != "#" for node in row[1:]}
+    rows = [row for row in rows if row[0][0] != "#" or row[0] in neighbours]
+    pairs = [(row[0], node) for row in rows for node in row[1:]]
+    if not pairs and request.sep is None:
         raise ValueError("No line has a node and a neighbour. Pass sep=, the character between them.")
-    if not request.given("symmetric", "bipartite") and not all(
-        graph.has_edge(v, u) for u, v in graph.edges()
-    ):
-        request.warn(
-            "The edges could be undirected, but were read as directed. Pass symmetric=True or False."
-        )
-    nodes = list(graph)
-    return _from_graph(graph, {nodes[i]: tidy(nodes[i]) for i in node_order(nodes)}, request)
+    if not request.given("symmetric", "bipartite") and set(pairs) != {(v, u) for u, v in pairs}:
+        raise ValueError("The edges could be directed or undirected. Pass symmetric=False or symmetric=True.")
+    nodes = list(dict.fromkeys(node for row in rows for node in row))
+    cells = {nodes[i]: nodes[i] for i in node_order(nodes)}
+    return _from_graph(cells, [(u, v, True, {}) for u, v in pairs], {}, request)
 
 
-def _from_graph(graph: Any, cells: dict[Any, str], request: Request) -> Operator:
-    """`cells` spells the nodes, in their order. The edges' numeric attributes are an edge list's columns."""
+def _from_graph(
+    cells: dict[str, str], edges: list[Edge], usual: dict[str, str], request: Request
+) -> Operator:
+    """`cells` spells the nodes, in order, and `usual` has the attributes' defaults. θ goes node by node."""
     from pandas import DataFrame
 
+    order, columns, rows = {node: i for i, node in enumerate(cells)}, defaultdict(list), []
+    for name, cell in [item for *_, values in edges for item in values.items()] + list(usual.items()):
+        columns[name].append(cell.strip())
+    key = find_weight(names := list(columns), dict(enumerate(columns.values())), request)
     if not request.bipartite:
-        request.nodes = request.nodes or tuple(from_cells(list(dict.fromkeys(cells.values()))))
-        graph = graph.to_directed() if request.symmetric is False else graph
-        request.symmetric = request.symmetric or not graph.is_directed()
-    usual = graph.graph.get("edge_default", {})
-    edges = [(cells[u], cells[v], usual | values) for u, v, values in graph.edges(data=True)]
-    if request.bipartite and not graph.is_directed():
-        starts, stops = set(map(str, request.sources or ())), set(map(str, request.targets or ()))
-        edges = [(v, u, values) if v in starts or u in stops else (u, v, values) for u, v, values in edges]
-    wanted = ("weight", request.weight)
-    keys = {k: 1 for *_, values in edges for k, v in values.items() if isinstance(v, Real) or k in wanted}
-    rows = [[u, v, *(str(values.get(key, 1)) for key in keys)] for u, v, values in edges]
-    request.source, request.target = 0, 1
-    columns = find_columns(["source", "target", *keys], rows[:SAMPLE], 2 + len(keys), request)
-    frame = DataFrame(rows, columns=range(2 + len(keys)))
-    return from_edges(frame, columns, lambda i: f"the edge {rows[i][:2]}", request, ",")
+        request.nodes = request.nodes or tuple(from_cells(list(dict.fromkeys(map(tidy, cells.values())))))
+        if request.symmetric is not False and not any(edge[2] for edge in edges):
+            request.symmetric = request.undirected = True
+    starts, stops = set(map(str, request.sources or ())), set(map(str, request.targets or ()))
+    for u, v, directed, values in edges:
+        weight = "" if key is None else values.get(names[key], usual.get(names[key], "1")).strip('"')
+        turn = cells[v] in starts or cells[u] in stops if starts or stops else order[v] < order[u]
+        u, v = (v, u) if turn and not directed else (u, v)
+        rows.append((cells[u], cells[v], weight, order[u]))
+        if not (directed or u == v or request.symmetric or request.bipartite):
+            rows.append((cells[v], cells[u], weight, order[v]))
+    frame = DataFrame(rows, columns=range(4)).sort_values(3, kind="stable")
+    roles = {"source": 0, "target": 1} | ({} if key is None else {"weight": 2})
+    return from_edges(frame, roles, lambda i: f"the edge {rows[i][:2]}", request, ",")
 
 
 def read_gmt(data: bytes, request: Request) -> Operator:
@@ -86,9 +137,7 @@ def read_gmt(data: bytes, request: Request) -> Operator:
     for number, line in enumerate(decode(data, request).split("\n"), 1):
         name, *cells = map(tidy, line.split("\t"))
         if line.strip() and (not name or not cells or sets.setdefault(name, number) != number):
-            raise ValueError(
-                f"Line {number} must have a new set's name, a description and genes, between tabs."
-            )
+            raise ValueError(f"Line {number} needs a new set's name, a description and genes, between tabs.")
         edges += [(gene, name) for gene in cells[1:] if gene]
     if request.bipartite is False:
         raise ValueError("Gene sets are bipartite. Leave out bipartite=False.")

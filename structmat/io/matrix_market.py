@@ -13,17 +13,17 @@ from .._util.arrays import ragged_range
 from .._util.checks import as_shape
 from ..operator import Operator
 from .disk import decode
-from .entries import Listing, matrix_operator, with_given_labels, without_repeats
+from .edges import Listing, matrix_operator, with_given_labels, without_repeats
 from .request import Request, quoted
 
 BANNER = r"\s*(?:```\w*\s+)?%%?\s*matrixmarket\b"
 _VALUES = {"real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2, "pattern": 0}
+_ENTRY = re.compile(r"\n[ \t]*[^%\s]")
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 
 
 def read(data: bytes, request: Request) -> Operator:
-    text = decode(data, request)
-    request.warnings.clear()  # only comments can be misspelt
+    text = decode(data, request, "replace")  # only comments hold other than numbers
     banner = re.match(BANNER + r"(.*)", text, re.IGNORECASE)
     if banner is None:
         raise ValueError(
@@ -57,24 +57,16 @@ def read(data: bytes, request: Request) -> Operator:
     count = int(sizes[2]) if not dense else m * n if symmetry == "general" else n * (n + 1 - 2 * skew) // 2
     request.allow_shape((m, n))
     request.allow(8 * count, f"The {count} entries that line {line} announces")
-    body = (
-        text[found.end() :]
-        if text.isascii()
-        else re.sub(r"[^\S\n]", " ", text[found.end() :]).replace("−", "-")
-    )
-    body = (
-        re.sub(r"(?<=[0-9.])[dD](?=[-+]?[0-9])", "e", body) if "D" in body or "d" in body else body
-    )  # Fortran's
-    parts = [("row", "i8"), ("column", "i8")] * (not dense) + [("value", "f8"), ("imaginary part", "f8")][
-        : _VALUES[field]
-    ]
+    body = text[found.end() :]
+    if not body.isascii():
+        body = re.sub(r"[^\S\n]", " ", body).replace("−", "-")
+    if "D" in body or "d" in body:  # Fortran's exponents
+        body = re.sub(r"(?<=[0-9.])[dD](?=[-+]?[0-9])", "e", body)
+    parts = [] if dense else [("row", "i8"), ("column", "i8")]
+    parts += [("value", "f8"), ("imaginary part", "f8")][: _VALUES[field]]
     stream = io.BytesIO(body.encode())
     try:
-        table = (
-            np.loadtxt(stream, parts, "%", ndmin=1)
-            if re.search(r"\n[ \t]*[^%\s]", body)
-            else np.zeros(0, parts)
-        )
+        table = np.loadtxt(stream, parts, "%", ndmin=1) if _ENTRY.search(body) else np.zeros(0, parts)
     except ValueError:
         seen = stream.getvalue()[: stream.tell()].decode().rstrip("\n").split("\n")
         raise ValueError(
@@ -86,16 +78,12 @@ def read(data: bytes, request: Request) -> Operator:
         raise ValueError(f"Line {line} announces {count} entries, but the file has {len(table)}. {advice}")
 
     def place(entry: int) -> str:
-        found = next(itertools.islice(re.finditer(r"\n[ \t]*[^%\s]", body), int(entry), None))
+        found = next(itertools.islice(_ENTRY.finditer(body), int(entry), None))
         return f"line {line + body.count(chr(10), 0, found.end())}"
 
-    values = (
-        np.stack([table[name] for name, _ in parts[2 - 2 * dense :]], 1).view(
-            f"{'fc'[field == 'complex']}{8 * _VALUES[field]}"
-        )[:, 0]
-        if _VALUES[field]
-        else None
-    )
+    values = None if field == "pattern" else table["value"].astype(complex if field == "complex" else float)
+    if values is not None and field == "complex":
+        values.imag = table["imaginary part"]
     if not dense:
         rows, cols = table["row"] - 1, table["column"] - 1
     elif symmetry == "general":
@@ -114,12 +102,9 @@ def read(data: bytes, request: Request) -> Operator:
             f"The value at {place(int(infinite.argmax()))} is too large for a float. Correct it."
         )
     listing = without_repeats(listing.take(np.flatnonzero(listing.weights())) if dense else listing, request)
-    W = (
-        matrix_operator(listing, request.symmetric)
-        if symmetry == "general"
-        else _from_triangle(listing, symmetry, request)
-    )
-    return with_given_labels(W, request)
+    if symmetry == "general":
+        return with_given_labels(matrix_operator(listing, request.symmetric), request)
+    return with_given_labels(_from_triangle(listing, symmetry, request), request)
 
 
 def _from_triangle(listing: Listing, symmetry: str, request: Request) -> Operator:

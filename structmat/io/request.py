@@ -22,7 +22,7 @@ class Request:
     nodes: Any = None
     sources: Any = None
     targets: Any = None
-    unknown: str = "error"
+    unknown: str | None = None
     source: str | int | None = None
     target: str | int | None = None
     weight: str | int | None = None
@@ -40,7 +40,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.max_bytes = as_int(self.max_bytes, "max_bytes", minimum=0)
-        as_choice(self.unknown, "unknown", ("error", "drop"))
+        as_choice(self.unknown, "unknown", ("error", "drop", None))
+        self.unknown = "drop" if self.unknown == "drop" else None
         for name in self.given("symmetric", "bipartite", "header", "index"):
             setattr(self, name, as_flag(getattr(self, name), name))
         for name in self.given("nodes", "sources", "targets"):
@@ -83,11 +84,7 @@ class Request:
 
     def given(self, *names: str) -> list[str]:
         """Those of these arguments that the caller passed."""
-        return [
-            name
-            for name in names
-            if getattr(self, name) is not None and (name != "unknown" or self.unknown == "drop")
-        ]
+        return [name for name in names if getattr(self, name) is not None]
 
     def refuse(self, kind: str, *names: str) -> None:
         """An argument that would be ignored is an error."""
@@ -98,12 +95,6 @@ class Request:
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)
-
-    def doubt(self, message: str, refuse: bool) -> None:
-        """For a file that could mean two things. The message names the argument that settles it."""
-        if refuse:
-            raise ValueError(message)
-        self.warn(message)
 
     def pick(self, parts: dict[str, Any], what: str) -> Any:
         """The part of a file that `key` names, or its only one."""
@@ -121,8 +112,18 @@ class Request:
                 f"{format_bytes(self.max_bytes)}. If the file is sound, raise max_bytes={self.max_bytes}."
             )
 
+    def allow_unknown(self, node: Any, place: str, argument: str) -> None:
+        if self.unknown != "drop":
+            raise ValueError(
+                f"The node {node!r} at {place} is not in {argument}. Add it, or pass unknown='drop'."
+            )
+
     def allow_shape(self, shape: tuple[int, ...]) -> None:
         self.allow(8 * max(shape), f"One vector for a matrix of shape {shape}")
+
+
+def line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def quoted(text: object) -> str:

@@ -1,8 +1,8 @@
-"""From text to cells: the separator, comments, the first rows, and then all rows through pandas."""
+"""From text to cells: quotes, the separator, comments, the first rows, and then all rows through pandas."""
 
 from __future__ import annotations
 
-import csv
+import contextlib
 import io
 import itertools
 import re
@@ -14,14 +14,14 @@ import torch
 
 from .._util.arrays import Array
 from .._util.threads import map_in_threads
+from .cells import is_number, tidy
 from .columns import names_columns
-from .labels import tidy
-from .numbers import is_number
-from .request import Request, quoted
+from .request import Request, line_at, quoted
 
 SPACES = " "  # as a separator: any run of spaces and tabs
 SAMPLE = 200
 _PIECE = 2**21
+_QUOTED = r'"(?>[^"]++|"")*+"'  # before Python 3.11.5, `*+` is right only on a group that is atomic
 
 
 class Row(NamedTuple):
@@ -35,170 +35,184 @@ class Row(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """Text in which comments and skipped lines are blank, so that lines keep their numbers."""
+    """Text with each row on one line. Comments and skipped lines are blank, so that lines keep their numbers."""
 
     text: str
     sep: str
     rows: list[Row]  # the first ones that hold anything, tidy
     comments: list[Row]  # those above the first row, which may name the columns
+    margin: int = 0  # the empty columns to the left, which `rows` leave out
+    header: Row = Row(0, [])
+    width: int = 0
 
-    def cells(self, start: int, width: int, labels: list[int], **options: Any) -> Any:
-        """The rows from line `start` on, which must have `width` cells, as a DataFrame indexed by line.
+    @property
+    def body(self) -> list[list[str]]:
+        return [row.cells for row in self.rows]
+
+    def below(self, top: int) -> Sheet:
+        """Without the first `top` rows, and without the leading columns that are then empty."""
+        empty = min(next(i for i, cell in enumerate(row.cells) if cell) for row in self.rows[top:])
+        rows = [Row(line, cells[empty:]) for line, cells in self.rows[top:]]
+        return self._replace(rows=rows, margin=self.margin + empty)
+
+    def cells(self, labels: list[int], **options: Any) -> Any:
+        """All rows from the first of `rows` on, as a DataFrame indexed by line.
 
         The columns `labels` hold text, or integers where those were written in their one plain spelling.
         """
         import pandas as pd
 
-        text, quotes = self.text, '"' in self.text
-        starts = (found.start() for found in re.finditer(r"(?m)^", text))
-        edges = [next(itertools.islice(starts, start - 1, None), len(text))]
-        while len(edges) == 1 or edges[-1] < len(text):  # pieces that fit the cache, and end outside quotes
-            stop = text.find("\n", edges[-1] + _PIECE) + 1 or len(text)
-            edges.append(len(text) if quotes and text.count('"', edges[-1], stop) % 2 else stop)
+        start = self.rows[0].line if self.rows else len(self.text) + 2
+        starts = (found.start() for found in re.finditer(r"(?m)^", self.text))
+        cuts = [next(itertools.islice(starts, start - 1, None), len(self.text))]
+        while len(cuts) == 1 or cuts[-1] < len(self.text):  # pieces that fit the cache
+            cuts.append(self.text.find("\n", cuts[-1] + _PIECE) + 1 or len(self.text))
         pieces = map_in_threads(
-            torch.get_num_threads(), lambda a, b: self._piece(a, b, width, labels, options), edges, edges[1:]
+            torch.get_num_threads(), lambda a, b: self._piece(a, b, labels, options), cuts, cuts[1:]
         )
-        frame = pd.concat(pieces, ignore_index=True)
-        frame.index += start
-        last = frame.iloc[:, width - 1 :]
-        blank = (last.isna() | (last == "")).to_numpy()
-        suspects = blank[:, 0] | ~blank[:, 1:].all(axis=1)
-        if quotes and text.count("\n", edges[0], -1) >= len(frame):  # a cell holds a line end
-            breaks = np.array([sum(str(cell).count("\n") for cell in row) for row in frame.to_numpy()], int)
-            frame.index += np.cumsum(breaks) - breaks
-            suspects &= breaks == 0
-            for line, row in frame[breaks > 0].iterrows():
-                if any(self.sep in cell and "\n" in cell for cell in map(str, row)):
-                    raise _open_quote(line)
-        if not suspects.any():
-            return frame
-        lines = text.split(
-            "\n", frame.index[suspects][-1]
-        )  # pandas pads a short row, so only its line can tell
-        suspects[suspects] = [not self._check(n, lines[n - 1], width) for n in frame.index[suspects].tolist()]
-        return frame[~suspects]
+        for frame, n_lines in pieces:
+            frame.index += start
+            start += n_lines
+        return pd.concat([frame for frame, _ in pieces if len(frame)] or [frame])[list(range(self.width))]
 
-    def _piece(self, begin: int, end: int, width: int, labels: list[int], options: Any, most: int = 0) -> Any:
+    def _piece(self, begin: int, end: int, labels: list[int], options: Any) -> tuple[Any, int]:
+        """The rows and the number of lines. pandas pads short rows, so uneven ones are checked one by one."""
+        text, width = self.text[begin:end], self.width
+        most = max([width, *(len(row.cells) for row in self.rows[-1:])])  # all may end in blank cells
+        if most < 8 or most * text.count("\n") <= len(text):
+            with contextlib.suppress(ValueError):
+                frame = self._parse(text, most, labels, options)
+                outer = frame.drop(columns=range(width - 1))
+                if ((outer.isna() | (outer == "")).to_numpy() == (outer.columns != width - 1)).all():
+                    return frame, len(frame)
+        rows, stop = {}, self.margin + width
+        for n, line in enumerate(text.split("\n")):
+            cells = _split(line, self.sep)
+            if not any(map(_value, cells)):
+                continue
+            if len(cells) < stop or any(map(_value, cells[: self.margin] + cells[stop:])):
+                number = line_at(self.text, begin) + n
+                raise ValueError(
+                    f"Line {number} has {len(cells)} cells where {stop} are expected: {quoted(line)}. Correct it, "
+                    f"or pass skip_rows=[{number}] if it is no data, sep= if the separator is not {self.sep!r}, "
+                    "or format='adjlist' if each line is a node and its neighbours."
+                )
+            rows[n] = self.sep.join(cells[:stop]) + "\n"
+        return self._parse("".join(rows.values()), width, labels, options).set_axis(list(rows)), n
+
+    def _parse(self, text: str, width: int, labels: list[int], options: Any) -> Any:
         import pandas as pd
 
-        text = self.text[begin:end]
-        data = text.encode(errors="replace")
-        most = max(most, width, len(next(_reader(text.split("\n", 9)[:9], self.sep))))
+        # After a first row of full width, pandas refuses a longer one and does not take it to have an index.
+        data = (self.sep.join("0" * (self.margin + width)) + "\n" + text).encode(errors="replace")
         options = options | ({"low_memory": False} if self.sep.isascii() else {"engine": "python"})
         options |= {"float_precision": "round_trip"} if pd.__version__ < "3.1" and self.sep.isascii() else {}
-        options |= {"sep": self.sep.strip(SPACES) or r"\s+", "skipinitialspace": True, "names": range(most)}
-        try:
-            frame = pd.read_csv(io.BytesIO(data), keep_default_na=False, skip_blank_lines=False, **options)
-        except pd.errors.ParserError as error:
-            found, above = (
-                re.search(r"line (\d+), saw (\d+)|row (\d+)", str(error)),
-                self.text.count("\n", 0, begin),
-            )
-            if not found or found[3]:
-                raise _open_quote(above + 1 + int(found[3] if found else 0)) from None
-            self._check(above + int(found[1]), text.split("\n")[int(found[1]) - 1], width)
-            return self._piece(begin, end, width, labels, options, int(found[2]))  # further cells are blank
+        options |= {"sep": self.sep.strip(SPACES) or r"\s+", "names": pd.Index(range(-self.margin, width))}
+        options |= {"skipinitialspace": True, "keep_default_na": False, "skip_blank_lines": False}
+        frame = pd.read_csv(io.BytesIO(data), **options)[1:].reset_index(drop=True)
         converted = [i for i in labels if pd.api.types.infer_dtype(frame[i]) != "string"]
         if converted and not _are_plain([frame[i].to_numpy() for i in converted], data, self.sep):
-            as_text = options | {"dtype": options.get("dtype", {}) | dict.fromkeys(converted, object)}
-            return self._piece(begin, end, width, [], as_text, most)
+            as_text = options.get("dtype", {}) | dict.fromkeys(converted, object)
+            return self._parse(text, width, [], options | {"dtype": as_text})
         return frame
-
-    def _check(self, line: int, text: str, width: int) -> bool:
-        """Whether a line holds anything. It must then have `width` cells, and any further ones blank."""
-        cells = _split(text, self.sep)
-        if any(cells) and (len(cells) < width or any(cells[width:])):
-            raise ValueError(
-                f"Line {line} has {len(cells)} cells where {width} are expected: {quoted(cells)}. Correct it, or "
-                f"pass skip_rows=[{line}] if it is no data, sep= if the separator is not {self.sep!r}, or "
-                "format='adjlist' if each line is a node and its neighbours."
-            )
-        return any(cells)
 
 
 def _are_plain(columns: list[Array], data: bytes, sep: str) -> bool:
     """Whether these are integers of up to 18 digits, and no cell is -0 or starts with a plus or a padding zero."""
     if any(column.dtype != np.int64 or column.view(np.uint64).max(initial=0) >= 10**18 for column in columns):
         return False
-    codes = np.frombuffer(b"\n" + data, np.uint8)
+    codes = np.frombuffer(data, np.uint8)
     opens = (codes[:-2] <= ord('"')) | (codes[:-2] == sep.encode()[-1])
     leads = (codes[1:-1] == ord("0")) | (codes[1:-1] == ord("+"))
     return not (re.search(rb"-0+(?![.\d])", data) or (opens & leads & (codes[2:] - ord("0") < 10)).any())
 
 
-def _open_quote(line: int) -> ValueError:
-    return ValueError(f"Line {line} has a quote that does not close where its cell ends. Correct it.")
-
-
-def _reader(lines: list[str], sep: str, strict: bool = False) -> Any:
-    lines = [line.replace("\t", " ").strip() for line in lines] if sep == SPACES else lines
-    return csv.reader((line + "\n" for line in lines), delimiter=sep, skipinitialspace=True, strict=strict)
+def _cell(sep: str, in_quotes: str = _QUOTED) -> str:
+    """A regular expression for a cell and the separator after it. Only a quote at its start opens it."""
+    if sep == SPACES:
+        return rf'[ \t]*+(?:{in_quotes}|[^" \t\n][^ \t\n]*+)(?:[ \t]|$)'
+    return rf' *+(?:{in_quotes} *+|(?!")[^{re.escape(sep)}\n]*+)(?:{re.escape(sep)}|$)'
 
 
 def _split(line: str, sep: str) -> list[str]:
-    return [cell.strip() for cell in next(_reader([line], sep))]
+    """The cells as they are written, with their quotes."""
+    if sep != SPACES and '"' not in line:
+        return line.split(sep)
+    cells = re.findall(_cell(sep) + "|.+", (line.rstrip(" \t") if sep == SPACES else line) + sep)
+    return [cell[:-1].lstrip(" \t") if sep == SPACES else cell[:-1] for cell in cells if cell]
+
+
+def _value(cell: str) -> str:
+    return tidy(cell.strip()[1:-1].replace('""', '"') if cell.lstrip(" ").startswith('"') else cell)
+
+
+def _values(line: str, sep: str) -> list[str]:
+    return list(map(_value, _split(line, sep)))
 
 
 def open_sheet(text: str, request: Request) -> Sheet:
-    if skip := request.skip_rows:
-        lines = text.split("\n", min(len(skip) if isinstance(skip, range) else max(skip), len(text)))
-        text = "\n".join("" if number in skip else line for number, line in enumerate(lines, 1))
-    sep = request.sep
+    sep, skip = request.sep, request.skip_rows or ()
     if hint := re.match(r'(?i)(\n*)"?sep=(.)"?[,;\t]*(?=\n)', text):  # Excel's
         sep, text = sep or hint[2], hint[1] + text[hint.end() :]
-    marks = ("#", "%") if request.comment is None else (request.comment,) if request.comment else ()
+    marks = ["#", "%"] if request.comment is None else [request.comment] if request.comment else []
+    comment = rf"[ \t]*+(?:{'|'.join(map(re.escape, marks)) or '(?!)'}).*"
+    sep = sep or _separator(_without_lines(text, skip), comment)
+    text = _without_lines(_on_single_lines(text, sep, comment) if '"' in text else text, skip)
     filled = (found for found in re.finditer(r".+", text) if found[0].strip())
-    sample = list(itertools.islice((m for m in filled if not m[0].lstrip().startswith(marks)), SAMPLE))
+    sample = list(itertools.islice((found for found in filled if not re.match(comment, found[0])), SAMPLE))
     if not sample:
         raise ValueError(
             "The file is empty or has only comments. If its labels start with # or %, pass comment=''."
         )
-    if re.search(r"[ \t,;]\{(?:'.*)?\}\s*$", sample[0][0]):
-        return open_sheet(_without_attributes(text, request), request)
-    sep, top = sep or _separator([found[0] for found in sample]), sample[0].start()
-    above = [line.strip(" ").lstrip("#%" + "".join(marks)) for line in text[:top].split("\n")]
-    comments = [Row(number, _split(line, sep)) for number, line in enumerate(above, 1) if line.strip()]
+    above = [line.strip(" ").lstrip("#%" + "".join(marks)) for line in text[: sample[0].start()].split("\n")]
+    comments = [Row(number, _values(line, sep)) for number, line in enumerate(above, 1) if line.strip()]
     for mark in filter(text.__contains__, marks):
-        text = _without_comments(text, mark, sep, sample, request)
-    lines = re.split("\n", text[: text.find("\n", sample[-1].end() + 2**16) + 1 or None])
-    padded = re.compile(rf'("[^"]*")(?: +(?={re.escape(sep)}|$))?' if sep != SPACES else "()^")
-    reader, line = _reader([padded.sub(r"\1", line) for line in lines], sep, strict=True), 1
-    rows: list[Row] = []
-    try:
-        while len(rows) < SAMPLE and (cells := next(reader, None)) is not None:
-            rows += [Row(line, list(map(tidy, cells)))] * any(map(tidy, cells))
-            line = reader.line_num + 1
-    except csv.Error:
-        raise _open_quote(line) from None
+        text = _without_comments(mark, text, sep, sample, request)
+    if "\0" in text:
+        line = line_at(text, text.index("\0"))
+        raise ValueError(
+            f"Line {line} has a quote that does not close where its cell ends. Correct it, or pass "
+            f"skip_rows=[{line}] if it is no data."
+        )
+    lines = enumerate(re.finditer(r"(?m)^.*", text), 1)
+    every = (Row(number, _values(line[0], sep)) for number, line in lines)
+    rows = list(itertools.islice((row for row in every if any(row.cells)), SAMPLE))
     if not rows:
         raise ValueError("The file has only empty cells. Export or download it again.")
-    text = text.rstrip("\n") if text.endswith("\n\n") else text
-    comments = [row for row in comments if row.line < rows[0].line]
-    return Sheet(text, sep, rows, comments)
+    return Sheet(text, sep, rows, comments).below(0)
 
 
-def _without_attributes(text: str, request: Request) -> str:
-    """networkx ends each line with a dictionary. Its weight is kept, and is 1 where only others have one."""
-    numeric = set(re.findall(r"'([^']*)': (?:np\.\w+\()?-?[0-9]", text))
-    if request.weight is None and numeric - {"weight"}:
-        request.warn(
-            f"The attributes {sorted(numeric - {'weight'})} were left out. Pass weight= to pick one."
-        )
-    key = request.weight if request.weight in numeric else "weight"
-    value = re.compile(rf"'{re.escape(str(key))}': (?:np\.\w+\()?([^,)}}]+)")
-    weighted = value.search(text)
-    if weighted and request.weight == key:
-        request.weight = 2
-    return re.sub(
-        r"(?m)([ \t,;])\{((?:'.*)?)\}[^\S\n]*$",
-        lambda found: found[1] + [*value.findall(found[2]), "1"][0] if weighted else "",
-        text,
-    )
+def _without_lines(text: str, skip: Any) -> str:
+    if not skip:
+        return text
+    lines = text.split("\n", min(len(skip) if isinstance(skip, range) else max(skip), len(text)))
+    return "\n".join("" if number in skip else line for number, line in enumerate(lines, 1))
 
 
-def _separator(sample: list[str]) -> str:
+def _on_single_lines(text: str, sep: str, comment: str) -> str:
+    """Line ends in quotes become `\\r`, with a blank line for each. A NUL marks a quote that does not close."""
+    codes = np.frombuffer(f"\n{text}\n".encode(errors="replace"), np.uint8)
+    quotes, borders = np.flatnonzero(codes == ord('"')), list(f'{sep}\n"'.encode())
+    paired = not (np.searchsorted(quotes, np.flatnonzero(codes == ord("\n"))) % 2).any()
+    if paired and np.isin(codes[np.append(quotes[::2] - 1, quotes[1::2] + 1)], borders).all():
+        return text  # the usual case, found quickly
+    single = _cell(sep, r'(?>"[^"\n]*+")++')
+    sound = rf"(?>(?:{comment}|(?>{single})*+[ \t]*+)(?:\n|\Z))*+"
+
+    def mended(found: re.Match[str]) -> str:
+        if found[2]:
+            return found[1] + found[2].replace("\n", "\r") + "\n" * (found[2].count("\n") + 1)
+        return found[1] + "\0\n" * bool(found[3])
+
+    return re.sub(rf"(?m)({sound})(?:((?>{_cell(sep)})++[ \t]*+)$|(.*))\n?", mended, text)
+
+
+def _separator(text: str, comment: str) -> str:
     """The one that splits most lines, and then most evenly. Commas inside numbers do not count."""
-    bare = [re.sub('"[^"]*"', "_", line) for line in sample]
+    in_quotes = rf"(?<![^\s;|,]){_QUOTED}(?![^\s;|,])"
+    rows = (found[1] for found in re.finditer(rf'(?m)^{comment}|((?>[^"\n]++|{in_quotes}|")++)', text))
+    sample = itertools.islice((row for row in rows if row and row.strip()), SAMPLE)
+    bare = [re.sub(in_quotes, "_", row) for row in sample] or [""]
     widths = {sep: [line.count(sep) + 1 for line in bare if sep in line] for sep in "\t;|,"}
     even = {sep: max(Counter(counts).values(), default=0) for sep, counts in widths.items()}
     found = [sep for sep in widths if 2 * len(widths[sep]) >= len(bare) or all(sep in t for t in bare[-2:])]
@@ -208,50 +222,45 @@ def _separator(sample: list[str]) -> str:
         found.remove(",")
     rivals = [sep for sep in found if even[sep] == len(bare)]
     if len(rivals) > 1 and "\t" not in rivals:
-        raise ValueError(
-            f"Both {rivals[0]!r} and {rivals[1]!r} could separate {quoted(sample[0])}. Pass sep=."
-        )
+        raise ValueError(f"Both {rivals[0]!r} and {rivals[1]!r} could separate {quoted(bare[0])}. Pass sep=.")
     best = max(found, key=lambda sep: (len(widths[sep]), even[sep]), default=SPACES)
     mixed = best == "\t" and spaced and re.search(r"\S +\S", "\n".join(bare))  # tabs here, and spaces there
     return SPACES if mixed and all(map(is_number, bare[-1].split())) else best
 
 
-def _without_comments(text: str, mark: str, sep: str, sample: list[re.Match[str]], request: Request) -> str:
-    """Blank the comments. A label may start with the mark too, or hold it."""
-    sign, between = re.escape(mark), r" \t" if sep == SPACES else re.escape(sep)
-    stop = text.find("\n", text.rfind(mark)) + 1 or len(text)  # most files have all marks at the top
-    head, model = text[:stop], _split(sample[-1][0].partition(f" {mark} ")[0], sep)
-    comment, doubtful = re.compile(rf"(?m)^[ \t]*{sign}.*"), {}
-    for found in comment.finditer(head if request.comment is None else ""):
-        cells = _split(found[0], sep)
-        alike = all(is_number(a) or not a for a, b in zip(cells[1:], model[1:], strict=False) if is_number(b))
-        fits = (
-            len(cells) == len(model) > 1 and cells[1] and alike and not re.match(rf"{sign}+(\s|$)", cells[0])
-        )
-        if fits and not names_columns([cells[0].lstrip(mark), *cells[1:]]):
-            doubtful[found.start()] = cells
-    inner = {cell.strip() for cell in re.findall(rf'[{between}] *"?({sign}[^{between}"\n]+)', head)}
-    if not inner & {cells[0] for cells in doubtful.values()}:
-        for start, cells in doubtful.items():
-            line, top = head.count("\n", 0, start) + 1, sample[0].start()
-            node = re.compile(rf'(?m)(^|[{between}]) *"?{re.escape(cells[1])}"? *([{between}]|$)')
-            doubt = (
-                f"Line {line} could be a comment or a row whose label is {quoted(cells[0])}. Pass comment="
+def _without_comments(mark: str, text: str, sep: str, sample: list[re.Match[str]], request: Request) -> str:
+    """Blank the comment lines, and the remarks after weights or in rows that spaces separate."""
+    sign, stop = re.escape(mark), text.find("\n", text.rfind(mark)) + 1 or len(text)
+    head = text[:stop]  # most files have all marks at the top
+    in_labels = request.comment is None and _starts_labels(mark, text, stop, sep, sample, request)
+    head = re.sub(rf"(?m)^[ \t]*{sign}{'( .*)?$' if in_labels else '.*'}", "", head)
+    remark = re.compile(rf'(?m)(?<! ) +{sign} [^"\n{sign[:2]}{re.escape(sep.strip())}]*$')
+    if sep != SPACES and not request.comment and (first := remark.search(head)):
+        rows = [_values(remark.sub("", line[0]), sep) for line in sample[1:] or sample]
+        if not all(len(cells) > 2 and is_number(cells[-1]) for cells in rows):
+            raise ValueError(
+                f"{quoted(first[0])} could be a remark. Pass comment={mark!r}, or else comment=''."
             )
-            if start >= top or node.search(text, top) or re.fullmatch("#[A-Z/0]+[!?]|#N/A", cells[0]):
-                raise ValueError(f"{doubt}{mark!r} to skip such lines, or comment='' to read them.")
-            request.warn(f"{doubt}'' to read it as a row.")
-        doubtful = {}
-    head = comment.sub(lambda found: found[0] if found.start() in doubtful else "", head)
-    remark = re.compile(rf'(?m)(?<! ) +{sign} [^"\n{re.escape(sep.strip())}]*$')
-    if not (sep == SPACES or request.comment) and (first := remark.search(head)):
-        bare = [_split(remark.sub("", line[0]), sep) for line in sample]
-        numeric = all(is_number(cells[-1]) for cells in bare[1:] or bare)
-        nodes = {cell for line in sample if not remark.search(line[0]) for cell in _split(line[0], sep)}
-        cut = numeric or _split(head[: first.start()].rpartition("\n")[2] or mark, sep)[-1] in nodes
-        if not numeric or len(model) < 3:  # the last cell may be a label
-            taken, other = ("a remark", "") if cut else ("part of a cell", mark)
-            request.warn(f"{quoted(first[0])} was read as {taken}. If it is not, pass comment={other!r}.")
-        if not cut:
-            return head + text[stop:]
     return remark.sub("", head) + text[stop:]
+
+
+def _starts_labels(mark: str, text: str, stop: int, sep: str, sample: list[Any], request: Request) -> bool:
+    """Whether the marked lines that look like rows are rows, as their labels are in other columns too."""
+    model, top, rows = _values(sample[-1][0].partition(f" {mark} ")[0], sep), sample[0].start(), {}
+    headed = request.header or names_columns(_values(sample[0][0], sep))
+    for found in re.finditer(rf"(?m)^ *+{mark}++[^\s{re.escape(sep)}].*", text[:stop]):
+        cells = _values(found[0], sep)
+        alike = all(is_number(a) or not a for a, b in zip(cells[1:], model[1:], strict=False) if is_number(b))
+        heading = found.start() < top and (headed or names_columns(cells))
+        if len(cells) == len(model) > 1 and cells[1] and alike and not heading:
+            rows[found.start()] = cells
+    lines = [line for line in text.split("\n") if mark in line] if rows else []
+    if {cell for line in lines for cell in _values(line, sep)[1:]} & {cells[0] for cells in rows.values()}:
+        return True
+    block = sep == SPACES and len(rows) > 1 and max(rows) < top  # commented out, if it shares no node
+    if rows and not (block and {cells[1] for cells in rows.values()}.isdisjoint(text[top:].split())):
+        raise ValueError(
+            f"Line {line_at(text, min(rows))} could be a comment or a row whose label is "
+            f"{quoted(rows[min(rows)][0])}. Pass comment={mark!r} to skip such lines, or comment='' to read them."
+        )
+    return False

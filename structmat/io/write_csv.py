@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -12,10 +11,8 @@ import numpy as np
 
 from .._util.memory import require_memory
 from ..operator import Operator
-from .labels import node_order, to_cells
-
-# `csv` quotes a cell that holds a character of its line end, so this one has each separator that `read` knows.
-_END = "\n ,;|"
+from .cells import missing_ids, node_order, to_cells
+from .request import Request
 
 
 def write(stream: IO[bytes], W: Operator, sep: str, as_table: bool) -> None:
@@ -34,13 +31,16 @@ def write(stream: IO[bytes], W: Operator, sep: str, as_table: bool) -> None:
         )
     row_cells = to_cells(pattern.row_labels or range(pattern.shape[0]))
     col_cells = to_cells(pattern.col_labels or range(pattern.shape[1]))
-    rows = (_table if as_table else _edges)(matrix, row_cells, col_cells)
+    rows = (_table if as_table else _edges)(matrix, _quoted(row_cells), _quoted(col_cells))
     if not all(map(str.isascii, row_cells + col_cells)):
         stream.write("\ufeff".encode())  # without it, Excel does not take the file for UTF-8
     while piece := list(itertools.islice(rows, 1 if as_table else 2**16)):
-        text = io.StringIO()
-        csv.writer(text, delimiter=sep, lineterminator=_END).writerows(piece)
-        stream.write(text.getvalue().replace(_END, "\n").encode())
+        stream.write("".join(sep.join(map(str, row)) + "\n" for row in piece).encode())
+
+
+def _quoted(cells: list[str]) -> list[str]:
+    """In quotes where a cell holds a quote, or any separator that `read` knows."""
+    return ['"' + cell.replace('"', '""') + '"' if re.search('[" ,;|]', cell) else cell for cell in cells]
 
 
 def _table(matrix: Any, row_cells: list[str], col_cells: list[str]) -> Iterator[Iterable[Any]]:
@@ -57,9 +57,14 @@ def _edges(matrix: Any, targets: list[str], sources: list[str]) -> Iterator[Iter
     yield "source", "target", "weight"
     nodes, first = np.unique(np.stack([edges.col, edges.row], 1), return_index=True)
     met = nodes[np.argsort(first)]
-    if sources != targets or not np.array_equal(
+    plain = sources == targets and np.array_equal(
         met[node_order([sources[i] for i in met])], range(len(sources))
-    ):
+    )
+    try:
+        missing_ids(sources, Request())
+    except ValueError:  # as for NA among integers
+        plain = False
+    if not plain:
         yield from ((label, "", "") for label in sources)  # the edges alone would not give the nodes in order
         yield from (("", label, "") for label in (targets if sources != targets else ()))
     yield from zip(

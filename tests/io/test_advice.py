@@ -1,4 +1,4 @@
-"""A file that could mean two things is refused or warned of, and the message's advice gives the right matrix."""
+"""A file that could mean two things is refused, and the message's advice gives the right matrix."""
 
 import re
 
@@ -34,16 +34,14 @@ REFUSED = [
     ("#a #b\n", {}, "only comments", [({"comment": ""}, "#a #b")]),
     ("a pp b\nb pp c\n", {}, "may not be the edges' ends", [({"source": 0, "target": 2}, "a b, b c")]),
     ("km,j,i\n1.5,2,1\n3,1,2\n", {}, "'1.5'", [({"source": "i", "target": "j"}, "1 2 1.5, 2 1 3")]),
-    ("from_id,to_id,from_name,to_name\n1,2,a,b\n", {}, "any of",
-     [({"source": 2, "target": 3, "weight": False}, "a b")]),
-    (JOBS, {"weight": False}, "years", [(ENDS, "ann acme, bob acme")]),
-    ("x,y,z\na,b,c\nb,a,d\n", {"source": "w"}, "one column", [({"source": "y", "header": True}, "b a, a b")]),
+    (JOBS, {"weight": False}, "['person', 'company']", [(ENDS, "ann acme, bob acme")]),
+    ("x,y,z\na,b,c\nb,a,d\n", {"source": "w"}, "one column", [({"header": True, "source": "y"}, "b a, a b")]),
     ("user,film,stars\nx,7,5\n", {}, "edges or a table",
      [({"format": "edges"}, "x 7 5"), ({"format": "table"}, "film x 7, stars x 5")]),
     (INDEXED, {}, "edges or a table", [({"format": "edges"}, "5 6, 6 7, 7 5, 5 7")]),
     ("0 1 1\n1 0 0\n0 0 0\n", {}, "or a matrix", [({"format": "table"}, "1 0, 2 0, 0 1")]),
     ("id,a,b\n0,1,0\n0,0,2\n", {"format": "table"}, "repeats the label", [({"index": False}, "a 0, b 1 2")]),
-    ("a,b,binds\n", {}, "looks like a header", [({"header": False, **ENDS}, "a b")]),
+    ("a,b,binds\n", ENDS, "is a header", [({"header": False}, "a b")]),
     ("Wer,Wen\na,b\nb,c\nc,a\n", {}, "Line 1",
      [({"header": True}, "a b, b c, c a"), ({"header": False}, "Wer Wen, a b, b c, c a")]),
     ("from,to\n", {}, "no edges", [({"nodes": ["a"]}, "")]),
@@ -52,38 +50,59 @@ REFUSED = [
     ("3 2\n2 1\n3 1\n", {"format": "mtx"}, "%%MatrixMarket", [({"format": "edges", "skip_rows": 1}, "2 1, 3 1")]),
     ("a,b\n", {"max_bytes": 3}, "limit", [({"max_bytes": 4}, "a b")]),
     ("Гена,Вера\n".encode("cp1251"), {}, "not UTF-8", [({"encoding": "cp1251"}, "Гена Вера")]),
-]  # fmt: skip
-WARNED = [
-    ("Id,a,b,year,km\n0,1,2,1999,0.5\n1,7,1,2001,3\n", {}, "['Id', 'year']", [({"weight": "km"}, "1 2 .5, 7 1 3")]),
-    ("node1,node2,start,end,weight\n1,2,5,6,3\n", {}, "['start', 'end']", [({"weight": "weight"}, "1 2 3")]),
-    ("from,to,time\na,b,7\n", {}, "left out", [({"weight": "time"}, "a b 7")]),
-    ("from,to,start_time\na,b,830\n", {}, "could hold times", [({"weight": False}, "a b")]),
+    ("from,to\nPozna\xf1,Oslo\n".encode("latin-1"), {}, "'cp1252'", [({"encoding": "cp1250"}, "Poznań Oslo")]),
+    # Which columns are the ends
+    ("day,who,what,kg\nMon,a,x,2\nTue,b,x,3\n", {}, "['what']", [({"source": 1, "target": 2}, "a x 2, b x 3")]),
+    ("a,b,c\nb,c,a\nc,a,b\n", {}, "[2] could be", [({"source": 1, "target": 2}, "b c, c a, a b")]),
+    ("pipe,x,y\n1,7,8\n2,8,9\n3,9,7\n4,7,9\n", {}, "['y']",
+     [({"source": "x", "target": "y", "weight": False}, "7 8, 8 9, 9 7, 7 9")]),
+    ("Ticket ID,a,b\n51,1,2\n57,3,4\n58,5,6\n60,7,8\n", {}, "['b']",
+     [({"source": "a", "target": "b", "weight": False}, "1 2, 3 4, 5 6, 7 8")]),
+    ("year,a,b\n2001,4,8\n2002,5,9\n2002,6,7\n2003,6,8\n", {}, "['b']",
+     [({"source": "a", "target": "b", "weight": False}, "4 8, 5 9, 6 7, 6 8")]),
+    ("host,guest,start,end\nx,y,09:00,10:30\n", {}, "['host', 'guest']", [(ENDS, "x y")]),
+    ("0.5 1.5\n2.5 0.5\n", {}, "'0.5'",
+     [(ENDS, "0.5 1.5, 2.5 0.5"), ({"format": "table"}, "0 0 .5, 1 0 1.5, 0 1 2.5, 1 1 .5")]),
+    # Which is the weight
+    ("Id,a,b,year,km\n0,1,2,1999,0.5\n1,2,7,2001,3\n", {}, "['year', 'km']", [({"weight": "km"}, "1 2 .5, 2 7 3")]),
+    ("from,to,time\na,b,7\n", {}, "or times", [({"weight": "time"}, "a b 7"), ({"weight": False}, "a b")]),
+    ("from,to,start_time\na,b,830\n", {}, "or times", [({"weight": False}, "a b")]),
+    ("from,to,OSMID\na,b,830\n", {}, "ids", [({"weight": False}, "a b")]),
+    ("from,to,type\na,b,4\n", {}, "kinds", [({"weight": False}, "a b")]),
     (TIMES, {}, "times", [({"weight": False}, "1 2, 2 3"), ({"weight": 2}, "1 2 1100000961, 2 3 1100005839")]),
-    ("a b {'capacity': 4}\n", {}, "['capacity']", [({"weight": "capacity"}, "a b 4")]),
-    ("day,line,from,to\nMon,U1,a,b\n", {}, "come first", [({"source": "from", "target": "to"}, "a b")]),
-    ("day,who,what,kg\nMon,a,x,2\nTue,b,x,3\n", {}, "share no node", [({"source": 1, "target": 2}, "a x 2, b x 3")]),
-    ("My,graph\nsource,target\nb,a\n", {}, "Line 1", [({"skip_rows": 1}, "b a")]),
+    ("a b {'km': 4, 'lanes': 2}\n", {}, "['km', 'lanes']", [({"weight": "km"}, "a b 4"), ({"weight": False}, "a b")]),
+    # The first row
     ("3 2\n2 1\n3 1\n", {}, "numbers of nodes", [({"skip_rows": 1}, "2 1, 3 1"), ({"header": False}, "3 2, 2 1, 3 1")]),
     ("3 3 2\n2 1 5\n3 1 6\n", {"format": "edges"}, "numbers of nodes", [({"skip_rows": 1}, "2 1 5, 3 1 6")]),
+    ("0,1\na,b\n", {}, "is a header", [({"header": True}, "a b"), ({"header": False}, "0 1, a b")]),
+    ("0,1,2\n4,5,0.5\n", {}, "is a header", [({"header": True}, "4 5 .5")]),
+    ("Wer,Wen\na,b\n", {}, "is a header", [({"header": True}, "a b")]),
+    ("#x,y\na,b\nb,a\n", {}, "could be a comment",
+     [({"comment": "", "header": False}, "#x y, a b, b a"), ({"comment": "#"}, "a b, b a")]),
+    ("#x a\n#y b\na b\n", {}, "could be a comment", [({"comment": ""}, "#x a, #y b, a b")]),
+    ("from,to\na,b\nTotal,\n", {}, "line 3 has no target", [({"skip_rows": [3]}, "a b")]),
+    ('"Roads" of Oslo\nfrom,to\na,b\n', {}, "Line 1 has a quote", [({"skip_rows": [1]}, "a b")]),
+    # Edges or a matrix
     ("0,2,0\n2,0,1\n0,1,0\n", {}, "or a matrix",
      [({"format": "table"}, "1 0 2, 0 1 2, 2 1, 1 2"), ({"format": "edges"}, "0 2 0, 2 0, 0 1 0")]),
-    (",x,y\n3,5,6\n8,6,7\n", {}, "edges or a table", [({"format": "edges"}, "5 6, 6 7")]),
-    ("a,b\n0,4\n2,0\n", {"format": "table"}, "'a' was read as values",
+    (",x,y\n3,5,6\n8,6,7\n", {}, "edges or a table",
+     [({"format": "edges"}, "5 6, 6 7"), ({"format": "table"}, "x 3 5, y 3 6, x 8 6, y 8 7")]),
+    ("a,b\n0,4\n2,0\n", {"format": "table"}, "labels or values",
      [({"index": False}, "b a 4, a b 2"), ({"index": True}, "b 0 4")]),
-    ("0,1\n0,4\n2,0\n", {"format": "table"}, "number the columns", [({"header": True}, "1 0 4, 0 1 2")]),
-    (",b,c\na,1,0\nb,0,2\n", {}, "Only 1 labels",
-     [({"bipartite": True}, "b a, c b 2"), ({"bipartite": False}, "b a, c b 2")]),
-    (",A.x,b\nA x,0,1\nb,2,0\n", {}, "'A.x' was taken", [({"bipartite": True}, "b A_x, A.x b 2")]),
-    ("0,1\na,b\n", {}, "or a header", [({"header": True}, "a b")]),
-    ("from,to\na,9 % fat\n", {}, "read as a remark", [({"comment": ""}, "a 9_%_fat")]),
-    ("n1,n2 # first\nn2,n1\n", {}, "read as a remark", [({"comment": "", "header": False}, "n1 n2_#_first, n2 n1")]),
-    ("Wer,Wen\na,b\n", {}, "or a header", [({"header": True}, "a b")]),
-    ("#x,y\na,b\n", {}, "could be a comment", [({"comment": "", "header": False}, "#x y, a b")]),
-    ("from,to\na,b # first\n", {}, "part of a cell", [({"comment": "#"}, "a b")]),
-    ("1 2\n2 3\n3 x\n", {}, "'x' is not",
-     [({"skip_rows": [3]}, "1 2, 2 3"), ({"nodes": [1, 2, 3, "x"]}, "1 2, 2 3, 3 x")]),
-    ("from,to\nPozna\xf1,Oslo\n".encode("latin-1"), {}, "Windows-1252", [({"encoding": "cp1250"}, "Poznań Oslo")]),
-    ("a b\nb c\n", {"format": "adjlist"}, "undirected", [({"symmetric": True}, "a b, b a, b c, c b")]),
+    ("0,1\n0,4\n2,0\n", {"format": "table"}, "number the columns",
+     [({"header": True}, "1 0 4, 0 1 2"), ({"header": False}, "1 0, 1 1 4, 0 2 2")]),
+    # Labels
+    ("from,to\na,9 % fat\n", {}, "a remark", [({"comment": ""}, "a 9_%_fat"), ({"comment": "%"}, "a 9")]),
+    ("from,to\na,b # first\n", {}, "a remark", [({"comment": "#"}, "a b"), ({"comment": ""}, "a b_#_first")]),
+    ("1 2\n2 n/a\nn/a 3\n", {}, "'n/a' among integers",
+     [({"missing": ["n/a"]}, "1 2"), ({"nodes": [1, 2, 3, "n/a"]}, "1 2, 2 n/a, n/a 3")]),
+    ("1,2.0\n2,1\n", {}, "'2.0' and '2'",
+     [({"nodes": [1, 2]}, "1 2, 2 1"), ({"nodes": ["1", "2", "2.0"]}, "1 2.0, 2 1")]),
+    # Directions
+    ("a b\nb c\n", {"format": "adjlist"}, "undirected",
+     [({"symmetric": True}, "a b, b a, b c, c b"), ({"symmetric": False}, "a b, b c")]),
+    ("Source,Target,Type\na,b,Undirected\nb,c,Directed\n", {}, "Only some",
+     [({"symmetric": True}, "a b, b a, b c, c b"), ({"symmetric": False}, "a b, b c")]),
 ]  # fmt: skip
 
 
@@ -94,29 +113,27 @@ def edges_of(W):
     return {(str(cols[j]).replace(" ", "_"), str(rows[i]).replace(" ", "_")): w for i, j, w in found}
 
 
-@pytest.mark.parametrize("case", REFUSED + WARNED, ids=lambda case: ascii(case[0][:24]))
+@pytest.mark.parametrize("case", REFUSED, ids=lambda case: ascii(case[0][:24]))
 def test_the_advice_gives_the_right_matrix(tmp_path, case):
     content, first, says, remedies = case
     path = tmp_path / "graph.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    if case in REFUSED:
-        with pytest.raises(ValueError, match=re.escape(says)) as caught:
-            sm.read(path, **first)
-        message = str(caught.value)
-    else:
-        with pytest.warns(UserWarning, match=re.escape(says)) as caught:
-            sm.read(path, **first)
-        message = str(caught[0].message)
+    with pytest.raises(ValueError, match=re.escape(says)) as caught:
+        sm.read(path, **first)
     for arguments, expected in remedies:
-        assert f"{next(iter(arguments))}=" in message
+        assert f"{next(iter(arguments))}=" in str(caught.value)
         edges = [(*edge.split(), 1)[:3] for edge in expected.split(", ") if edge]
         assert edges_of(sm.read(path, **first | arguments)) == {(u, v): float(w) for u, v, w in edges}
 
 
 def test_no_label_is_cut_and_no_row_is_taken_for_a_title(tmp_path):
     path = tmp_path / "graph.csv"
-    path.write_text("source,target\nHall,Gate 1 # north\nHall,C#\n")
-    with pytest.warns(UserWarning, match="part of a cell"):
-        assert sm.read(path).pattern.row_labels == ("Hall", "Gate 1 # north", "C#")
+    path.write_text('source,target\nHall,"Gate 1 # north"\nHall,C#\n')
+    assert sm.read(path).pattern.row_labels == ("Hall", "Gate 1 # north", "C#")
     path.write_text("a,b\nb,c\n\nstart,end\nend,a\nc,a\n")
     assert sm.read(path).pattern.nnz == 5
+    path.write_text("a,b\nsource,target\ntarget,a\n")
+    assert sm.read(path).pattern.nnz == 3
+    path.write_text("a,b\n\nb,c,1\nc,a,2\n")
+    with pytest.raises(ValueError, match="Line 1 has 2 cells"):
+        sm.read(path)

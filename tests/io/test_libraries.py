@@ -4,9 +4,11 @@ import gzip
 import io
 import random
 import sys
+import warnings
 
 import networkx as nx
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import scipy.io
@@ -46,8 +48,9 @@ def test_a_dataframe_is_read_by_one_set_of_rules(tmp_path, name):
         W = through(path, frame)
         assert (W.to_dense().tolist(), W.pattern.row_labels) == (MATRIX.tolist(), NAMES)
     numbered = pd.DataFrame({"from": [30, 2**40], "to": [4, 30], "km": [2, 3], "year": [1999, 2001]})
-    with pytest.warns(UserWarning, match="'year'"):
-        W = through(path, numbered)
+    with pytest.raises(ValueError, match="'km', 'year'.*weight="):
+        through(path, numbered)
+    W = through(path, numbered, weight="km")
     assert (W.theta.tolist(), W.pattern.row_labels) == ([2, 3], (4, 30, 2**40))
     W = through(path, numbered, weight="year", sources=[30], targets=[30, 4], unknown="drop")
     assert W.to_dense().tolist() == [[0], [1999]]
@@ -65,12 +68,35 @@ def test_a_dataframe_in_memory():
     assert sm.as_operator(pd.DataFrame({"u": [(0, 1)], "v": [(1, 1)]})).pattern.row_labels == ((0, 1), (1, 1))
     assert sm.as_operator(pd.DataFrame({"u": [2**60 + 1], "v": [2.0]})).pattern.row_labels == (2, 2**60 + 1)
     assert sm.as_operator(pd.DataFrame({"u": [0.5, 1], "v": [2.5, 3]})).theta.tolist() == [0.5, 2.5, 1, 3]
-    unnamed = pd.DataFrame({"x": [0, 1, 2, 3], "y": [1, 2, 3, 0]})
-    with pytest.warns(UserWarning, match="source and target"):
-        assert sm.as_operator(unnamed).shape == (4, 2)
-    assert sm.as_operator(unnamed.set_axis(["source", "target"], axis=1)).shape == (4, 4)
-    with pytest.raises(ValueError, match="name those source, target and weight"):
-        sm.as_operator(pd.DataFrame({"x": ["a", "b"], "how": "binds", "y": ["b", "c"]}))
+
+
+@pytest.mark.parametrize("columns", [["x", "y"], [0, 1], ["user", "item"]])
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_dataframe_of_whole_numbers_could_be_edges(columns, dtype):
+    frame = pd.DataFrame([[0, 1], [1, 2], [2, 3], [3, 4], [4, 0]], [9, 7, 5, 3, 1], columns, dtype)
+    with pytest.raises(ValueError, match="format='edges' or format='table'"):
+        sm.as_operator(frame)
+    assert np.array_equal(sm.as_operator(frame, format="edges").to_dense(), np.roll(np.eye(5), 1, 0))
+    for matrix in (frame, frame.reset_index(drop=True)):
+        assert np.array_equal(sm.as_operator(matrix, format="table").to_dense(), frame)
+
+
+def test_a_filtered_dataframe_takes_the_arguments_of_read():
+    frame = pd.DataFrame({"x": list("abc"), "how": "binds", "y": list("bcd"), 7: [1.0, 2, np.nan], "n": 4})[
+        1:
+    ]
+    with pytest.raises(ValueError, match="source= and target="):
+        sm.as_operator(frame)
+    for columns in ({"source": "x", "target": "y", "weight": 7}, {"source": 0, "target": 2, "weight": 3}):
+        W = sm.as_operator(frame, **columns, symmetric=True, missing=[""])
+        assert (W.pattern.row_labels, W.theta.tolist()) == (("b", "c", "d"), [2])
+        assert W.to_dense().tolist() == [[0, 2, 0], [2, 0, 0], [0, 0, 0]]
+    assert sm.as_operator(frame, source="x", target="y", weight="n", bipartite=True).shape == (2, 2)
+    assert sm.as_operator(pd.DataFrame([[0, 3], [3, 1]]), symmetric=True).theta.tolist() == [3, 1]
+    assert sm.as_operator(source=MATRIX).to_dense().tolist() == MATRIX.tolist()
+    for data, argument in ((MATRIX, "symmetric"), (nx.path_graph(2), "target"), (frame, "header")):
+        with pytest.raises(TypeError, match=f"{argument}="):
+            sm.as_operator(data, **{argument: True})
 
 
 @pytest.mark.parametrize("name, package", [("a.parquet", "pyarrow"), ("a.xlsx", "openpyxl")])
@@ -96,6 +122,19 @@ def test_a_workbook_with_several_sheets(tmp_path):
     assert sm.read(tmp_path / "a.xlsx", key="all").to_dense().tolist() == MATRIX.tolist()
 
 
+def test_a_workbook_costs_what_its_cells_hold(tmp_path):
+    book = openpyxl.Workbook()
+    for row in ([], [None, None, "a", "b"], [None, "a", None, 1.5], [None, "b", 2]):
+        book.active.append(row)
+    book.save(path := tmp_path / "a.xlsx")
+    assert sm.read(path).to_dense().tolist() == [[0, 1.5], [2, 0]]
+    for row in range(5, 50):
+        book.active.cell(row, 16000, "far")
+    book.save(path)
+    with pytest.raises(ValueError, match="cells would take.*max_bytes=100000"):
+        sm.read(path, max_bytes=10**5)
+
+
 @pytest.mark.parametrize("kind", [nx.Graph, nx.DiGraph])
 @pytest.mark.parametrize("suffix", ["graphml", "gml", "adjlist"])
 def test_files_that_networkx_writes(tmp_path, kind, suffix):
@@ -112,13 +151,76 @@ def test_files_that_networkx_writes(tmp_path, kind, suffix):
 def test_graph_files_take_the_arguments_of_edge_lists(tmp_path):
     graph = nx.Graph([(5, 1, {"value": 2, "lanes": 4}), (7, 5, {"value": 3, "lanes": 1})])
     nx.write_graphml(graph, path := tmp_path / "renamed.xml")
-    with pytest.warns(UserWarning, match="'lanes'"):
-        assert sm.read(path).theta.tolist() == [2, 3]
+    assert sm.read(path).theta.tolist() == [2, 3]
     assert sm.read(path, weight="lanes", sources=[7, 1], targets=[5]).to_dense().tolist() == [[1, 4]]
     W = sm.read(path, weight=False, symmetric=False)
     assert (W.pattern.row_labels, W.theta.tolist()) == ((5, 1, 7), [1] * 4)
     path.write_text('Creator "x"\ngraph\n[\n node [ id 3 ]\n node [ id 1 ]\n edge [ source 1 target 3 ]\n]\n')
     assert sm.read(path).pattern.row_labels == (3, 1)
+
+
+def graphml(graph, keys=""):
+    graph = f'<graph edgedefault="directed">{graph}</graph>'
+    return f'<graphml xmlns="http://graphml.graphdrawing.org/xmlns">{keys}{graph}</graphml>'
+
+
+NODES = 'node [ id 1 label "x &amp; y" graphics [ w 3 ] ] node [ id 2 label "two\n\nlines # ]" ]'
+KEY = '<key id="w" attr.name="km" attr.type="double"><default>7</default></key>'
+PAIR = '<node id="1"/><node id="2"/>'
+
+
+@pytest.mark.parametrize(
+    "text, dense",
+    [
+        (f"graph [ directed 1 {NODES} edge [ id 8 source 1 target 2 value 2E3 ] ]", [[0, 0], [2000, 0]]),
+        (
+            f"graph [ {NODES} edge [ source 1 target 2 value 2 ] edge [ source 2 target 1 value 3 ] ]",
+            [[0, 5], [5, 0]],
+        ),
+        (
+            f"graph [ {NODES} edge [ source 2 target 1 directed 1 ] edge [ source 1 target 1 ] ]",
+            [[1, 1], [0, 0]],
+        ),
+        ("graph [ node [ id 1 graph [ node [ id 2 ] edge [ source 1 target 2 ] ] ] ]", [[0, 1], [1, 0]]),
+        (graphml(PAIR + '<edge id="e" source="1" target="2"/>' * 2, KEY), [[0, 0], [14, 0]]),
+        (
+            graphml(PAIR + '<edge source="1" target="2" directed="false"/><edge source="2" target="2"/>'),
+            [[0, 1], [1, 1]],
+        ),
+        (
+            graphml('<node id="1"><graph><node id="2"/><edge source="2" target="2"/></graph></node>'),
+            [[0, 0], [0, 1]],
+        ),
+        (
+            '<?xml version="1.0" encoding="ISO-8859-2"?>' + graphml('<edge source="Łódź" target="b"/>'),
+            [[0, 0], [1, 0]],
+        ),
+    ],
+)
+def test_nothing_in_a_graph_file_is_lost(tmp_path, text, dense):
+    (path := tmp_path / "a").write_bytes(text.encode("iso-8859-2"))
+    with warnings.catch_warnings(action="ignore"):  # of the parallel edges
+        W = sm.read(path)
+    assert W.to_dense().tolist() == dense
+    assert W.pattern.row_labels in [(1, 2), ("x & y", "two\n\nlines # ]"), ("Łódź", "b")]
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (graphml(PAIR + '<hyperedge><endpoint node="1"/></hyperedge>'), "hyperedge is not supported"),
+        (graphml(PAIR + "</graph><graph>"), "the file has 2"),
+        ("graph [ node [ id 1 ] ] graph [ node [ id 2 ] ]", "the file has 2"),
+        ("graph [ node [ id 1 ] edge [ source 1 target 5 ] ]", "id '5'"),
+        ("graph [ node [ id 1 ] edge [ source 1 target 1 weight 2 weight 3 ] ]", "'2; 3'"),
+        ("graph [ node [ id 1 ] edge [ source 1 target 1 SUID 64 ] ]", "ids.*weight=False"),
+    ],
+)
+def test_what_a_graph_file_cannot_give_is_named(tmp_path, text, message):
+    (path := tmp_path / "a").write_text(text)
+    with pytest.raises(ValueError, match=message) as caught:
+        sm.read(path)
+    assert "damaged" not in str(caught.value)
 
 
 def test_an_adjacency_list_with_rows_of_one_length(tmp_path):
@@ -162,10 +264,12 @@ def test_npy(tmp_path):
     np.save(path := tmp_path / "a.npy", np.asfortranarray(MATRIX, ">f4"))
     W = sm.read(path, nodes=NAMES)
     assert np.array_equal(W.to_dense(), MATRIX.astype("f4")) and W.dtype == torch.float32
-    np.save(path, np.arange(10).reshape(2, 5))
-    with pytest.warns(UserWarning, match="format='npy'"):
-        sm.read(path)
-    assert sm.read(path, format="npy").theta.tolist() == list(range(1, 10))
+    pairs = np.arange(10).reshape(2, 5)
+    for array in (pairs, pairs.T, np.vstack([pairs, np.full(5, 0.5)]).T):
+        np.save(path, array)
+        with pytest.raises(ValueError, match="edges or a matrix.*format='npy'"):
+            sm.read(path)
+        assert np.array_equal(sm.read(path, format="npy").to_dense(), array)
     for array, message in ((np.ones(3), "2-D"), (np.array([[None]]), "pickled")):
         np.save(path, array)
         with pytest.raises(ValueError, match=message):

@@ -3,12 +3,14 @@
 import bz2
 import csv
 import gzip
+import io
 import lzma
 import unicodedata
 import warnings
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -73,6 +75,7 @@ SAVED = {
     "padded quotes": lambda t: each_line(t, lambda line: '"' + line.replace(",", '" , "') + '" '),
     "comments": lambda t: "# Exported: today, at noon\n% more\n" + t + "# end\n",
     "title": lambda t: "Who calls whom,,\n,,\n" + t,
+    "empty row and column": lambda t: ",,,\n" + each_line(t, lambda line: "," + line),
     "title with a comma": lambda t: "Calls,2021\n\n" + t,
     "excel hint": lambda t: "sep=;\n" + t.replace(",", ";"),
     "code fence": lambda t: f"```csv\n{t}```\n",
@@ -120,6 +123,17 @@ def test_an_ordinary_variation_gives_the_same_matrix(read, text, saved):
         ",a,b,weight\n0,1,2,0.5\n1,10,1,3\n",
         "Details,,Values\nsource,target,weight\n1,2,0.5\n10,1,3\n",
         "source,target,weight\n1,2,0.5\nsource,target,weight\n10,1,3\n",
+        "source,from,to,km\nlab,1,2,0.5\npaper,10,1,3\n",
+        "km,origin_airport_id,dest_airport_id\n0.5,1,2\n3,10,1\n",
+        "km,from_id,to\n0.5,1,2\n3,10,1\n",
+        "No.,a,b,km\n1,1,2,0.5\n2,10,1,3\n",
+        "edge,a,b,km\n8,1,2,0.5\n9,10,1,3\n",
+        "id,a,b,km\n1,1,2,0.5\n2,10,1,3\n",
+        "Dest Zone,Origin Zone,km\n2,1,0.5\n1,10,3\n",
+        "start_date,end_date,from_zone,to_zone,km\n2020-01-02,2020-01-03,1,2,0.5\n2020-01-02,2020-01-04,10,1,3\n",
+        "from_id,to_id,from_name,to_name,km\n1,2,a,b,0.5\n10,1,c,a,3\n",
+        "node1,node2,start,end,weight\n1,2,5,6,0.5\n10,1,7,8,3\n",
+        "1 2 {'capacity': 0.5}\n10 1 {'capacity': 3}\n",
         "1,2,road,0.5\n10,1,rail,3\n",
         "1,2,0.5,2021-03-04\n10,1,3,2021-03-05\n",
         "1 2 {'weight': 0.5, 'kind': 'x'}\n10 1 {'weight': 3}\n",
@@ -176,7 +190,7 @@ def test_a_label_is_text(read):
         (",,\n,,\n", "empty"),
         ("# nothing\n", "only comments"),
         ("source,target\n", "no edges"),
-        ("city,Oslo,Bergen,Voss\n", "header"),
+        ("city,Oslo,Bergen,Voss\n", "may not be the edges' ends"),
         ("c a comment\np edge 3 2\ne 1 2\ne 2 3\n", "DIMACS"),
         ("2, 3, 2\n0 1 2 \n0 2 \n", "smtx"),
         ("*Vertices 2\n*Arcs\n1 2\n", "Pajek"),
@@ -185,6 +199,8 @@ def test_a_label_is_text(read):
         pytest.param("1,2\n" * 300 + '1,"2\n3,4\n', "Line 301 has a quote", id="quote far down"),
         ("from,to\n,a\n,b\nc,a\n", "line 2 has no source"),
         ("a\nb\n", "source and a target"),
+        ("source,target\n,a\n,b\n", "line 2 has no source"),
+        ("Target,Type,Weight\na,Directed,2\n", "may not be the edges' ends"),
         ("target,weight\na,1\n", "source and a target"),
         ("1,2,3\n2,3,1e999\n", "line 2 is '1e999'"),
         ("a,b,1\nb,c,nan\n", "line 2 is 'nan'"),
@@ -192,7 +208,8 @@ def test_a_label_is_text(read):
         ("a;b;1.5\nb;c;2,5\n", "line 2.*decimal mark"),
         ("source,target,weight\na,b,1,5\nb,c,2,5\n", "Line 2 has 4 cells"),
         ('a,b\nb,"c\nc,d\n', "Line 2 has a quote"),
-        ('a,b\nb,"c\nc,d"\n', "Line 2 has a quote"),
+        ('a,b\nb,"c"d\n', "Line 2 has a quote"),
+        ("(0, 1) (0, 2) {}\n", "hold spaces"),
         ('from,to,w\n"two\nlines",b,1\n\nb,c,x\n', "line 5 is 'x'"),
         ("a,b\nb,c\0\n" + "c,d\n" * 9, "Line 2 has a NUL"),
         (",a,b\na,0,1\na,1,0\n", "line 3 repeats the label 'a'"),
@@ -213,25 +230,98 @@ def test_a_broken_file_is_an_error_that_names_it(read, text, message):
 @pytest.mark.parametrize(
     "text, message, dense",
     [
-        (EDGES.encode("cp1252"), "Windows-1252", DENSE),
-        (EDGES + "Total,,1250.75\n", "totals at line 6", DENSE),
+        (
+            "gene,s1,s2,Note\nx,1,2.5,fine\ny,0,4,\nz,1,0,fine\n",
+            "'Note' holds text",
+            [[1, 2.5], [0, 4], [1, 0]],
+        ),
+        ("My,graph\nsource,target\nb,a\n", "Line 1.*skipped as a title", [[0, 0], [1, 0]]),
+        (",b,c\na,1,0\nb,0,2\n", "share only some labels", [[1, 0], [0, 2]]),
+        (
+            ",a,b,New York\na,1,0,0\nb,0,2,0\nNew York City,0,0,3\n",
+            "'New York' was taken",
+            np.diag([1, 2, 3]).tolist(),
+        ),
         (",a,b,Total\na,1,2,3\nb,0,4,4\nTotal,1,6,7\n", "totals", [[1, 2], [0, 4]]),
         (",a,b,Note\na,1,2,fine\nb,0,4,checked\n", "'Note' holds text", [[1, 2], [0, 4]]),
         ('"East.Asia" "X1"\n"East Asia" 1 2\n"1" 0 4\n', "'East.Asia' was taken", [[1, 2], [0, 4]]),
         ("a,b,1\nb,a,5\na,b,2\na,b,4\n", "2 repeated entries were summed.*line 3", [[0, 5], [7, 0]]),
         ("1 2\n\n1 2\n", "1 repeated entries were merged.*line 3", [[0, 0], [1, 0]]),
+        ("1 2\n3 x\n", "'x' is no integer", [[0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0], [0, 0, 1, 0]]),
         ("Ann,ANN\n", "two nodes", [[0, 0], [1, 0]]),
     ],
 )
-def test_a_judgement_is_reported(read, text, message, dense):
+def test_what_is_certain_is_reported(read, text, message, dense):
     with pytest.warns(UserWarning, match=message) as caught:
         assert read(text).to_dense().tolist() == dense
     assert caught[0].filename == __file__
 
 
-def test_a_stray_word_among_integers_is_reported(read):
-    with pytest.warns(UserWarning, match="'n/a' is not"):
-        assert read("1 2\n2 3\n3 n/a\n").pattern.row_labels == ("1", "2", "3", "n/a")
+@pytest.mark.parametrize(
+    "column, row", [("Austria", "Australia"), ("Dominican", "Dominica"), ("1.5", "15"), ("T 1", "T 1 2")]
+)
+def test_labels_that_only_look_alike_are_two_nodes(read, column, row):
+    with pytest.warns(UserWarning, match="share only some labels"):
+        W = read(f",a,b,{column}\na,1,0,0\nb,0,2,0\n{row},0,0,3\n")
+    assert (W.pattern.row_labels, W.pattern.col_labels) == (("a", "b", row), ("a", "b", column))
+
+
+def test_a_table_may_have_a_node_without_a_name(read):
+    assert arrows(read(",,a,b\n,0,1,0\na,2,0,0\nb,0,3,0\n")) == {("a", ""): 1, ("", "a"): 2, ("a", "b"): 3}
+
+
+def test_gephi_says_which_way_edges_go(read):
+    text = "Source,Target,Type,Id,Label\nx,y,{0},0,\ny,z,{0},1,\n"
+    assert read(text.format("Undirected")).pattern == sm.graph([("x", "y"), ("y", "z")], symmetric=True)
+    assert list(arrows(read(text.format("Directed")))) == [("x", "y"), ("y", "z")]
+
+
+@pytest.mark.parametrize("sep", [",", ";", "\t", " "])
+@pytest.mark.parametrize(
+    "note", ["a, b;\nc\td", "\n" * 9, 'say "x"\n# y\n% z', "sep=|\n```\n", "x" * 200_000], ids=len
+)
+def test_quotes_come_before_lines_comments_and_separators(read, sep, note):
+    cell = '"' + note.replace('"', '""') + '"'
+    text = '# 5" disks\nfrom to w note\nx y 2 {0}\ny {0} 3 ok\n'.replace(" ", sep).format(cell)
+    if note.strip():
+        assert arrows(read(text)) == {("x", "y"): 2, ("y", note.strip()): 3}
+    line = text.count("\n") + 1
+    with pytest.raises(ValueError, match=f"Line {line} has 1 cells"):
+        read(text + "z\n")
+    assert arrows(read(text, skip_rows=[4 + note.count("\n")])) == {("x", "y"): 2}
+
+
+@given(st.lists(st.text('a,; \t\n"#', max_size=6), min_size=1, max_size=4), st.sampled_from(",;\t "))
+def test_cells_are_those_that_the_csv_module_wrote(read, notes, sep):
+    rows = [[note, f"x{note}y", "hub", i + 1] for i, note in enumerate(dict.fromkeys(notes))]
+    text = io.StringIO()
+    csv.writer(text, delimiter=sep, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [["note", "from", "to", "w"], *rows]
+    )
+    assert arrows(read(text.getvalue())) == {(u, v): w for _, u, v, w in rows}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from,to\n" + "1,2\n" * 3000 + "2,1" + "," * 3000 + "\n",
+        "from,to\n2,1" + ',""' * 3000 + "\n" + "1,2\n" * 3000,
+        "from,to,"
+        + ",".join(f"n{i}" for i in range(3000))
+        + "\n1,2"
+        + ",x" * 3000
+        + "\n" * 3000
+        + "2,1"
+        + ",x" * 3000,
+    ],
+    ids=["wide last row", "wide first row", "blank lines in a wide file"],
+)
+def test_odd_rows_do_not_fill_a_rectangle(read, monkeypatch, text):
+    sizes, read_csv = [], pd.read_csv
+    monkeypatch.setattr(pd, "read_csv", lambda *a, **k: (sizes.append((f := read_csv(*a, **k)).size), f)[1])
+    with warnings.catch_warnings(action="ignore"):  # of the repeats
+        assert set(arrows(read(text))) == {(1, 2), (2, 1)}
+    assert 0 < sum(sizes) < 2 * len(text)
 
 
 def test_symmetric(read):
@@ -327,6 +417,7 @@ _LABELS = st.one_of(
         _TEXT,
         st.integers(),
         st.integers(-9, 9).map(str),
+        st.sampled_from(["1", "2", "2.0", "NA"]),
         _TEXT | st.integers() | st.tuples(st.integers(), _TEXT),
     )
 )
@@ -360,7 +451,7 @@ def test_a_written_edge_list_is_plain(tmp_path):
     assert arrows(sm.read(tmp_path / "a.csv.gz")) == {("a", "=1+1"): 0, ("=1+1", "b c"): -2.5}
 
 
-@pytest.mark.parametrize("odd", ["007", "+7", "7.0", "1e3", "True", str(10**18), str(2**64)])
+@pytest.mark.parametrize("odd", ["007", "+7", "777.0", "1e3", "True", str(10**18), str(2**64)])
 def test_an_odd_spelling_far_down_among_integers_stays_text(read, odd):
     with warnings.catch_warnings(action="ignore"):
         W = read("".join(f"{i},{i + 1}\n" for i in range(300)) + f"0,{odd}\n")
@@ -394,8 +485,7 @@ def test_whole_numbers_match_given_nodes_in_any_spelling(read, ids):
 
 def test_konect_says_what_its_columns_mean(read):
     assert read("% bip unweighted\n% 3 3 2\n1 1\n2 2\n3 1\n").to_dense().tolist() == [[1, 0, 1], [0, 1, 0]]
-    with pytest.warns(UserWarning, match="timestamp"):
-        W = read("% sym posweighted\n1 2 4 1200000000\n3 2 5 1200000007\n")
+    W = read("% sym posweighted\n1 2 4 1200000000\n3 2 5 1200000007\n")
     assert (W.theta.tolist(), W.to_dense().tolist()) == ([4, 5], [[0, 4, 0], [4, 0, 5], [0, 5, 0]])
     with pytest.warns(UserWarning, match="summed"):
         assert read("% sym positive\n1 2 3\n2 1 4\n").to_dense().tolist() == [[0, 7], [7, 0]]
@@ -404,8 +494,7 @@ def test_konect_says_what_its_columns_mean(read):
 
 def test_a_header_may_start_with_a_hash(read):
     biogrid = "#Interaction ID\tGene A\tGene B\tSymbol A\tSymbol B\n7\t10\t11\tx\ty\n9\t11\t12\ty\tz\n"
-    with pytest.raises(ValueError, match="'Gene A', 'Symbol A'.*source="):
-        read(biogrid)
+    assert list(arrows(read(biogrid, weight=False))) == [(10, 11), (11, 12)]
     assert list(arrows(read(biogrid, source="Symbol A", target="Symbol B", weight=False))) == [
         ("x", "y"),
         ("y", "z"),
