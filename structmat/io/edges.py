@@ -187,7 +187,7 @@ def _numbered(sources: Any, targets: Any, typed: bool) -> tuple[Array, Array]:
     if distinct.dtype == np.int64:
         return codes.reshape(2, -1), distinct.to_numpy()
     spellings = distinct.to_numpy(object).tolist()
-    if isinstance(distinct.dtype, pd.StringDtype) and re.fullmatch("[ -~]*", "".join(spellings)):
+    if isinstance(distinct.dtype, pd.StringDtype) and re.fullmatch("[ -~]*+", "".join(spellings)):
         tidied = list(map(str.strip, spellings))  # the same, and quicker
     else:
         tidied = [tidy(name) if isinstance(name, str) else _label(name, typed) for name in spellings]

@@ -73,7 +73,7 @@ class Sheet(NamedTuple):
         for frame, n_lines in pieces:
             frame.index += start
             start += n_lines
-        return pd.concat([frame for frame, _ in pieces if len(frame)] or [frame])[list(range(self.width))]
+        return pd.concat([frame for frame, _ in pieces if len(frame)] or [frame]).loc[:, 0 : self.width - 1]
 
     def _piece(self, begin: int, end: int, labels: list[int], options: Any) -> tuple[Any, int]:
         """The rows and the number of lines. pandas pads short rows, so uneven ones are checked one by one."""
@@ -82,8 +82,8 @@ class Sheet(NamedTuple):
         if most < 8 or most * text.count("\n") <= len(text):
             with contextlib.suppress(ValueError):
                 frame = self._parse(text, most, labels, options)
-                outer = frame.drop(columns=range(width - 1))
-                if ((outer.isna() | (outer == "")).to_numpy() == (outer.columns != width - 1)).all():
+                outer = [*range(-self.margin, 0), *range(width, most)]
+                if not _blank(frame[width - 1]).any() and all(_blank(frame[i]).all() for i in outer):
                     return frame, len(frame)
         rows, stop = {}, self.margin + width
         for n, line in enumerate(text.split("\n")):
@@ -117,14 +117,19 @@ class Sheet(NamedTuple):
         return frame
 
 
+def _blank(column: Any) -> Array:
+    return column.isna().to_numpy() | (column.dtype.kind == "O" and (column == "").to_numpy())
+
+
 def _are_plain(columns: list[Array], data: bytes, sep: str) -> bool:
     """Whether these are integers of up to 18 digits, and no cell is -0 or starts with a plus or a padding zero."""
     if any(column.dtype != np.int64 or column.view(np.uint64).max(initial=0) >= 10**18 for column in columns):
         return False
     codes = np.frombuffer(data, np.uint8)
-    opens = (codes[:-2] <= ord('"')) | (codes[:-2] == sep.encode()[-1])
-    leads = (codes[1:-1] == ord("0")) | (codes[1:-1] == ord("+"))
-    return not (re.search(rb"-0+(?![.\d])", data) or (opens & leads & (codes[2:] - ord("0") < 10)).any())
+    leads = codes[2:] - ord("0") < 10  # a digit follows
+    leads &= (codes[1:-1] == ord("0")) | (codes[1:-1] == ord("+"))
+    leads &= (codes[:-2] <= ord('"')) | (codes[:-2] == sep.encode()[-1])
+    return not (leads.any() or (b"-" in data and re.search(rb"-0+(?![.\d])", data)))
 
 
 def _cell(sep: str, in_quotes: str = _QUOTED) -> str:
