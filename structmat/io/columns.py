@@ -18,9 +18,10 @@ _WEIGHT = (
 _END = re.compile(f"((?:{_NODE})*)(?:({_SOURCE})|{_TARGET})((?:{_NODE})*)")
 _OF_NODES = re.compile(f"({_NODE}|{_SOURCE}|{_TARGET}|var|person|author|city|term|pathway)+").fullmatch
 _OF_WEIGHTS = re.compile(f"(edge|combined|syn)?({_WEIGHT})s?").fullmatch
-_TAGS = {"id", "index", "type", "label", "class", "group", "layer", "category", "year", "date", "timestamp"}
+_TAG = re.compile("id|index|key|type|label|class|group|layer|category|year|date|timestamp").fullmatch
 _LIKE_A_WEIGHT = re.compile(r"(?i)[-+−($€£ ]*\.?\d(?!\d*[-/:.]\d+[-/:.]\d|\d*:\d)|-?(?:nan|inf)$").match
-_TIME = re.compile(r"(1[89]\d\d|20\d\d|([6-9]|1\d)\d{8}(\d{3})?)(\.0)?").fullmatch  # a year, or Unix time
+# A year, a date such as 20240131, or Unix time.
+_TIME = re.compile(r"((18|19|20)\d\d((0[1-9]|1[012])[0-3]\d)?|([6-9]|1\d)\d{8}(\d{3})?)(\.0)?").fullmatch
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}|\d\d?:\d\d)\b").match
 Roles = dict[str, int]  # the column of the source, the target and so on
 Columns = dict[int, list[str]]  # the cells that each column has in the first rows, without the blank ones
@@ -86,7 +87,7 @@ def is_weight(name: str) -> bool:
 
 def is_tag(name: str) -> bool:
     """Whether numbers under this name sort the edges, and do not weigh them."""
-    return _words(name) == ["time"] or bool(_TAGS.intersection(_words(name)[-1:]))
+    return _words(name) == ["time"] or any(map(_TAG, _words(name)[-1:]))
 
 
 def is_index(name: str) -> bool:
@@ -106,6 +107,14 @@ def _measures(cells: list[str]) -> bool:
 
 def _overlap(a: list[str], b: list[str]) -> float:
     return len(set(a) & set(b)) / max(len({*a, *b}), 1)
+
+
+def _same_range(a: list[str], b: list[str]) -> float:
+    """The share of their joint range that two columns of whole numbers both cover. A sample's ids rarely repeat."""
+    if not (a and b and all(map(str.isdecimal, a + b))):
+        return 0
+    lows, highs = (sorted(end(map(float, cells)) for cells in (a, b)) for end in (min, max))
+    return (highs[0] - lows[1]) / max(highs[1] - lows[0], 1)
 
 
 def find_columns(header: list[str], body: list[list[str]], width: int, request: Request) -> Roles:
@@ -191,7 +200,8 @@ def _could_be_an_end(names: list[str], free: Columns, first: list[int], other: i
         return _overlap(u + v, w) > 0 or not (_overlap(u, v) > 0 or all(map(is_number, u + v)))
     if len(u) < 3 or not all(map(str.isdigit, v + w)):
         return False
-    ids = len(set(u)) == len(u) and (is_tag(names[first[0]]) or (_counts(u) and (len(u) > 9 or any(names))))
+    counting = (_counts(u) and (len(u) > 9 or any(names))) or _same_range(v, w) > max(_same_range(u, v), 0.5)
+    ids = len(set(u)) == len(u) and (is_tag(names[first[0]]) or counting)
     numbering = ids or (all(map(_TIME, u)) and not all(map(_TIME, v)))
     return _overlap(v, w) > max(_overlap(u, v), 0.5) or (numbering and _overlap(u, v) < 0.5)
 
@@ -210,6 +220,7 @@ def find_weight(names: list[str], columns: Columns, request: Request) -> int | N
         )
     for i in found if not named else []:
         suspect = "time" in _words(names[i]) or _key(names[i]).endswith("id")
+        suspect = suspect or any(re.match(r"0\d", cell) for cell in columns[i])  # as in a postal code
         if is_tag(names[i]) or all(map(_TIME, columns[i])) or (suspect and "".join(columns[i]).isdigit()):
             raise ValueError(
                 f"The column {names[i] or i!r} could hold weights, or else ids, kinds or times. Pass "

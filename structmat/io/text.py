@@ -56,6 +56,7 @@ def _without_attributes(text: str, request: Request) -> str:
             f"The labels in {quoted(first[1])} hold spaces, which also separate them. Write the graph again with "
             "delimiter='\\t'."
         )
+    text = re.sub(r"(?<=': )\{[^{}\n]*\}", "None", text)  # an inner dictionary's keys are not the edge's
     value, found = r"': (?:np\.\w+\()?([^,)}]+)", defaultdict(list)
     for name, cell in re.findall(rf"(?:\{{|, )'([^']*){value}", text):
         found[name].append(cell)
@@ -91,8 +92,10 @@ def _doubt_the_first_row(frame: Any, sheet: Sheet) -> None:
     if cells == list(map(str, range(len(cells)))):
         header = any(not any(map(str.isdigit, column)) for column in zip(*body, strict=False))
     else:
-        words = all(cells[:2]) and not any(map(is_number, cells)) and (body or len(cells) > 2)
-        header = words and not below.isin(frame.iloc[0].tolist()).any(axis=None)
+        numbered = body and all(is_number(cell) for row in body for cell in row[:2])
+        names = cells[:2] if numbered or (body and cells[2:] == ["0"]) else cells
+        words = all(cells[:2]) and not any(map(is_number, names)) and (body or len(cells) > 2)
+        header = words and not below.isin(frame.iloc[0].tolist()[: len(names)]).any(axis=None)
     if header:
         raise ValueError(f"{doubt} header=True if it is a header.")
 
@@ -163,9 +166,13 @@ def _with_corner(rows: list[Row]) -> Row:
 
 def _is_header(cells: list[str], body: list[list[str]], request: Request) -> bool:
     """A header has usual names that are no nodes below it, a word above numbers, or no name above an index."""
+    if len(cells) > 2 and cells == ["", *map(str, range(len(cells) - 1))]:  # pandas' own names
+        return True
+    if cells[-1] == "0" and names_ends(cells[:-1], False):  # and its name for the values of a Series
+        cells = cells[:-1]
     names, seen = [cell for cell in cells if cell], {cell for row in body for cell in row}
     if any(map(is_number, names)) or len(names) < 2:
-        return len(cells) > 2 and cells == ["", *map(str, range(len(cells) - 1))]  # pandas' own names
+        return False
     if {"source", "target"} <= set(map(key_of, names)) or _asked_for(names, request) or cells in body:
         return names_columns(cells) or cells not in body or any(map(is_number, seen))
     if seen.intersection(names[:2]):

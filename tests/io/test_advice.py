@@ -63,7 +63,12 @@ REFUSED = [
     ("host,guest,start,end\nx,y,09:00,10:30\n", {}, "['host', 'guest']", [(ENDS, "x y")]),
     ("0.5 1.5\n2.5 0.5\n", {}, "'0.5'",
      [(ENDS, "0.5 1.5, 2.5 0.5"), ({"format": "table"}, "0 0 .5, 1 0 1.5, 0 1 2.5, 1 1 .5")]),
+    ("101 70 95\n102 31 42\n105 98 80\n107 55 28\n", {}, "[2] could be",
+     [({"source": 1, "target": 2, "weight": False}, "70 95, 31 42, 98 80, 55 28")]),
     # Which is the weight
+    ("source,target,key\na,b,0\nb,c,0\n", {}, "ids", [({"weight": False}, "a b, b c")]),
+    ("from,to,zip\na,b,02134\nb,c,10001\n", {}, "ids", [({"weight": False}, "a b, b c")]),
+    ("a,b,20200101\nb,c,20201231\n", {}, "times", [({"weight": False}, "a b, b c")]),
     ("Id,a,b,year,km\n0,1,2,1999,0.5\n1,2,7,2001,3\n", {}, "['year', 'km']", [({"weight": "km"}, "1 2 .5, 2 7 3")]),
     ("from,to,time\na,b,7\n", {}, "or times", [({"weight": "time"}, "a b 7"), ({"weight": False}, "a b")]),
     ("from,to,start_time\na,b,830\n", {}, "or times", [({"weight": False}, "a b")]),
@@ -72,6 +77,8 @@ REFUSED = [
     (TIMES, {}, "times", [({"weight": False}, "1 2, 2 3"), ({"weight": 2}, "1 2 1100000961, 2 3 1100005839")]),
     ("a b {'km': 4, 'lanes': 2}\n", {}, "['km', 'lanes']", [({"weight": "km"}, "a b 4"), ({"weight": False}, "a b")]),
     # The first row
+    ("drug,disease,0\na,x,3\nb,x,0\n", {}, "is a header", [({"header": True}, "a x 3, b x 0")]),
+    ("buyer,seller,2020\n1,2,3\n2,5,4\n", {}, "is a header", [({"header": True}, "1 2 3, 2 5 4")]),
     ("3 2\n2 1\n3 1\n", {}, "numbers of nodes", [({"skip_rows": 1}, "2 1, 3 1"), ({"header": False}, "3 2, 2 1, 3 1")]),
     ("3 3 2\n2 1 5\n3 1 6\n", {"format": "edges"}, "numbers of nodes", [({"skip_rows": 1}, "2 1 5, 3 1 6")]),
     ("0,1\na,b\n", {}, "is a header", [({"header": True}, "a b"), ({"header": False}, "0 1, a b")]),
