@@ -86,8 +86,8 @@ def _unguarded(cell: str) -> Hashable:
 
 
 def node_order(cells: Any) -> Array:
-    """For distinct labels in order of first appearance: the order of the nodes."""
-    if all(_is_whole(str(cell)) for cell in cells):
+    """For distinct labels in order of first appearance: the order of the nodes, on which written files rely."""
+    if all(_is_whole(str(cell)) for cell in cells) and len({not _is_float(str(cell)) for cell in cells}) == 1:
         return np.argsort([_whole(str(cell)) for cell in cells], kind="stable")
     return np.arange(len(cells))
 
@@ -112,12 +112,12 @@ def positions(found: Sequence[Hashable], wanted: Labels) -> Array:
     return numbers
 
 
-def missing_ids(labels: Sequence[Hashable], request: Request) -> list[int]:
-    """The labels among integers that `missing=` leaves out. Others like them are refused, as is 2.0 beside 2."""
+def missing_ids(labels: Sequence[Hashable], request: Request, exact: bool = False) -> list[int]:
+    """The labels among integers that `missing=` leaves out. Unless `exact`, NA and 2.0 beside 2 are refused."""
     texts = list(map(str, labels))
     joined, missing = "\0".join(["", *texts, ""]), request.missing or ()
     integers = set(filter(_is_whole, re.findall("\0([-+0-9][^\0]*)", joined)))
-    for text in sorted(text for text in filter(_is_float, integers) if str(_whole(text)) in integers):
+    for text in sorted(t for t in filter(_is_float, integers) if str(_whole(t)) in integers and not exact):
         raise ValueError(f"{text!r} and '{_whole(text)}' could be one node or two. List the nodes in nodes=.")
     if 2 * len(integers) < len(texts):
         plain = normalize("NFKC", joined).casefold().replace(".\0", "\0")
@@ -127,7 +127,7 @@ def missing_ids(labels: Sequence[Hashable], request: Request) -> list[int]:
             request.warn(f"{a!r} and {b!r} are read as two nodes. If they are one, spell them alike.")
         return []
     words = [text for text in texts if text not in integers and text not in missing]
-    for word in filter(_is_missing, words):
+    for word in filter(_is_missing, [] if exact else words):
         raise ValueError(
             f"The label {word!r} among integers could be a node or a missing value. Pass missing=[{word!r}] to "
             "leave its edges out, or list the nodes in nodes=."

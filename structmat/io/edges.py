@@ -137,7 +137,8 @@ def from_edges(frame: Any, columns: dict[str, int], at: Place, request: Request,
     for argument, side in sides.items():
         used = _in_order(side, names, start)
         found, wanted = names[used].tolist(), getattr(request, argument)
-        if wanted is None and names.dtype == object and not start and (absent := missing_ids(found, request)):
+        unlisted = wanted is None and names.dtype == object and not start
+        if unlisted and (absent := missing_ids(found, request, request.written and _are_sorted(side, used))):
             side[np.isin(side, used[absent])] = BLANK
             found = names[used := _in_order(side, names, start)].tolist()
         found = found if sep is None or names.dtype != object else from_cells(found)
@@ -161,6 +162,13 @@ def from_edges(frame: Any, columns: dict[str, int], at: Place, request: Request,
     pattern = from_entries(listing.shape, listing.rows, listing.cols, bool(request.symmetric))
     theta = torch.from_numpy(listing.weights())
     return Operator(pattern.with_labels(nodes[-1], nodes[0] if bipartite else None), theta)
+
+
+def _are_sorted(ends: Array, order: Array) -> bool:
+    """Whether the edges go by source and then by target, as `write` lists them."""
+    rank = np.zeros(order.max(initial=0) + 1, np.int64)
+    rank[order] = np.arange(len(order))
+    return bool((np.diff(rank[ends[0]] * len(order) + rank[ends[-1]]) > 0).all())
 
 
 def _are_undirected(types: Any) -> bool:

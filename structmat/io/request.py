@@ -36,6 +36,7 @@ class Request:
     skip_rows: Any = None
     missing: Any = None
     undirected: bool = False  # whether the file says that u v and v u are repeats of one edge
+    written: bool = False  # whether the file is just as `write` makes it, so that its labels are exact
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -43,7 +43,15 @@ def from_text(text: str, request: Request) -> Operator:
         frame = frame[(frame != names).any(axis=1)]  # files that were joined repeat their header
     if not names and request.header is None:
         _doubt_the_first_row(frame, sheet)
+    request.written = _is_spelt_as_written(sheet)
     return from_edges(frame, columns, "line {}".format, request, sheet.sep)
+
+
+def _is_spelt_as_written(sheet: Sheet) -> bool:
+    """With the header and the floats of `write`, unless one end is always a float, as in pandas after a gap."""
+    floats = {tuple("." in cell or "e" in cell for cell in row) for row in sheet.body}
+    ours = sheet.header == (1, ["source", "target", "weight"]) and all(row[-1] for row in floats)
+    return ours and floats not in ({(False, True, True)}, {(True, False, True)})
 
 
 def _without_attributes(text: str, request: Request) -> str:

@@ -526,3 +526,22 @@ def test_a_long_label_far_down_is_whole(read, length):
 def test_each_spelling_of_zero_is_its_own_node(read, zero, line):
     W = read(line.format("0", "1", "-0.5") + line.format("1", zero, "4"))
     assert arrows(W) == {("0", "1"): -0.5, ("1", zero): 4}
+
+
+@pytest.mark.filterwarnings("ignore:All labels are read as text")
+@pytest.mark.parametrize("odd", ["NA", "2.0", "-"])
+def test_an_edge_list_that_was_written_without_declaring_its_nodes_opens(read, odd):
+    rows = ["source,target,weight\n", "1,2,1.0\n", f"2,{odd},1e-05\n", f"{odd},1,2.5\n"]
+    assert arrows(read("".join(rows))) == {("1", "2"): 1, ("2", odd): 1e-5, (odd, "1"): 2.5}
+    for other in "".join(rows).replace("1.0", "1"), "".join([*rows, "1,1,4.0\n"]):
+        with pytest.raises(ValueError, match="nodes="):
+            read(other)
+
+
+def test_a_column_of_ids_that_pandas_made_floats_is_refused(read):
+    with pytest.raises(ValueError, match="'2.0' and '2'"):
+        read("source,target,weight\n1,2.0,0.5\n2,3.0,1.5\n")
+
+
+def test_a_written_edge_list_keeps_the_order_of_labels_that_are_spelt_two_ways(read):
+    assert read("source,target,weight\n2.0,2.0,1.0\n2.0,1,0.5\n").pattern.row_labels == ("2.0", "1")
