@@ -64,9 +64,7 @@ class Sheet(NamedTuple):
 
         start = self.rows[0].line if self.rows else len(self.text) + 2
         starts = (found.start() for found in re.finditer(r"(?m)^", self.text))
-        cuts = [next(itertools.islice(starts, start - 1, None), len(self.text))]
-        while len(cuts) == 1 or cuts[-1] < len(self.text):  # pieces that fit the cache
-            cuts.append(self.text.find("\n", cuts[-1] + _PIECE) + 1 or len(self.text))
+        cuts = _cuts(self.text, next(itertools.islice(starts, start - 1, None), len(self.text)), _PIECE)
         pieces = map_in_threads(
             torch.get_num_threads(), lambda a, b: self._piece(a, b, labels, options), cuts, cuts[1:]
         )
@@ -115,6 +113,14 @@ class Sheet(NamedTuple):
             as_text = options.get("dtype", {}) | dict.fromkeys(converted, object)
             return self._parse(text, width, [], options | {"dtype": as_text})
         return frame
+
+
+def _cuts(text: str, start: int, size: int) -> list[int]:
+    """The bounds of one or more pieces of whole lines, which fit the cache."""
+    cuts = [start]
+    while len(cuts) == 1 or cuts[-1] < len(text):
+        cuts.append(text.find("\n", cuts[-1] + size) + 1 or len(text))
+    return cuts
 
 
 def _blank(column: Any) -> Array:
@@ -194,12 +200,18 @@ def _without_lines(text: str, skip: Any) -> str:
     return "\n".join("" if number in skip else line for number, line in enumerate(lines, 1))
 
 
+def _quotes_are_plain(text: str, sep: str) -> bool:
+    """Whether each pair of quotes is on one line and encloses a whole cell."""
+    codes = np.frombuffer(f"\n{text}\n".encode(errors="replace"), np.uint8)
+    quotes = np.flatnonzero(codes[1:] == ord('"'))
+    outside = codes.take(quotes[::2]).tobytes() + codes[2:].take(quotes[1::2]).tobytes()
+    paired = not (np.searchsorted(quotes, np.flatnonzero(codes == ord("\n"))) & 1).any()
+    return paired and not outside.translate(None, f'{sep}\n"'.encode())
+
+
 def _on_single_lines(text: str, sep: str, comment: str) -> str:
     """Line ends in quotes become `\\r`, with a blank line for each. A NUL marks a quote that does not close."""
-    codes = np.frombuffer(f"\n{text}\n".encode(errors="replace"), np.uint8)
-    quotes, borders = np.flatnonzero(codes == ord('"')), list(f'{sep}\n"'.encode())
-    paired = not (np.searchsorted(quotes, np.flatnonzero(codes == ord("\n"))) % 2).any()
-    if paired and np.isin(codes[np.append(quotes[::2] - 1, quotes[1::2] + 1)], borders).all():
+    if all(_quotes_are_plain(text[a:b], sep) for a, b in itertools.pairwise(_cuts(text, 0, 2**17))):
         return text  # the usual case, found quickly
     single = _cell(sep, r'(?>"[^"\n]*+")++')
     sound = rf"(?>(?:{comment}|(?>{single})*+[ \t]*+)(?:\n|\Z))*+"
