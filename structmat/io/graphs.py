@@ -26,8 +26,10 @@ def read_graphml(data: bytes, request: Request) -> Operator:
         name, numeric = key.get("attr.name", key.get("id", "")), key.get("attr.type", "string") != "string"
         wanted = numeric or is_weight(name) or name == request.weight
         if wanted and key.get("for", "all") in ("edge", "all"):
-            names[key.get("id")], usual[name] = name, key.findtext("{*}default", "1")
+            names[key.get("id")], usual[name] = name, key.findtext("{*}default", "")
     nodes, edges = _nodes_and_edges(root, "GraphML file")
+    undeclared = {d.get("key", "") for *_, edge in edges for d in edge} - {key.get("id") for key in root}
+    names |= {key: key for key in undeclared if key}
     values = [
         {names[d.get("key")]: d.text or "" for d in edge if d.get("key") in names} for *_, edge in edges
     ]
@@ -91,6 +93,11 @@ def read_adjlist(data: bytes, request: Request) -> Operator:
     rows = [row for line in lines if (row := list(filter(None, map(tidy, line.split(sep)))))]
     neighbours = {node for row in rows if row[0][0] != "#" for node in row[1:]}
     rows = [row for row in rows if row[0][0] != "#" or row[0] in neighbours]
+    for node in (node for node in sorted(neighbours) if re.match(r"\{['}]|(-?\d+|'\w*')\)$", node)):
+        raise ValueError(
+            f"{quoted(node)} is part of a tuple or of an edge's attributes, and no node. A multiline adjacency "
+            "list, or one with spaces in its labels, is not supported. Save the graph as GraphML."
+        )
     pairs = [(row[0], node) for row in rows for node in row[1:]]
     if not pairs and request.sep is None:
         raise ValueError("No line has a node and a neighbour. Pass sep=, the character between them.")
@@ -110,14 +117,15 @@ def _from_graph(
     order, columns, rows = {node: i for i, node in enumerate(cells)}, defaultdict(list), []
     for name, cell in [item for *_, values in edges for item in values.items()] + list(usual.items()):
         columns[name].append(cell.strip())
-    key = find_weight(names := list(columns), dict(enumerate(columns.values())), request)
+    filled = {i: list(filter(None, column)) for i, column in enumerate(columns.values())}
+    key = find_weight(names := list(columns), filled, request)
     if not request.bipartite:
         request.nodes = request.nodes or tuple(from_cells(list(dict.fromkeys(map(tidy, cells.values())))))
         if request.symmetric is not False and not any(edge[2] for edge in edges):
             request.symmetric = request.undirected = True
     starts, stops = set(map(str, request.sources or ())), set(map(str, request.targets or ()))
     for u, v, directed, values in edges:
-        weight = "" if key is None else values.get(names[key], usual.get(names[key], "1")).strip('"')
+        weight = "" if key is None else values.get(names[key], usual.get(names[key]) or "1").strip('"')
         turn = cells[v] in starts or cells[u] in stops if starts or stops else order[v] < order[u]
         u, v = (v, u) if turn and not directed else (u, v)
         rows.append((cells[u], cells[v], weight, order[u]))

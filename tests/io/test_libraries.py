@@ -181,6 +181,7 @@ PAIR = '<node id="1"/><node id="2"/>'
             f"graph [ {NODES} edge [ source 2 target 1 directed 1 ] edge [ source 1 target 1 ] ]",
             [[1, 1], [0, 0]],
         ),
+        (graphml(PAIR + '<edge source="1" target="2"><data key="weight">3</data></edge>'), [[0, 0], [3, 0]]),
         ("graph [ node [ id 1 graph [ node [ id 2 ] edge [ source 1 target 2 ] ] ] ]", [[0, 1], [1, 0]]),
         (graphml(PAIR + '<edge id="e" source="1" target="2"/>' * 2, KEY), [[0, 0], [14, 0]]),
         (
@@ -221,6 +222,24 @@ def test_what_a_graph_file_cannot_give_is_named(tmp_path, text, message):
     with pytest.raises(ValueError, match=message) as caught:
         sm.read(path)
     assert "damaged" not in str(caught.value)
+
+
+def test_flags_and_years_in_graphml_are_no_weights(tmp_path):
+    nx.write_graphml(nx.DiGraph([(0, 1, {"oneway": False})]), path := tmp_path / "a.graphml")
+    assert sm.read(path).theta.tolist() == [1]
+    nx.write_graphml(nx.DiGraph([(0, 1, {"since": 2004})]), path)
+    with pytest.raises(ValueError, match="times.*weight=False"):
+        sm.read(path)
+
+
+@pytest.mark.parametrize(
+    "writer, graph",
+    [(nx.write_multiline_adjlist, nx.path_graph(3)), (nx.write_adjlist, nx.grid_2d_graph(2, 2))],
+)
+def test_pieces_of_labels_and_attributes_are_no_neighbours(tmp_path, writer, graph):
+    writer(graph, path := tmp_path / "a.adjlist")
+    with pytest.raises(ValueError, match="no node.*GraphML"):
+        sm.read(path, symmetric=True)
 
 
 def test_an_adjacency_list_with_rows_of_one_length(tmp_path):
