@@ -96,6 +96,8 @@ def read(sheet: Sheet, request: Request) -> Operator:
             request.nodes = tuple(from_cells(list(dict.fromkeys(row_names + col_names))))
         elif set(row_names) & set(col_names):
             request.warn("Rows and columns share only some labels. Pass bipartite=False if they are one set.")
+        elif max(*positions(col_names, tuple(row_names)), *positions(row_names, tuple(col_names))) >= 0:
+            raise ValueError("Labels such as 2.0 and 2 could be one node. Pass nodes= or bipartite=True.")
     down, row_labels = _axis(row_names, "targets", lambda i: f"line {frame.index[i]}", request)
     across, col_labels = _axis(col_names, "sources", lambda i: f"line {sheet.header.line}", request)
     shape = len(row_labels), len(col_labels)
@@ -162,7 +164,10 @@ def _respelt(col_names: list[str], row_names: list[str], request: Request) -> li
         leading = short and long[: len(short)] == short  # whole words
         if name not in rows and leading and _plain(name)[1:] == _plain(twin)[1:]:
             names[i] = twin
-    if sorted(names) != sorted(rows) or names == col_names:
+    signs = any(
+        a[-1:] != b[-1:] and {a[-1:], b[-1:]} <= {*"+-#"} for a, b in zip(col_names, names, strict=True)
+    )
+    if sorted(names) != sorted(rows) or names == col_names or signs:  # CD4+ is not CD4-
         return col_names
     old, new = next(pair for pair in zip(col_names, names, strict=True) if pair[0] != pair[1])
     request.warn(f"The column {old!r} was taken to be the row {new!r}. Pass bipartite=True if it is not.")

@@ -105,6 +105,8 @@ REFUSED = [
      [({"missing": ["n/a"]}, "1 2"), ({"nodes": [1, 2, 3, "n/a"]}, "1 2, 2 n/a, n/a 3")]),
     ("1,2.0\n2,1\n", {}, "'2.0' and '2'",
      [({"nodes": [1, 2]}, "1 2, 2 1"), ({"nodes": ["1", "2", "2.0"]}, "1 2.0, 2 1")]),
+    (",1.0,2.0\n1,0,3\n2,4,0\n", {}, "could be one node",
+     [({"nodes": [1, 2]}, "2 1 3, 1 2 4"), ({"bipartite": True}, "2.0 1 3, 1.0 2 4")]),
     # Directions
     ("a b\nb c\n", {"format": "adjlist"}, "undirected",
      [({"symmetric": True}, "a b, b a, b c, c b"), ({"symmetric": False}, "a b, b c")]),

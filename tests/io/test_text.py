@@ -261,7 +261,8 @@ def test_what_is_certain_is_reported(read, text, message, dense):
 
 
 @pytest.mark.parametrize(
-    "column, row", [("Austria", "Australia"), ("Dominican", "Dominica"), ("1.5", "15"), ("T 1", "T 1 2")]
+    "column, row",
+    [("Austria", "Australia"), ("Dominican", "Dominica"), ("1.5", "15"), ("T 1", "T 1 2"), ("CD4+", "CD4-")],
 )
 def test_labels_that_only_look_alike_are_two_nodes(read, column, row):
     with pytest.warns(UserWarning, match="share only some labels"):
