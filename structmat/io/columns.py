@@ -200,7 +200,8 @@ def _could_be_an_end(names: list[str], free: Columns, first: list[int], other: i
         return _overlap(u + v, w) > 0 or not (_overlap(u, v) > 0 or all(map(is_number, u + v)))
     if len(u) < 3 or not all(map(str.isdigit, v + w)):
         return False
-    counting = (_counts(u) and (len(u) > 9 or any(names))) or _same_range(v, w) > max(_same_range(u, v), 0.5)
+    rising = len(u) > 9 and all(map(str.isdecimal, u)) and u == sorted(u, key=float)
+    counting = rising or (_counts(u) and any(names)) or _same_range(v, w) > max(_same_range(u, v), 0.5)
     ids = len(set(u)) == len(u) and (is_tag(names[first[0]]) or counting)
     numbering = ids or (all(map(_TIME, u)) and not all(map(_TIME, v)))
     return _overlap(v, w) > max(_overlap(u, v), 0.5) or (numbering and _overlap(u, v) < 0.5)

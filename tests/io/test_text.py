@@ -546,3 +546,11 @@ def test_a_column_of_ids_that_pandas_made_floats_is_refused(read):
 
 def test_a_written_edge_list_keeps_the_order_of_labels_that_are_spelt_two_ways(read):
     assert read("source,target,weight\n2.0,2.0,1.0\n2.0,1,0.5\n").pattern.row_labels == ("2.0", "1")
+
+
+def test_rising_ids_before_sorted_edges_are_no_sources(read):
+    edges = [(i // 4, 1000 + 37 * i) for i in range(12)]
+    text = "".join(f"{500 + 2 * n} {u} {v}\n" for n, (u, v) in enumerate(edges))
+    with pytest.raises(ValueError, match="source= and target="):
+        read(text)
+    assert list(arrows(read(text, source=1, target=2, weight=False))) == edges
