@@ -66,11 +66,11 @@ def test_a_label_that_needs_a_pickle_is_refused(tmp_path):
         sm.write(tmp_path / "a.safetensors", W)
 
 
-def test_a_pattern_tied_by_such_labels_is_saved_without_them(tmp_path):
+def test_a_pattern_tied_by_such_labels_is_refused(tmp_path):
     W = sm.Operator(sm.grid(3).tie(np.array(["2020-01-02", "2020-01-01"], "datetime64[D]")), torch.ones(2))
-    with pytest.warns(UserWarning, match="without its param_labels"):
+    with pytest.raises(TypeError, match="strings"):
         sm.write(tmp_path / "a.safetensors", W)
-    assert sm.read(tmp_path / "a.safetensors").pattern == W.pattern
+    assert not list(tmp_path.iterdir())
 
 
 def by_the_manual(path, arrays=(), sizes=(), version="1", **changes):
