@@ -1,6 +1,7 @@
 """Whole solving jobs on photographs and volumes, with their gradients, against the solvers that users have.
 
-    python -m benchmarks.solve_jobs [photo photos volume volume-100 many-solves eigenpairs variances] [--quick]
+    python -m benchmarks.solve_jobs [photo photos volume volume-100 many-solves eigenpairs variances
+                                     masked-solve masked-logdet] [--quick]
 
 CHOLMOD (from cvxopt), approx-chol, apxchol and pyamg join when they are installed. What depends only on the
 pattern is made before timing, CHOLMOD's ordering included. `JOBS[name](device, dtype, toy)` gives each
@@ -216,6 +217,29 @@ def variances(device, dtype, toy):
     }
 
 
+def masked(device, dtype, toy, solves=True):
+    """An autoregressive convolution, which is triangular once pixels come before channels."""
+    channels, side = (2, 6) if toy else (8, 64)
+    mask = torch.ones(channels, channels, 9, dtype=torch.bool)
+    mask[..., 4], mask[..., 5:] = mask[..., 4].tril(), False
+    kernel = 0.05 * torch.randn(mask.shape, generator=torch.Generator().manual_seed(0))
+    kernel[..., 4].fill_diagonal_(1.5)
+    pattern = sm.convolution((side, side), channels, channels, 3, padding=1).prune(~mask.flatten())
+    by_pixel = torch.arange(pattern.shape[0]).view(channels, -1).T.flatten()
+    weights = kernel[mask].to(device, dtype).requires_grad_()
+    b = torch.ones(pattern.shape[0], 16, device=device, dtype=dtype)
+
+    def step(pattern):
+        W = sm.Operator(pattern, weights)
+        loss = sm.linalg.solve(W, b).square().sum() if solves else sm.linalg.logdet(W)
+        return loss.detach(), *torch.autograd.grad(loss, weights)
+
+    return {
+        "structmat": functools.partial(step, pattern),
+        "reordered by hand": functools.partial(step, pattern.select(by_pixel, by_pixel)),
+    }
+
+
 JOBS = {
     "photo": photo,
     "photos": photos,
@@ -224,6 +248,8 @@ JOBS = {
     "many-solves": many_solves,
     "eigenpairs": eigenpairs,
     "variances": variances,
+    "masked-solve": masked,
+    "masked-logdet": functools.partial(masked, solves=False),
 }
 TARGETS = {
     "photo": "1×, in at most 1 GB",
@@ -233,6 +259,8 @@ TARGETS = {
     "many-solves": "1.2×",
     "eigenpairs": "0.67×",
     "variances": "0.25×",
+    "masked-solve": "0.67×",
+    "masked-logdet": "0.67×",
 }
 
 

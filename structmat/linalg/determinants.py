@@ -23,6 +23,8 @@ _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}  # Dyn
 def logdet(W: Operator) -> Tensor:
     """The exact log-determinant of a triangular or symmetric positive definite operator, differentiably.
 
+    A pattern counts as triangular if it is so in some order of its nodes, as a masked convolution is.
+
     Args:
         W: a square operator, or a batch of them.
 
