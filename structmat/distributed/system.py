@@ -26,7 +26,8 @@ class ShardedInverse(Inverse):
         self.rows, self.size, self.clock = rows, rows.whole_nodes, rows.ranks.clock
 
     def system(self, theta: Tensor, fixed: Tensor | None) -> System:
-        return ShardedSystem(self.rows, self.pattern, self.backend, *self.matrices(theta, fixed), self.dtype)
+        matrices = self.matrices(theta, fixed)
+        return ShardedSystem(self.rows, self.pattern, self.backend, *matrices, self.dtype, self.exact)
 
     def at_columns(self, x: Tensor) -> Tensor:
         return self.rows.exchange(-2, "exchanges a solve's halo")(x)

@@ -15,15 +15,16 @@ from ..kernels.prepared import GatherGradient
 from ..operator import Operator
 from ..operator.arithmetic import broadcast_batches, homogeneous
 from ..pattern import Pattern, algebra
+from ..pattern.terms.degrees import WithDegrees
 from . import derivatives
 from .arguments import as_fixed, check_data
 from .columns import Columns
 from .derivatives import Task
 from .inverse import Inverse
 from .solver import Info, Options, Preconditioner
-from .system import System
+from .system import Spans, System
 
-MakeInverse = Callable[[Pattern, str, torch.dtype, Options], Inverse]
+MakeInverse = Callable[[Pattern, str, torch.dtype, Options, Spans], Inverse]
 
 
 class Equations:
@@ -36,7 +37,7 @@ class Equations:
             self.batch = broadcast_batches(self.batch, mask.shape[:-1])
             self.fixed = self._flattened(torch.cat([mask, mask], -1) if self.is_complex else mask)
         self._made_for, (pattern, self._theta) = self._state(), self._derive()
-        self.inverse = make(pattern, W.backend, W.dtype, options)
+        self.inverse = make(pattern, W.backend, W.dtype, options, _laplacian_spans(W, pattern))
         self._last: tuple[Any, Any] = None, None
 
     def _flattened(self, values: Tensor) -> Tensor:
@@ -106,12 +107,16 @@ class Equations:
 
     def info(self, b: Tensor, dim: int | None, x: Tensor) -> Info:
         """About the solve that just gave x."""
-        inverse, columns = self.inverse, self.columns(b, dim)
-        info = Info("direct") if inverse.solver is None else inverse.solver.info
-        if not math.isnan(info.residual):
-            return info
+        solver = self.inverse.solver
+        method, iterations, residual = Info("direct") if solver is None else solver.info
+        info = Info(method, iterations, self._residual(b, dim, x) if math.isnan(residual) else residual)
+        info.attempts = () if solver is None else solver.attempts
+        return info
+
+    def _residual(self, b: Tensor, dim: int | None, x: Tensor) -> float:
         if not x.numel():
-            return info._replace(residual=0.0)
+            return 0.0
+        inverse, columns = self.inverse, self.columns(b, dim)
         theta, fixed = self.matrices()
         theta, b, x = theta.detach(), columns.gather(b.detach()), columns.gather(x.detach())
         residual = b - inverse.product(theta, x, constants=True)
@@ -123,7 +128,7 @@ class Equations:
             ((residual / scale).norm(dim=-2) / (b / scale).norm(dim=-2)).nan_to_num(0)
         )
         with plain_tensors():
-            return info._replace(residual=float(ratios.max()))
+            return float(ratios.max())
 
 
 def callers_preconditioner(
@@ -149,6 +154,21 @@ def callers_preconditioner(
         return system.free(torch.cat([torch.cat([once(part) for part in parts], -1) for parts in blocks]))
 
     return Preconditioner(precondition)
+
+
+def _laplacian_spans(W: Operator, pattern: Pattern) -> Spans:
+    """Where the θ of `pattern`, which solvers see, has the weights and the degrees of W's Laplacians."""
+    terms, copies = W.pattern._structure.terms, 4 if W.dtype.is_complex else 1
+    if not isinstance(terms, WithDegrees):
+        return ()
+    spans = []
+    for copy in range(copies):
+        first = copy * pattern.n_params // copies
+        for piece in terms.slices:
+            if piece.weights is not None:
+                spans.append(slice(first, first + piece.n_values))
+            first += piece.n_values
+    return spans
 
 
 def _real_form(pattern: Pattern) -> Pattern:

@@ -14,7 +14,7 @@ from ..kernels.calls import Call
 from ..pattern import Pattern
 from .solver import Factored, Options, Solver
 from .solvers.auto import make_factors, make_solver
-from .system import System
+from .system import Spans, System
 from .tracing import all_finite, readable, require_finite
 
 
@@ -23,20 +23,22 @@ class Inverse:
 
     θ is `(..., n_params)`, `fixed` is `(..., n)` and node data is `(..., n, k)`, all with the same leading axes.
     The solver is made on first use inside a primitive, where `torch.func` has unwrapped θ and the mask. Every
-    later call, and every derivative, brings the same values. `dtype` is the caller's.
+    later call, and every derivative, brings the same values. `dtype` and `exact` are as in `System`.
 
     A subclass that holds only some of W's rows overrides `system`, `at_columns` and `from_columns`.
     """
 
-    def __init__(self, pattern: Pattern, backend: str, dtype: torch.dtype, options: Options) -> None:
+    def __init__(
+        self, pattern: Pattern, backend: str, dtype: torch.dtype, options: Options, exact: Spans
+    ) -> None:
         self.pattern, self.backend, self.dtype, self.options = pattern, backend, dtype, options
-        self.size, self._real = pattern.shape[0], dtype.to_real()
+        self.size, self._real, self.exact = pattern.shape[0], dtype.to_real(), exact
         self.call = Call(pattern._structure, backend, -2, False, True)
         self.solver: Solver | None = None
         self._factors: Factored | None = None
 
     def system(self, theta: Tensor, fixed: Tensor | None) -> System:
-        return System(self.pattern, self.backend, *self.matrices(theta, fixed), self.dtype)
+        return System(self.pattern, self.backend, *self.matrices(theta, fixed), self.dtype, self.exact)
 
     def at_columns(self, x: Tensor) -> Tensor:
         """As `System.at_columns`, but differentiable."""

@@ -1,4 +1,9 @@
-"""Recognising singular matrices, also where rounding has left every pivot non-zero."""
+"""What singular means, for every method: rounding errors could make the determinant zero.
+
+Those are the errors of the entries in the precision that solvers work in, up to `System.limit`, and those of θ in
+the caller's. The two differ for a Laplacian: it stays one however its weights are rounded, but not if its degrees
+are parameters too.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,7 @@ def require_anchored(system: System, suspect: bool = False) -> None:
     if system.traits.regular or not system.has_entries:
         return
     values, is_fixed = system.values, system.ones == 0
-    for side in ("rows",) if system.traits.symmetric else ("rows", "columns"):
+    for side in ("rows",) if system.traits.closely_symmetric else ("rows", "columns"):
         of_columns = side == "columns"
         rounding = system.line_sizes(of_columns) / system.limit
         if suspect:
@@ -59,11 +64,12 @@ def require_conditioned(system: System, conditions: Tensor, error: type[LinAlgEr
         )
 
 
-def require_regular(system: System, solve: Callable[[Tensor, bool], Tensor]) -> None:
-    """Raise if changing each entry by its rounding error can make the matrix singular.
+def require_regular(system: System, solve: Callable[[Tensor, bool], Tensor], exact: bool = True) -> None:
+    """Raise if the matrix is singular; or if `solve` should be `exact`, and is not.
 
-    That change is about 1 / ρ(|A⁻¹| |A|), which no scaling of rows or columns affects. Near a singular
-    matrix A⁻¹ has almost rank one, so one step of the power method from its null vectors finds ρ.
+    The least change of each entry that makes it singular is about 1 / ρ(|A⁻¹| |A|) of that entry, which no scaling
+    of rows or columns affects. Near a singular matrix A⁻¹ has almost rank one, so one step of the power method from
+    its null vectors finds ρ.
     """
     traits = system.traits
     if traits.regular:
@@ -71,23 +77,55 @@ def require_regular(system: System, solve: Callable[[Tensor, bool], Tensor]) -> 
     if traits.laplacian and traits.symmetric:
         # The inverse has no negative entry, so the signs are known and one solve does it.
         start = system.free(system.sizes.clone())
-        right = solve(start, False)
-        before = system.apply_magnitudes(right.abs())
-        old, new = system.dot(right.abs(), start), system.dot(right.abs(), before)
+        left = right = trial = solve(start, False)
+        before = system.apply_magnitudes(trial.abs())
+        old, new = system.dot(left.abs(), start), system.dot(left.abs(), before)
     else:
         start = system.noise() * system.sizes.sqrt()
-        right = solve(start, False)
-        left = solve(system.line_sizes(True).sqrt().copysign(right), True)
-        before = system.apply_magnitudes(right.abs())
-        after = system.apply_magnitudes(solve(before.copysign(left), False).abs())
-        old, new = system.dot(left.abs(), before), system.dot(left.abs(), after)
-    conditions = new / old.masked_fill(old == 0, 1)
-    residuals = (system.apply(right) - start).abs().sum((1, 2)) / before.sum((1, 2)).clamp(min=1e-300)
-    allowed = 1e-9 + 16 * torch.finfo(system.theta.dtype).eps
-    if ((conditions < system.limit).all() & (residuals <= allowed).all()).item():
+        trial = solve(start, False)
+        left = solve(system.free(system.line_sizes(True).sqrt().copysign(trial)), True)
+        before = system.apply_magnitudes(trial.abs())
+        right = solve(before.copysign(left), False)
+        old, new = (
+            system.dot(left.abs(), before),
+            system.dot(left.abs(), system.apply_magnitudes(right.abs())),
+        )
+    old = old.masked_fill(old == 0, 1)
+    conditions, residuals = new / old, torch.zeros_like(old)
+    if exact:
+        residuals = (system.apply(trial) - start).abs().sum((1, 2)) / before.sum((1, 2)).clamp(min=1e-300)
+    is_stable = (residuals <= 1e-9 + 16 * torch.finfo(system.theta.dtype).eps).all()
+    if ((conditions < suspect_from(system)).all() & is_stable).item():
         return
     require_conditioned(system, conditions)
-    raise Unsolved(
-        f"{system.which(int(residuals.argmax()))} has no stable factorisation: a trial solve left the "
-        f"relative residual {float(residuals.max()):.1e}. Use solve with method='iterative'."
-    )
+    if not is_stable:
+        raise Unsolved(
+            f"{system.which(int(residuals.argmax()))} has no stable factorisation: a trial solve left the "
+            f"relative residual {float(residuals.max()):.1e}. Use solve with method='iterative'."
+        )
+    conditions = torch.minimum(conditions, rounded_share(system, left, right) / old).flatten()
+    if conditions.max() * system.eps >= 1:
+        raise LinAlgError(
+            f"{system.which(int(conditions.argmax()))} is singular to the precision of {system.dtype}: its "
+            f"condition number is about {float(conditions.max()):.1e}, so theta's rounding errors decide the "
+            f"result. {ADVICE} Or make theta in double precision."
+        )
+
+
+def suspect_from(system: System) -> float:
+    """The condition number below which no matrix is singular."""
+    return min(1 / system.eps, system.limit)
+
+
+def rounded_share(system: System, left: Tensor, right: Tensor) -> Tensor:
+    """The sum of the magnitudes of what each rounded parameter adds to leftᵀ·W·right, `(matrices, 1, 1)`.
+
+    One that was derived in double precision is not rounded, and nor is one that leaves its last 8 bits unused, as
+    small integers do.
+    """
+    theta = system.theta
+    single = theta.float()
+    is_rounded = (single == theta) & (single.view(torch.int32) & 0xFF != 0)
+    for span in system.exact:
+        is_rounded[:, span] = False
+    return system.total((system.outer(left, right) * theta * is_rounded).abs().sum(-1)[:, None, None])

@@ -47,13 +47,30 @@ class Options(NamedTuple):
     seconds: float = math.inf
 
 
-class Info(NamedTuple):
-    """How a solve went: the `method` that gave x, its `iterations`, and the largest relative `residual`."""
+class Attempt(NamedTuple):
+    """A method that was tried, and why it was left."""
 
+    method: str
+    reason: str
+
+
+class _Outcome(NamedTuple):
     method: str
     iterations: int = 0
     #: A solver that does not measure it leaves NaN, and `solve` finds it if it is asked for.
     residual: float = math.nan
+
+
+class Info(_Outcome):
+    """How a solve went: the `method` that gave x, its `iterations`, and the largest relative `residual`.
+
+    It unpacks as those three. `attempts` has the methods that were tried before, in order.
+    """
+
+    attempts: tuple[Attempt, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, attempts={self.attempts})"
 
 
 class Unsolved(LinAlgError):
@@ -73,6 +90,8 @@ class Solver(ABC):
 
     #: About the last solve.
     info: Info
+    #: The methods that it has left.
+    attempts: tuple[Attempt, ...] = ()
 
     @abstractmethod
     def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:

@@ -50,8 +50,9 @@ def solve(
             a function that takes a residual shaped as the result to an approximate solution.
         nullspace: `"constant"` for a bare symmetric Laplacian. Then x has mean zero on each connected
             component, and b must sum to zero on each.
-        return_info: return `(x, info)`, with `info.method`, `info.iterations` (0 if direct) and
-            `info.residual`, the largest `‖b − W x‖ / ‖b‖`.
+        return_info: return `(x, info)`, with `info.method`, `info.iterations` (0 if direct),
+            `info.residual`, the largest `‖b − W x‖ / ‖b‖`, and `info.attempts`, the `(method, reason)` of each
+            method that was left before.
 
     Examples:
         >>> L = sm.Operator(sm.grid(3), torch.tensor([1.0, 3.0])).laplacian()

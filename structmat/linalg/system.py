@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .._util.arrays import to_tensor
 from .._util.cache import cached
 from .._util.memory import empty
 from .._util.modes import can_inspect
-from ..kernels import product
+from ..kernels import outer, product
 from ..operator.arithmetic import diagonal, row_sums, scale_cols, scale_rows, split
 from ..pattern import Pattern
 from ..pattern.structure import Structure
@@ -24,21 +25,26 @@ from .entries import equal_their_mirror_images, mirror_places, take
 
 #: From this condition number on, a matrix counts as singular. Only a device without float64 works in float32.
 CONDITION_LIMITS = {torch.float32: 1 / torch.finfo(torch.float32).eps, torch.float64: 1e14}
+#: A matrix is symmetric if each entry is within this many rounding errors of its mirror image, at the scale of
+#: their two rows: the geometric mean of the rows' norms.
+ASYMMETRY = 64
 OVERFLOWED = "The matrix must be finite, but an entry overflowed to infinity. Scale theta down."
+
+Spans = Sequence[slice]
 
 
 class Traits(NamedTuple):
     """What holds for every matrix of a system. The defaults are assumed on the meta device."""
 
     finite: bool = True
-    #: To the rounding of the caller's dtype,
+    #: As `ASYMMETRY` defines it, in the caller's dtype. Whatever needs a symmetric matrix asks this.
     symmetric: bool = True
-    #: and to that of θ's.
+    #: Each entry is so to its own rounding in θ's dtype, so a solver may take one triangle for both.
     closely_symmetric: bool = True
     positive_diagonal: bool = True
     #: No entry off the diagonal is positive, and no row sums to less than zero, beyond rounding.
     laplacian: bool = True
-    #: The diagonal dominates so clearly that the condition number is below its limit.
+    #: The diagonal dominates so clearly that the matrix cannot count as singular.
     regular: bool = True
     #: The least of (|diagonal| − the rest) / (|diagonal| + the rest), over the rows.
     dominance: float = 1.0
@@ -48,18 +54,26 @@ class System:
     """Real, finite, square matrices without autograd history, less the rows and columns of their fixed nodes.
 
     `theta` is `(matrices, n_params)`, in double precision, and `fixed`, if any, is `(matrices, n)`. `dtype` is the
-    one that the caller gave. Node data is `(matrices, n, k)`, and each of its columns is a problem of its own.
+    one that the caller gave, and its rounding has not touched the spans `exact` of θ. Node
+    data is `(matrices, n, k)`, and each of its columns is a problem of its own.
 
     Here one process holds all nodes. A subclass that holds only some overrides the methods from `total` to
     `advise`. Code that decides from their results alone then decides alike in every process.
     """
 
     def __init__(
-        self, pattern: Pattern, backend: str, theta: Tensor, fixed: Tensor | None, dtype: torch.dtype
+        self,
+        pattern: Pattern,
+        backend: str,
+        theta: Tensor,
+        fixed: Tensor | None,
+        dtype: torch.dtype,
+        exact: Spans = (),
     ) -> None:
         self.pattern, self.backend, self.theta, self.fixed, self.dtype = pattern, backend, theta, fixed, dtype
         self.count, self.n, self.device = len(theta), pattern.shape[0], theta.device
         self.eps, self.limit = torch.finfo(dtype).eps, CONDITION_LIMITS[theta.dtype]
+        self.exact = exact
         #: The nodes in all processes together.
         self.size = self.n
         #: Whether one value per entry takes little more room than θ. For a large Toeplitz matrix it does not.
@@ -148,6 +162,15 @@ class System:
         other.forget("ones", "traits")
         return other
 
+    def with_zero_sums(self) -> System:
+        """A Laplacian whose degrees were rounded, with the exact ones."""
+        other, numbers = self.with_fixed(self.fixed), self.ones * self.node_numbers()
+        on_diagonal = torch.eq(*self.at_ends(numbers))
+        other.pattern, other.theta = self.entries, self.values - on_diagonal * self.at_ends(self.sums)[0]
+        other.exact = [slice(None)]
+        other.forget()
+        return other
+
     def forget(self, *also: str) -> None:
         """Free the large tensors that were derived from θ."""
         for name in ("values", "_symmetrised", "diagonal", "sizes", "sums", "components", *also):
@@ -182,6 +205,10 @@ class System:
             return self._product(self.entries._structure, magnitudes, x, transpose)
         structure = cached(self.pattern._structure, Structure.magnitudes)
         return self.free(self._product(structure, self.theta.abs(), x, transpose))
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """The gradient of leftᵀ·W·right in θ."""
+        return outer(self.pattern._structure, self.backend, left, self.at_columns(right), -2, 1)
 
     @cached_property
     def diagonal(self) -> Tensor:
@@ -249,21 +276,19 @@ class System:
         values, mirrors = self.values, mirror_places(self.pattern, self.device)
         if can_inspect(values) and equal_their_mirror_images(values, mirrors):
             return values, *values.new_ones(2, dtype=torch.bool).unbind()  # type: ignore[return-value]
-        gap, sizes = take(F.pad(values, (0, 1)), mirrors) - values, values.abs()
-        # An entry that is small beside both its pivots may be what cancellation left.
-        pivots, fine = torch.minimum(*self.at_ends(self.diagonal.abs())), torch.finfo(values.dtype).eps
-        symmetric = closely = (gap.abs() <= 8 * fine * torch.maximum(sizes, pivots)).all()
-        whole_gap = gap * (1 + (mirrors == len(mirrors)))  # an entry without a mirror image goes
-        if self.eps > fine:
-            # Not so in a Laplacian, whose weakest edges count. It keeps its row sums, too.
-            least = (self._or_one(self.apply(self.ones, side)) / self.sizes for side in (False, True))
-            balanced = torch.logical_or(*(~self.anywhere(sums < -1e-14) for sums in least))
-            exact = balanced & ~self.anywhere(self._positive_links())
-            cancelled = torch.where(exact[..., 0], fine, self.eps) * pivots
-            symmetric = (gap.abs() <= 8 * torch.maximum(self.eps * sizes, cancelled)).all()
-            on_diagonal = mirrors == torch.arange(len(mirrors), device=self.device)
-            whole_gap -= on_diagonal * self.at_ends(exact * self.line_sums(whole_gap))[0]
-        return values + whole_gap / 2, symmetric, closely
+        gap = take(F.pad(values, (0, 1)), mirrors) - values
+        norms = (
+            self.sizes * self.line_sums((values / self.at_ends(self.sizes)[0]).nan_to_num(0).square()).sqrt()
+        )
+        symmetric = (gap.abs() <= ASYMMETRY * self.eps * torch.mul(*self.at_ends(norms.sqrt()))).all()
+        closely = (gap.abs() <= 8 * torch.finfo(values.dtype).eps * values.abs()).all()
+        change = gap * (1 + (mirrors == len(mirrors))) / 2  # an entry without a mirror image goes
+        # A Laplacian keeps its row sums, on which its lowest eigenvalues hang.
+        is_laplacian = ~self.anywhere(self._positive_links() | (self.sums < -1e-14 * self.sizes))
+        excess = is_laplacian * self.line_sums(change)
+        excess *= excess.abs() <= ASYMMETRY * self.eps * self.sizes
+        on_diagonal = mirrors == torch.arange(len(mirrors), device=self.device)
+        return values + change - on_diagonal * self.at_ends(excess)[0], symmetric, closely
 
     @property
     def symmetric_values(self) -> Tensor:
@@ -274,9 +299,11 @@ class System:
         return self._symmetrised[1:] if self.has_entries else self._probed_symmetry()
 
     def _probed_symmetry(self) -> tuple[Tensor, Tensor]:
-        probe = self.noise()
-        gap = self.largest(((self.apply(probe) - self.apply(probe, True)) / self.sizes).nan_to_num(0)).max()
-        return gap <= 16 * self.eps, gap <= 16 * torch.finfo(gap.dtype).eps
+        """Without the entries, a product with noise adds up each row's differences."""
+        scales = torch.where(self.sizes > 0, self.sizes, 1).rsqrt()
+        probe = self.noise() * scales
+        gap = self.largest((self.apply(probe) - self.apply(probe, True)) * scales).max()
+        return gap <= ASYMMETRY * self.eps, gap <= 16 * torch.finfo(gap.dtype).eps
 
     @cached_property
     def traits(self) -> Traits:
@@ -287,7 +314,7 @@ class System:
             *self._symmetry(),
             ~self.anywhere(self.diagonal <= 0).any(),
             ~self.anywhere(self._positive_links() | (self.sums < -32 * self.eps * self.sizes)).any(),
-            dominance * self.limit > 16,
+            dominance > max(16 / self.limit, 2 * self.eps),
             dominance,
         ]
         if self.device.type == "meta":

@@ -289,3 +289,23 @@ def test_a_loop_of_solves_with_hooks_and_checkpoints(way):
         leaf(GRID.n_params),
         leaf(30),
     )
+
+
+@pytest.mark.parametrize("side", [70, 170])
+def test_auto_keeps_the_smallest_values_on_a_mesh(side):
+    """Heat from one corner falls by dozens of orders of magnitude. A graph does not know that it is a grid."""
+    graph = sm.graph(torch.stack(tuple(sm.grid((side, side)).endpoints())), symmetric=True)
+    W = heat(torch.zeros(graph.n_params, dtype=F64), graph, 1.0)
+    x, info = solve(W, (torch.arange(side**2) == 0).double(), return_info=True)
+    assert (info.method, info.attempts) == ("direct", ())
+    assert (x > 0).all() and ((W @ x) / x)[1:].abs().max() < 1e-12
+
+
+@pytest.mark.parametrize("nullspace", [None, "constant"])
+def test_info_lists_the_methods_that_were_left(nullspace):
+    W, b = heat(leaf(GRID.n_params), shift=0.0 if nullspace else 0.1), torch.arange(30.0).double() - 14.5
+    _, info = solve(W, b, preconditioner="jacobi", maxiter=1, nullspace=nullspace, return_info=True)
+    method, iterations, residual = info
+    assert (method, iterations) == ("direct", 0) and residual < 1e-10
+    ((left, reason),) = pickle.loads(pickle.dumps(info)).attempts
+    assert left == "cg" and "did not converge" in reason and reason in repr(info)

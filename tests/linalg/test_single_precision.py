@@ -126,16 +126,16 @@ def test_a_matrix_is_singular_as_it_would_be_in_double(method):
 
 
 @pytest.mark.parametrize("shape", [(9, 8), (46, 45)])
-@pytest.mark.parametrize(("shift", "tolerance"), [(1e-5, 2e-7), (1e-9, 1e-4)])
-def test_a_matrix_that_is_symmetric_only_to_rounding_is_solved_as_given(shift, tolerance, shape, device):
+@pytest.mark.parametrize("shift", [1e-2, 1e-6])
+def test_a_matrix_that_is_symmetric_only_to_rounding_is_solved_as_given(shift, shape, device):
     grid = sm.grid(shape)
     S = sm.Operator(grid, torch.rand(grid.n_params, device=device) + 0.1).normalize("sym")
     noise = torch.randint(-2, 3, S.theta.shape, device=device) * 2.0**-23
     A = sm.Operator(S.pattern, -S.theta * (1 + noise)).add_diagonal(1.0).add_diagonal(shift)
     b = torch.randn(grid.shape[0], device=device, requires_grad=True)
     x, matrix = solve(A, b, method="direct"), dense(A.pattern, A.theta.double())
-    near(x, torch.linalg.solve(matrix, b.double()), tolerance)
-    near(torch.autograd.grad(x, b, b)[0], torch.linalg.solve(matrix.T, b.double()), tolerance)
+    near(x, torch.linalg.solve(matrix, b.double()))
+    near(torch.autograd.grad(x, b, b)[0], torch.linalg.solve(matrix.T, b.double()))
 
 
 def test_iterations_that_run_out_settle_for_single_precision():

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
 from torch import Tensor
 
-from ..solver import OUT_OF_MEMORY, Factored, FamilyFailed, Method, Options, OutOfTime, Solver, Unsolved
+from ..solver import (
+    OUT_OF_MEMORY,
+    Attempt,
+    Factored,
+    FamilyFailed,
+    Method,
+    Options,
+    OutOfTime,
+    Solver,
+    Unsolved,
+)
 from ..system import System
 from ..tracing import NEEDS_VALUES
 from . import METHODS
@@ -73,15 +84,18 @@ class AutoSolver(Solver):
     def _move_on(self, error: Exception | None, *problem: Any) -> Any:
         """Make the next solver, and solve the problem, if any. If all fail, nothing has changed."""
         rows, row, failures = self.rows, None if error is None else self.row, {}
+        attempts = self.attempts
         while True:
             if row is not None and error is not None:
                 rows, failures[row.family] = _after(rows, row, error), error
+                attempts += (Attempt(row.name, str(error) or type(error).__name__),)
             row, seconds = self._cheapest(rows)
             if row is None and not failures:
                 row = next(iter(rows))
             elif row is None:
                 errors = list(failures.values())
-                raise next((error for error in reversed(errors) if isinstance(error, Unsolved)), errors[0])
+                error = next((error for error in reversed(errors) if isinstance(error, Unsolved)), errors[0])
+                raise copy.copy(error)  # one that this frame holds would make a cycle, and keep the system
             try:
                 solver = row.make(self.system, self.options._replace(seconds=seconds))
                 x = solver.solve(*problem) if problem else None
@@ -89,6 +103,7 @@ class AutoSolver(Solver):
                 error = failure.with_traceback(None)
             else:
                 self.rows, self.row, self.current, self.info = rows, row, solver, solver.info
+                self.attempts = attempts
                 return x
 
     def _cheapest(self, rows: dict[Method, bool]) -> tuple[Method | None, float]:

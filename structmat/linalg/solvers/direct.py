@@ -89,17 +89,17 @@ class Pieces(Factored):
 
 
 def refined(system: System, substitute: Callable[[Tensor], Tensor], b: Tensor, transpose: bool) -> Tensor:
-    """x for the matrix as given, from the factors of one that single precision cannot tell from it."""
+    """x for the matrix as given, from the factors of one that is within rounding of it.
+
+    Each equation is met at its own scale. Where that takes long, the two matrices' determinants differ too.
+    """
     x, before = substitute(b), math.inf
     while True:
-        step = substitute(b - system.apply(x, transpose))
-        change = float((system.largest(step) / system.largest(x.add_(step))).nan_to_num(0, 0).max())
-        stalled = change > before / 2
-        if change <= 1e-6 or (stalled and change <= 1e-3):  # what is left is about the square of the change
+        r = system.free(b - system.apply(x, transpose))
+        scale = system.apply_magnitudes(x.abs(), transpose) + b.abs()
+        error = float((r.abs() / scale.clamp(min=1e-290)).nan_to_num(0, 0).max())
+        if error <= 1e-14:
             return x
-        if stalled:
-            raise Unsolved(
-                "The matrix is symmetric only to rounding, and so ill-conditioned that this decides x. Use "
-                "float64, or pass (W + W.T) / 2."
-            )
-        before = change
+        if error > before / 100:
+            raise Unsolved("The matrix is symmetric only to rounding, and the difference decides x.")
+        x, before = x.add_(substitute(r)), error

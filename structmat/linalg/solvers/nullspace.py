@@ -7,11 +7,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..solver import Factored, Options, Solver
+from ..solver import Attempt, Factored, Options, Solver
 from ..system import System
 
-# How far from zero a sum may be, relative to the sum of its terms' magnitudes.
+# How far from zero a row's sum may be, relative to the sum of its magnitudes.
 _ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-12}
+# The same for b. Centring leaves a rounding error of the mean that it took away, which may be far larger than b.
+_CENTRED = {torch.float32: 1e-4, torch.float64: 1e-10}
 
 
 class NullspaceSolver(Factored):
@@ -28,12 +30,18 @@ class NullspaceSolver(Factored):
         best = whole.diagonal == parts.at_nodes(parts.maxima(whole.diagonal))
         ranking = torch.where(best, -system.node_numbers().to(whole.ones), -torch.inf)
         self.pins = floats & (ranking == parts.at_nodes(parts.maxima(ranking)))
+        if whole.has_entries and whole.anywhere(whole.sums.abs() * system.limit > whole.sizes).any():
+            system = whole.with_zero_sums().with_fixed(system.fixed)
         whole.forget()
         if options.rtol is not None or options.method != "auto":
             # A pinned node's residual is the sum of the others'.
             options = options._replace(rtol_share=system.size**-0.5, lenient=True)
         self.inner = make(system.with_fixed((self.pins | (system.ones == 0))[..., 0]), options)
         self.info = self.inner.info
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:  # type: ignore[override]
+        return self.inner.attempts
 
     @property
     def factors(self) -> Factored | None:
@@ -64,7 +72,13 @@ class NullspaceSolver(Factored):
     def _require_balanced(self, b: Tensor) -> None:
         system, means, magnitudes = self.system, self._means(b), b.abs()
         scale = self._means(magnitudes) + system.total(magnitudes.sum(-2, keepdim=True)) / system.size / 16
-        if found := system.find(means.abs() > _ROUNDING[system.dtype] * scale, means, self.shares):
+        misses = means.abs() / (_CENTRED[system.dtype] * scale)
+        if not system.anywhere(misses > 1).any():
+            return
+        # A large mean leaves its mark: all that remains are multiples of its last bit.
+        last_bit = (means.abs() / 4).log2().floor().exp2()
+        is_coarse = self.components.sums((b % last_bit != 0).to(b)) == 0
+        if found := system.find(misses > torch.where(is_coarse, 50, 1), means, self.shares):
             matrix, node, mean, share = found
             which = f" in matrix {matrix} of the batch" if system.numbers else ""
             raise ValueError(

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ...._util.arrays import Array
-from ...singular import require_anchored, require_conditioned
+from ...singular import require_anchored, rounded_share, suspect_from
 from ...solver import Preconditioner, Unsolved
 from ...system import System
-from ..jacobi import is_dominant
+from .. import jacobi
 
 # From this many nodes on, `"auto"` halves the graph so many times before it is factored. Factoring takes as
 # long as a hundred iterations, so a graph of an eighth of the size saves most of the time.
@@ -31,7 +31,7 @@ def _suits(system: System) -> bool:
 
 
 def applies(system: System) -> bool:
-    return _suits(system) and not is_dominant(system) and is_installed()
+    return _suits(system) and not jacobi.is_dominant(system) and is_installed()
 
 
 def make(system: System, named: bool) -> Preconditioner:
@@ -48,18 +48,16 @@ def make(system: System, named: bool) -> Preconditioner:
         )
     from .networks import networks_of
 
-    solvers, conditions, faithful = [], [], True
+    solvers, condition = [], 1.0
     for network in networks_of(system):
         small, groups = network.shrunk(0 if named or system.n < MERGE_FROM else MERGES)
         factor = _factor(small)
         solvers.append(factor if groups is None else network.around(factor, groups))
         if not system.traits.regular:
             growth = factor(small.masses)
-            conditions.append(2 * growth.max(initial=0) if small.is_anchored(growth) else np.inf)
-    if conditions:
-        require_conditioned(system, system.theta.new_tensor(conditions)[:, None, None])
-        # The networks leave out what rounding left of a row's sum below zero, and that must not matter.
-        faithful = float((-system.sums / system.sizes).max()) * max(conditions) < 0.25
+            if not small.is_anchored(growth):  # the factor has lost a leak, or there is none
+                return jacobi.make(system)
+            condition = max(condition, 2 * growth.max(initial=0))
 
     def apply(r: Tensor) -> Tensor:
         columns = r.mT.cpu().double().contiguous().numpy()
@@ -67,7 +65,21 @@ def make(system: System, named: bool) -> Preconditioner:
         z = torch.from_numpy(np.stack(solved) if len(solved) > 1 else solved[0]).view(columns.shape)
         return z.mT.to(r).contiguous().mul_(system.ones)
 
-    return Preconditioner(apply, stride=1, faithful=faithful)
+    return Preconditioner(apply, stride=1, faithful=_is_faithful(system, apply, condition))
+
+
+def _is_faithful(system: System, apply: Callable[[Tensor], Tensor], condition: float) -> bool:
+    """Not where its own guess of the `condition` number is near singular: there the solver must find out."""
+    # The networks leave out what rounding left of a row's sum below zero, and that must not matter.
+    if not system.traits.closely_symmetric or float((-system.sums / system.sizes).max()) * condition >= 0.25:
+        return False
+    if 16 * condition < suspect_from(system):
+        return True
+    if 16 * condition >= system.limit:
+        return False
+    start = system.ones * system.sizes
+    growth = apply(start)
+    return bool((16 * system.eps * rounded_share(system, growth, growth) <= system.dot(growth, start)).all())
 
 
 def _factor(network: Any) -> Callable[[Array], Array]:

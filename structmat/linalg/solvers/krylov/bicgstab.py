@@ -40,7 +40,7 @@ def bicgstab(task: Correction) -> tuple[Tensor, int]:
 
 def _applies(system: System, options: Options) -> bool:
     """It seldom converges on a symmetric matrix that conjugate gradients found indefinite."""
-    return not cg.applies(system, options)
+    return not (cg.applies(system, options) and system.traits.closely_symmetric)
 
 
 def _make(system: System, options: Options) -> Solver:

@@ -54,7 +54,8 @@ def applies(system: System, options: Options) -> bool:
 
 def _make(system: System, options: Options) -> Solver:
     if applies(system, options):
-        return Iterative(system, options, "cg", conjugate_gradients, FamilyFailed)
+        failure = FamilyFailed if system.traits.closely_symmetric else Unsolved
+        return Iterative(system, options, "cg", conjugate_gradients, failure)
     require_anchored(system)
     obstacle = "not symmetric"
     if system.traits.symmetric:

@@ -7,6 +7,7 @@ other it is bounded through ‖W⁻¹‖, which follows from a dominant diagonal
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -15,13 +16,15 @@ import torch
 from torch import Tensor
 
 from ...preconditioners import make_preconditioner
-from ...singular import require_anchored, require_conditioned
+from ...singular import require_anchored, require_conditioned, require_regular, suspect_from
 from ...solver import Info, Options, OutOfTime, Solver, Unsolved
 from ...system import System
 from .correction import Correction, Krylov
 
 #: The default bounds on the relative residual, and on the estimated error relative to x's largest value.
 DEFAULT_TOLERANCES = {torch.float32: (1e-6, 1e-6), torch.float64: (1e-10, 1e-8)}
+# `auto` iterates only if factoring would take more than these seconds, and this many times as long.
+_CHEAP, _HANDICAP = 1.0, 2
 # After this many corrections in a row without progress, more iterations will not help.
 _PATIENCE = 3
 # A residual of this many rounding errors of W·x is as small as a direct solver's.
@@ -32,12 +35,17 @@ Measure = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def cost(system: System, options: Options) -> float:
-    """That of approximate Cholesky, which takes about the same on any Laplacian."""
+    """That of approximate Cholesky, which takes about the same on any Laplacian, with a handicap.
+
+    Iterations bound the error only beside x's largest value. Factors also get its smallest values right, so they
+    are worth a wait.
+    """
     if options.preconditioner != "auto":  # the caller expects iterations
         return 0
     if options.reused:
         return math.inf
-    return 0.02 + 5e-7 * min(system.pattern._structure.n_terms, 50 * system.n) * (1 + options.columns)
+    terms = min(system.pattern._structure.n_terms, 50 * system.n)
+    return max(_CHEAP, _HANDICAP * 5e-7 * terms * (1 + options.columns))
 
 
 def _iterations_within(system: System, options: Options) -> float:
@@ -53,7 +61,9 @@ class Iterative(Solver):
         self, system: System, options: Options, name: str, krylov: Krylov, failure: type[Unsolved] = Unsolved
     ) -> None:
         self.system, self.krylov, self.failure, self.info = system, krylov, failure, Info(name, 0, 0.0)
-        self.lenient = options.lenient or (options.method == "auto" and options.rtol is None)
+        self.lenient = (
+            options.lenient or options.reused or (options.method == "auto" and options.rtol is None)
+        )
         self.rtol_share = options.rtol_share
         # Single precision aims for what double reaches, since a gradient takes differences of x.
         self.aim, self.bound = (DEFAULT_TOLERANCES[d] for d in (system.theta.dtype, system.dtype.to_real()))
@@ -100,12 +110,12 @@ class Iterative(Solver):
             error = self._refine(target, transpose, x, functools.partial(measure, self.bound), 0)[1] and error
         if error:
             require_anchored(system, suspect=True)
-            raise error
+            raise copy.copy(error)  # one that this frame holds would make a cycle, and keep the solver
         self.info = info
         return x * scale  # NaN where b is not finite
 
     def _sizes(self, transpose: bool) -> Tensor:
-        return self.system.line_sizes(transpose and not self.system.traits.symmetric)
+        return self.system.line_sizes(transpose and not self.system.traits.closely_symmetric)
 
     def _rounding_errors(self, x: Tensor, b: Tensor, transpose: bool) -> Tensor:
         return self.rounding * (self.system.apply_magnitudes(x.abs(), transpose) + b.abs())
@@ -113,7 +123,7 @@ class Iterative(Solver):
     def _amplification(self, transpose: bool) -> Tensor:
         """About ‖W⁻¹ diag(sizes)‖∞, for each matrix."""
         system, traits = self.system, self.system.traits
-        transpose = transpose and not traits.symmetric
+        transpose = transpose and not traits.closely_symmetric
         if transpose in self._amplifications:
             return self._amplifications[transpose]
         dominance, sizes = system.dominance(transpose), self._sizes(transpose)
@@ -121,18 +131,28 @@ class Iterative(Solver):
             return self._amplifications.setdefault(transpose, 1 / dominance)
         # A right-hand side with a part along every direction cannot be met until the weakest are resolved.
         # A Laplacian's inverse is positive, so there ones are the worst case, and a rough solve is a proof.
-        trial, slack = (system.ones, 0.3) if traits.laplacian else (system.ones + system.noise(), 1e-4)
+        trial, slack = (system.ones, 0.3) if traits.laplacian else (system.ones + system.noise(), 2e-5)
+        amplification = 2 * system.largest(self._roughly(trial * sizes, transpose, slack)).clamp(min=1)
+        # Noise has only a small part along any one direction.
+        if amplification.max() * (1 if traits.laplacian else system.size**0.5) >= suspect_from(system) / 2:
+            require_regular(system, self._roughly, exact=False)
+        return self._amplifications.setdefault(transpose, amplification)
+
+    def _roughly(self, b: Tensor, transpose: bool, slack: float = 1e-3) -> Tensor:
+        """A trial solve. Its residual is that share of b, at each row's own scale."""
+        system, sizes = self.system, self._sizes(transpose)
+        scale = system.largest(b / sizes).clamp(min=1e-300)
+        x = torch.zeros_like(b)
 
         def measure(r: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-            return torch.zeros_like(dominance), system.largest(r / sizes) / slack
+            return torch.zeros_like(scale), system.largest(r / sizes) / slack
 
-        x = torch.zeros_like(trial)
-        if error := self._refine(trial * sizes, transpose, x, measure, self.trial_maxiter)[1]:
+        if error := self._refine(b / scale, transpose, x, measure, self.trial_maxiter)[1]:
             require_anchored(system, suspect=True)
             raise type(error)(
                 f"The residual is small, but the error cannot be vouched for, since a trial solve failed. {error}"
             )
-        return self._amplifications.setdefault(transpose, 2 * system.largest(x).clamp(min=1))
+        return x * scale
 
     def _refine(
         self, b: Tensor, transpose: bool, x: Tensor, measure: Measure, budget: int

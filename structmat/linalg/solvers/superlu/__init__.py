@@ -68,5 +68,7 @@ def factor_entries(pattern: Pattern) -> float:
     cycles = float(edges - n + connected_components(graph, directed=False)[0])
     envelope = float(n + widths.sum())
     dissected = 20.0 * float(widths.max()) ** 2 + 30.0 * n  # fitted to grids; the band is a separator's size
+    if envelope**2 <= 8 * float(n) ** 3:  # a band as narrow as a surface mesh's
+        dissected = min(dissected, 5 * n * math.log2(n))
     almost_a_tree = 3.0 * n + 2 * cycles**2
     return min(envelope, dissected, almost_a_tree)

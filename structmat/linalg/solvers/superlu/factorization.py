@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from functools import cached_property
 from typing import Any
 
@@ -16,35 +15,33 @@ from torch.linalg import LinAlgError
 
 from ...._util.arrays import Array
 from ...singular import ADVICE, require_anchored, require_regular
-from ...solver import Factored, Unsolved
+from ...solver import Factored
 from ...system import System
 from ..assembly import Assembly
-from ..direct import refined
 from ..substitution.factors import Factors, Triangle
 
 
 class SuperLU(Factored):
-    """L D Lᵀ if the matrices are symmetric positive definite, and LU otherwise, always in float64."""
+    """L D Lᵀ if the matrices are symmetric positive definite, and LU otherwise, always in float64.
+
+    One that is symmetric only to rounding keeps both triangles, so all results are those of the matrix as given.
+    """
 
     def __init__(self, system: System) -> None:
         self.system = system
         self.assembly = assembly = Assembly(system)
         require_anchored(system)
         _require_matching(assembly)
-        if definite := _definite_factors(assembly):
-            self.lu = definite
-            # They are those of a symmetric matrix, which single precision may have left too far from this one.
-            with contextlib.suppress(Unsolved):
-                require_regular(system, self.solve)
-                return
-        self.lu = _general_factors(assembly)
-        self.obstacle = "symmetric but not positive definite" if system.traits.symmetric else "not symmetric"
+        definite = _definite_factors(assembly)
+        self.lu = definite or _general_factors(assembly)
+        if not definite:
+            self.obstacle = (
+                "symmetric but not positive definite" if system.traits.symmetric else "not symmetric"
+            )
         require_regular(system, self.solve)
 
     def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
-        if self.obstacle or self.system.traits.closely_symmetric:
-            return self.lu.solve(b, transpose)
-        return refined(self.system, lambda r: self.lu.solve(r, False), b, transpose)
+        return self.lu.solve(b, transpose)
 
     def slogdet(self) -> tuple[Tensor, Tensor]:
         assembly, (rows, cols) = self.assembly, self._positions
@@ -141,11 +138,21 @@ def _definite_factors(assembly: Assembly) -> Factors | None:
     system = assembly.system
     if not (system.traits.positive_diagonal and system.traits.symmetric):
         return None
-    lu = _superlu(assembly.with_values(system.symmetric_values).T, True)
+    closely = system.traits.closely_symmetric
+    lu = _superlu(assembly.matrix.T if closely else assembly.matrix.tocsc(), True)
     if lu is None or not np.array_equal(lu.perm_r, lu.perm_c):
         return None
     pivots, order = lu.U.diagonal(), assembly.nodes[np.argsort(lu.perm_c)]
-    return Factors(Triangle.of(lu.L, True), pivots, None, order, order) if (pivots > 0).all() else None
+    if not (pivots > 0).all():
+        return None
+    return Factors(Triangle.of(lu.L, True), pivots, None if closely else _unit_upper(lu), order, order)
+
+
+def _unit_upper(lu: Any) -> Triangle:
+    upper = lu.U.copy()
+    with np.errstate(over="ignore"):
+        upper.data /= upper.diagonal()[upper.indices]
+    return Triangle.of(upper, False)
 
 
 def _general_factors(assembly: Assembly) -> Factors:
@@ -160,17 +167,12 @@ def _general_factors(assembly: Assembly) -> Factors:
         which = system.which(0) if system.count == 1 else "A matrix of the batch"
         raise LinAlgError(f"{which} is singular: its factorisation met a pivot of exactly zero. {ADVICE}")
     rows, cols = np.argsort(lu.perm_r), np.argsort(lu.perm_c)
-    lower, upper, pivots, exponents = lu.L, lu.U, lu.U.diagonal(), exponents[rows]
+    lower, pivots, exponents = lu.L, lu.U.diagonal(), exponents[rows]
     with np.errstate(over="ignore"):
-        upper.data /= pivots[upper.indices]
         lower.data = np.ldexp(
             lower.data, exponents[lower.indices] - np.repeat(exponents, np.diff(lower.indptr))
         )
         pivots = np.ldexp(pivots, exponents)
     return Factors(
-        Triangle.of(lower, True),
-        pivots,
-        Triangle.of(upper, False),
-        assembly.nodes[rows],
-        assembly.nodes[cols],
+        Triangle.of(lower, True), pivots, _unit_upper(lu), assembly.nodes[rows], assembly.nodes[cols]
     )
