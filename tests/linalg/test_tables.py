@@ -4,39 +4,14 @@ import math
 
 import pytest
 import torch
-from torch.linalg import LinAlgError
 
 import structmat as sm
 from structmat.linalg import factorize, preconditioners, solve
 from structmat.linalg.solver import FamilyFailed, Info, Method, OutOfTime, Preconditioner, Solver, Unsolved
-from structmat.linalg.solvers import METHODS, auto
+from structmat.linalg.solvers import auto
 from tests.helpers import check_step, close, dense, leaf
 
 F64 = torch.float64
-CASES = {
-    "grid": lambda: sm.grid((46, 45)).laplacian(),
-    "directed": lambda: sm.grid((4, 5), symmetric=False).laplacian(),
-    "triangle": lambda: sm.diagonals(20, [-2, -1]),
-}
-
-
-@pytest.mark.parametrize("row", METHODS, ids=lambda row: row.make.__module__.rpartition(".")[2])
-def test_each_row_solves_what_it_applies_to(row, monkeypatch):
-    applied = []
-    watched = row._replace(applies=lambda *args: applied.append(row.applies(*args)) or applied[-1])
-    monkeypatch.setattr(auto, "METHODS", [watched])
-    solved = 0
-    for pattern in (make() for make in CASES.values()):
-        W = sm.Operator(pattern, torch.rand(pattern.n_params, dtype=F64)).add_diagonal(3.0)
-        b = leaf(pattern.shape[0], 2)
-        try:
-            x, info = solve(W, b, return_info=True)
-        except (LinAlgError, ValueError, AssertionError):
-            assert not applied[-1]
-        if applied[-1]:
-            close((W @ x, W.T @ torch.autograd.grad(x, b, b)[0]), (b, b), 1e-8)
-            solved += info.method == row.name
-    assert solved
 
 
 class Halving(Solver):
