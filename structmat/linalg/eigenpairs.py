@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..pattern import Pattern
 from .arguments import check_data, check_operator
 from .derivatives import all_first, primals
 from .pencil import Pencil
+from .resolvent import pull_back, push_forward
 from .system import System
 from .tracing import NEEDS_VALUES, readable, require_finite
 
@@ -32,8 +34,9 @@ def eigsh(
     """k eigenpairs of `W v = λ diag(mass) v` for a real symmetric W, with first derivatives in θ and `mass`.
 
     It returns the values `(..., k)`, ascending, and the vectors `(..., n, k)`, with `Vᵀ diag(mass) V = I`. In each
-    vector, the first entry of at least half the largest magnitude is positive. At a repeated eigenvalue the
-    gradient is that of a loss which does not depend on the basis there.
+    vector, the first entry of at least half the largest magnitude is positive. A pair whose residual is too large at
+    some node raises `torch.linalg.LinAlgError`. So does a derivative at a repeated eigenvalue, if the loss depends
+    on the basis there or autograd's gradients do not determine it.
 
     Args:
         W: a square operator, or a batch of them.
@@ -98,7 +101,7 @@ class _Spectra:
 class _Eigenpairs(Function):
     """With R the reduced resolvent, dλ = vᵀ (dW − λ dM) v and dv = −R (dW − λ dM) v − ½ V Vᵀ dM v.
 
-    There V has the vectors of v's own eigenvalue, and R inverts W − λM on all others.
+    There V has the vectors of v's own eigenvalue, and R inverts W − λM on all others. `resolvent.py` applies it.
     """
 
     @staticmethod
@@ -117,12 +120,11 @@ class _Eigenpairs(Function):
     @outside_graphs
     def backward(ctx: Any, g_values: Tensor | None, g_vectors: Tensor | None) -> Any:
         spectra, (values, vectors) = ctx.spectra, map(_NoDerivative.apply, ctx.saved_tensors)
-        left, scaling = torch.zeros_like(vectors), 0
-        if g_values is not None:
-            left = vectors * g_values[..., None, :]
+        g_values = (torch.zeros_like(values) if g_values is None else g_values)[..., None, :]
+        left, scaling = vectors * g_values, 0
         if g_vectors is not None:
-            resolved, same = _Resolvent.apply(values, g_vectors, spectra)
-            left, scaling = left - resolved, vectors @ (same * (vectors.mT @ g_vectors)) / 2
+            both = _Rule.apply(values, torch.cat([g_vectors, g_values], -2), spectra, pull_back)
+            left, scaling = both.tensor_split(2, -2)
         dtheta = dmass = None
         if ctx.needs_input_grad[0]:
             # Half for each of two mirrored entries, should they have a parameter each.
@@ -141,8 +143,8 @@ class _Eigenpairs(Function):
             if dtheta is not None:
                 ends = (spectra.pattern._structure, spectra.backend, dtheta, vectors, -2)
                 change = change + (product(*ends, False, False) + product(*ends, True, False)) / 2
-            resolved, same = _Resolvent.apply(values, change, spectra)
-            dvectors = -resolved - vectors @ (same * (vectors.mT @ weighted)) / 2
+            changes = torch.cat(torch.broadcast_tensors(change, weighted), -2)
+            dvectors = _Rule.apply(values, changes, spectra, push_forward)
             return (vectors * change).sum(-2), dvectors
 
     @staticmethod
@@ -170,33 +172,25 @@ class _NoDerivative(Function):
     jvp = backward
 
 
-class _Resolvent(_NoDerivative):
-    """R applied to each column, at that column's eigenvalue; and which pairs of eigenvalues are the same.
-
-    `values` says which of b's leading axes are the matrices'.
-    """
+class _Rule(_NoDerivative):
+    """`pull_back` or `push_forward`, for each matrix. `values` says which of b's leading axes are the matrices'."""
 
     generate_vmap_rule = False
 
     @staticmethod
     @outside_graphs
-    def forward(values: Tensor, b: Tensor, spectra: _Spectra) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        b, k = readable(b), spectra.k
-        x, same = b.new_empty(b.shape), b.new_empty(*values.shape, k)
-        if spectra.pencils:
-            count = len(spectra.pencils)
-            parts = (
-                b.reshape(count, -1, *b.shape[-2:]),
-                x.view(count, -1, *b.shape[-2:]),
-                same.view(count, k, k),
-            )
-            for pencil, columns, out, flags in zip(spectra.pencils, *parts, strict=True):
-                out[:], flags[:] = pencil.resolve(columns), pencil.same
-        return x, same
+    def forward(values: Tensor, b: Tensor, spectra: _Spectra, rule: Callable[..., Tensor]) -> Tensor:  # type: ignore[override]
+        b, n = readable(b), spectra.pattern.shape[0]
+        x = b.new_empty(*b.shape[:-2], 2 * n if rule is pull_back else n, spectra.k)
+        if x.numel():
+            parts = (t.reshape(len(spectra.pencils), -1, *t.shape[-2:]) for t in (b, x))
+            for pencil, given, out in zip(spectra.pencils, *parts, strict=True):
+                out[:] = rule(pencil, given)
+        return x
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], values: Tensor, b: Tensor, spectra: _Spectra) -> Any:
+    def vmap(info: Any, in_dims: tuple[Any, ...], values: Tensor, b: Tensor, *rest: Any) -> Any:
         if in_dims[0] is not None:
-            return _Resolvent.apply(*all_first(info, in_dims, values, b), spectra), (0, 0)
+            return _Rule.apply(*all_first(info, in_dims, values, b), *rest), 0
         axis = values.ndim - 1  # the same matrices for all: the mapped axis goes behind theirs
-        return _Resolvent.apply(values, b.movedim(in_dims[1], axis), spectra), (axis, None)
+        return _Rule.apply(values, b.movedim(in_dims[1], axis), *rest), axis

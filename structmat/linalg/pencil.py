@@ -1,4 +1,4 @@
-"""One matrix's eigenpairs, by SciPy's ARPACK on our factors or our product, and the solve for their derivatives.
+"""One matrix's eigenpairs, by SciPy's ARPACK on our factors or our product, and the test that vouches for them.
 
 All is done for C = ±M^(-1/2) W M^(-1/2), in float64, whose smallest eigenvalues are the wanted ones.
 """
@@ -6,7 +6,8 @@ All is done for C = ±M^(-1/2) W M^(-1/2), in float64, whose smallest eigenvalue
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import inspect
+import itertools
 
 import numpy as np
 import torch
@@ -17,44 +18,51 @@ from .._util.memory import memory_size, require_memory
 from ..operator import Operator
 from ..operator.arithmetic import add_diagonal
 from .solver import OUT_OF_MEMORY, Factored
+from .solvers.assembly import Assembly
 from .solvers.auto import factor_seconds, make_factors
-from .solvers.krylov.cg import NotDefinite, conjugate_gradients
-from .solvers.krylov.correction import Correction
 from .system import System
 
 # Up to this many rows the matrix is made dense. So it is if the vectors asked for take a third of that room.
 DENSE_ROWS = 200
 # A factorisation that is estimated to take longer than this many seconds is left for plain Lanczos iterations.
 _FACTOR_SECONDS = 20
-# Relative to the norm: how far below the spectrum a shift stays, and how near two eigenvalues are the same.
-_MARGIN, _SAME = 1e-9, 1e-13
-MAX_RESTARTS = 1000
+# Relative to `Pencil.scale`: how far below the spectrum a shift stays, and how near two eigenvalues are the same.
+_MARGIN, SAME = 1e-9, 1e-13
+# The largest residual of a row, relative to that row's magnitudes and the vector's largest entry.
+_RESIDUAL = 1e-9
+MAX_RESTARTS = 300
 
 
 class Pencil:
-    """`values` and `vectors` are as `eigsh` returns them."""
+    """`values` and `vectors` are as `eigsh` returns them. `levels` and `basis` are the same for C."""
 
     def __init__(self, system: System, mass: Tensor, sign: int, k: int) -> None:
-        self.system = system
         if not system.traits.symmetric:
             raise ValueError(
                 "eigsh needs a symmetric matrix, but this one is not symmetric. Use a symmetric pattern, or pass "
                 "(W + W.T) / 2. For a normalised Laplacian, pass W.laplacian() with mass=W.degree()."
             )
-        self.sign, self.mass, n = sign, mass[None, :, None].clone(), system.n
+        if not system.traits.closely_symmetric:
+            system = System(system.entries, system.backend, system.symmetric_values, None, system.dtype)
+        self.system, self.sign, self.mass, n = system, sign, mass[None, :, None].clone(), system.n
         self.roots = self.mass.rsqrt()
+        self.centres, links = sign * system.diagonal / self.mass, system.sizes - system.diagonal.abs()
         # Gershgorin's bounds, for M⁻¹W.
-        centres, radii = (
-            sign * system.diagonal / self.mass,
-            (system.sizes - system.diagonal.abs()) / self.mass,
-        )
-        self.floor, self.norm = float((centres - radii).min()), float((centres.abs() + radii).max()) or 1.0
+        self.floor = float((self.centres - links / self.mass).min())
+        self.norm = float((system.sizes / self.mass).max()) or 1.0
+        #: The norm, unless a few nodes with next to no mass, or with a huge diagonal, inflate that.
+        self.scale = min(self.norm, 100 * float(links.sum() / mass.sum()))
+        if self.scale <= 0:
+            self.scale = min(self.norm, float(self.centres.abs().where(self.centres != 0, torch.inf).min()))
+        self.is_graded = self.norm > 10 * self.scale
         self.shift: float | None = None
         self.factors: Factored | None = None
         self.rest: tuple[Tensor, Tensor] | None = None  # all other eigenpairs, if they are known
         self.random = np.random.default_rng(0)
         require_memory(8 * n * min(8 * k + 40, 4 * n), f"{k:,} eigenvectors", "Ask for fewer.")
         self.levels, self.basis = self._densely(k) if n <= max(DENSE_ROWS, 3 * k) else self._iteratively(k)
+        self._turn_repeated()
+        self._vouch()
 
         if sign < 0:
             self.levels, self.basis = self.levels.flip(0), self.basis.flip(1)
@@ -62,27 +70,33 @@ class Pencil:
         leading = (magnitudes >= 0.4999 * magnitudes.amax(0)).byte().argmax(0, keepdim=True)
         self.basis = self.basis * self.basis.gather(0, leading).sign()
         self.values, self.vectors = sign * self.levels, self.roots[0] * self.basis
-        self.same = self._are_same(self.levels)
 
-    def _are_same(self, others: Tensor) -> Tensor:
-        """For each of some eigenvalues and each of ours, whether only rounding parts them."""
-        sizes = torch.maximum(others.abs()[:, None], self.levels.abs())
-        return (others[:, None] - self.levels).abs() <= _SAME * self.norm + 8 * self.system.eps * sizes
+    def are_same(self, a: Tensor, b: Tensor) -> Tensor:
+        """Whether only float64's rounding parts these eigenvalues."""
+        sizes = torch.maximum(a.abs(), b.abs()).clamp(min=self.scale)
+        return (a - b).abs() <= max(SAME, 8 * torch.finfo(a.dtype).eps) * sizes
 
-    def _apply(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
+        """C x, for x `(1, n, columns)`."""
         return self.system.apply(self.roots * x).mul_(self.sign * self.roots)
 
-    def _invert(self, x: Tensor) -> Tensor:
+    def invert(self, x: Tensor) -> Tensor:
         """(C − shift)⁻¹ x."""
         assert self.factors is not None
         return self.factors.solve(x / self.roots, False).div_(self.roots)
 
+    def _reflect(self, x: Tensor) -> Tensor:
+        """Positive definite, and largest where C is smallest."""
+        return 2 * x - self.apply(x) / self.norm
+
+    def _draws(self, *shape: int) -> Tensor:
+        return torch.from_numpy(self.random.standard_normal(shape)).to(self.mass.dtype).to(self.mass.device)
+
     def _densely(self, k: int) -> tuple[Tensor, Tensor]:
         system = self.system
         matrix = Operator(system.pattern, system.theta[0], backend=system.backend).to_dense()
-        levels, basis = torch.linalg.eigh(
-            self.sign / 2 * self.roots[0] * (matrix + matrix.T) * self.roots[0].T
-        )
+        matrix = self.sign / 2 * self.roots[0] * (matrix + matrix.T) * self.roots[0].T
+        levels, basis = _graded_eigh(matrix, self.scale) if self.is_graded else torch.linalg.eigh(matrix)
         self.rest = levels[k:], basis[:, k:]
         return levels[:k], basis[:, :k]
 
@@ -90,76 +104,103 @@ class Pencil:
         if factor_seconds(self.system) <= _FACTOR_SECONDS:
             with contextlib.suppress(*OUT_OF_MEMORY):
                 self._choose_shift()
-        operator = self._reflect if self.factors is None else self._invert
-        levels, basis = self._polish(self._dominant(operator, k, 1e-12), k)
+        nothing = self.mass.new_zeros(self.system.n, 0)
+        levels, basis, tolerance = nothing[0], nothing, 1e-12
+        if self.shift is not None:
+            # Inverse iteration finds the eigenvalues next to the shift, however many copies they have, and
+            # bounds the others. The nearer they are, the fewer digits of the inverse's are needed, or to be had.
+            levels, basis = self._polish(nothing, self.invert(self._draws(1, self.system.n, k))[0], k)
+            if levels[min(1, k - 1)] - self.shift < 100 * _MARGIN * self.scale:
+                self._factor_at(self.shift + 0.999 * _MARGIN * self.scale)  # they crowd, so go nearer
+                for _ in range(2):
+                    levels, basis = self._polish(nothing, self.invert(basis[None])[0], k)
+            tolerance = min(max(1e-15 * self.scale / abs(float(levels[-1]) - self.shift), 1e-12), 1e-3)
         # An eigenvalue very near the shift drowns the others' last digits, so those are found again without it.
-        good = self.system.norm(self._apply(basis[None]) - basis * levels).flatten() <= 1e-11 * self.norm
-        if good.any() and not good.all():
-            again = self._dominant(_without(basis[:, good], operator), int((~good).sum()), 1e-12)
-            levels, basis = self._polish(torch.cat([basis[:, good], again], 1), k)
+        for bound in (1e-14, 1e-11, 1e-11) if self.factors else (_RESIDUAL, _RESIDUAL):
+            known = basis[:, ~self._loose(levels, basis, bound).any(0)]
+            if known.shape[1] < k:
+                levels, basis = self._polish(known, self._lanczos(known, k - known.shape[1], tolerance), k)
         # Lanczos can miss a copy of a repeated eigenvalue. That then dominates what is left without the others.
         while True:
-            deflated = _without(basis, operator)
-            other = self._dominant(deflated, 1, 1e-3)
-            if not (other.T @ self._apply(other[None])[0] < levels[-1] - _SAME * self.norm):
+            other = self._lanczos(basis, 1, 1e-3)
+            level = (other * self.apply(other[None])[0]).sum()
+            if not level < levels[-1] or self.are_same(level, levels[-1]):
                 return levels, basis
             before = levels.sum()
-            levels, basis = self._polish(torch.cat([basis, self._dominant(deflated, 1, 1e-12)], 1), k)
+            levels, basis = self._polish(basis, self._lanczos(basis, 1, tolerance), k)
             if not levels.sum() < before:
                 return levels, basis
 
-    def _reflect(self, x: Tensor) -> Tensor:
-        """Positive definite, and largest where C is smallest."""
-        return 2 * x - self._apply(x) / self.norm
-
-    def _dominant(self, operator: Callable[[Tensor], Tensor], k: int, tolerance: float) -> Tensor:
+    def _lanczos(self, known: Tensor, k: int, tolerance: float) -> Tensor:
+        """The vectors of the k lowest eigenvalues but for the `known` ones."""
         from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
-        n, like, unit = self.system.n, self.mass, self.norm if self.factors else 1
+        n, like = self.system.n, self.mass
+        if self.factors is None:
+            operator, unit, room, restarts = self._reflect, 1.0, 2 * k + 40, 3 * MAX_RESTARTS
+        else:
+            operator, unit, room, restarts = self.invert, self.norm, 2 * k + 8, MAX_RESTARTS
 
         def multiply(x: np.ndarray) -> np.ndarray:
-            return (unit * operator(torch.from_numpy(x).to(like).view(1, n, 1))).numpy(force=True).ravel()
+            column = without(known, torch.from_numpy(x).to(like).view(1, n, 1))
+            return (unit * without(known, operator(column))).numpy(force=True).ravel()
 
-        scipys, start = LinearOperator((n, n), multiply, dtype=float), self.random.standard_normal(n)
-        room = min(n, 2 * k + (8 if self.factors else 40))
-        try:
-            vectors = eigsh(scipys, k, which="LA", v0=start, ncv=room, maxiter=MAX_RESTARTS, tol=tolerance)[1]
-        except ArpackError as error:
-            raise LinAlgError(
-                f"eigsh did not converge ({error}). The eigenvalues at this end lie too close together for the "
-                "matrix's norm. Ask for another k, or narrow the range of the weights."
-            ) from error
-        return torch.from_numpy(vectors).to(like)
+        scipys = LinearOperator((n, n), multiply, dtype=float)
+        # From SciPy 1.17 on, ARPACK draws fresh entropy unless it is given a generator.
+        options = {"rng": self.random} if "rng" in inspect.signature(eigsh).parameters else {}
+        for tol, ncv in (tolerance, room), (max(tolerance, 1e-9), 2 * room + 20):
+            with contextlib.suppress(ArpackError):
+                start = self.random.standard_normal(n)
+                found = eigsh(
+                    scipys, k, which="LA", v0=start, ncv=min(n, ncv), maxiter=restarts, tol=tol, **options
+                )
+                vectors = torch.from_numpy(found[1]).to(like)
+                return (
+                    vectors if self.factors is None else _unit(without(known, self.invert(vectors[None])[0]))
+                )
+        raise LinAlgError(
+            "eigsh did not converge. The eigenvalues at this end lie too close together for the matrix's norm. "
+            "Ask for another k, or narrow the range of the weights and of the mass."
+        )
 
-    def _polish(self, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The k lowest Ritz pairs of C itself."""
-        basis = torch.linalg.qr(vectors)[0].contiguous()
-        levels, turn = torch.linalg.eigh(basis.T @ self._apply(basis[None])[0])
+    def _polish(self, known: Tensor, new: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k lowest Ritz pairs of C itself. Each row is a sum of its own entries, so small ones stay exact."""
+        basis = torch.cat([known, new], 1)
+        for _ in range(2):
+            basis = torch.linalg.solve_triangular(
+                torch.linalg.qr(basis, "r")[1], basis, upper=True, left=False
+            )
+        basis = basis.contiguous()
+        levels, turn = torch.linalg.eigh(basis.T @ self.apply(basis[None])[0])
         return levels[:k], basis @ turn[:, :k]
 
     def _choose_shift(self) -> None:
         """Factor just below the spectrum. That a Cholesky factorisation succeeds proves that it is below."""
-        shifts, constant = [self.floor], (1 / self.roots) / self.mass.sum().sqrt()
-        if float((constant * self._apply(constant)).sum()) > self.floor + 1e-6 * self.norm:  # no Laplacian
-            rough = self._dominant(self._reflect, 1, 1e-3)
-            estimate = float(rough.T @ self._apply(rough[None])[0])
-            guesses = [estimate - gap * self.norm for gap in (1e-3, 1e-2, 1e-1)]
-            if 0 < estimate < 1e-2 * self.norm:  # many matrices are semi-definite
-                guesses.append(0.0)
-            shifts = sorted({self.floor, *(guess for guess in guesses if guess > self.floor)}, reverse=True)
-        for shift in shifts:
-            self.shift = shift - _MARGIN * self.norm
-            with contextlib.suppress(LinAlgError):
-                if (factors := self._factor()).obstacle is None:
-                    self.factors = factors
-                    return
-        self.shift = None
+        constant = _unit(1 / self.roots)
+        estimate = min(float((constant * self.apply(constant)).sum()), float(self.centres.min()))
+        if estimate > self.floor + 1e-6 * self.scale and not self.is_graded:  # no Laplacian
+            rough = self._lanczos(constant[0, :, :0], 1, 1e-3)
+            estimate = float(rough.T @ self.apply(rough[None])[0])
+        unit = max(self.scale, abs(estimate)) if self.is_graded else self.scale
+        guesses = [estimate - unit * 10.0**power for power in range(-3, 17)]
+        if -1e-6 * unit < estimate < 1e-2 * unit or self.is_graded:  # many matrices are semi-definite
+            guesses.append(0.0)
+        guesses = [guess for guess in guesses if self.floor < guess <= estimate + 1e-6 * unit]
+        for shift in sorted({*guesses, self.floor, self.floor - 1e-5 * unit}, reverse=True):
+            if self._factor_at(shift - _MARGIN * max(self.scale, abs(shift))):
+                return
 
-    def _factor(self) -> Factored:
+    def _factor_at(self, shift: float) -> bool:
+        """Move to this shift, if it is below the spectrum."""
+        with contextlib.suppress(LinAlgError, *(OUT_OF_MEMORY if self.factors else ())):
+            if (factors := self.factor(shift)).obstacle is None:
+                self.shift, self.factors = shift, factors
+        return self.shift == shift
+
+    def factor(self, shift: float) -> Factored:
         system = self.system
-        assert self.shift is not None
         pattern, theta = add_diagonal(
-            system.entries, self.sign * system.symmetric_values, -self.shift * self.mass[..., 0]
+            system.entries, self.sign * system.symmetric_values, -shift * self.mass[..., 0]
         )
         return make_factors(System(pattern, system.backend, theta, None, theta.dtype))
 
@@ -168,74 +209,93 @@ class Pencil:
         if self.factors is not None and 4 * matrices * self.factors.nbytes > memory_size():
             self.factors = None
 
-    def resolve(self, b: Tensor) -> Tensor:
-        """For b `(count, n, k)`: (W − λM)⁻¹ on each column at its own λ, without the eigenvectors of that λ."""
-        b = self.roots * b
-        x = self._within(b, self.levels, self.basis)
-        if self.rest is not None:
-            x += self._within(b, *self.rest)
-        else:
-            columns = self._beyond(b.transpose(0, 1).flatten(1)[None], self.levels.repeat(len(b)))
-            x += columns[0].unflatten(1, (len(b), -1)).transpose(0, 1)
-        return self.sign * self.roots * x
+    def _turn_repeated(self) -> None:
+        """Give each repeated eigenvalue a basis in general position, on which `resolvent.py` relies."""
+        same, first = self.are_same(self.levels[:, None], self.levels).cpu(), 0
+        while first < len(same):
+            count = int(same[first, first:].sum()) or 1
+            if count > 1:
+                block = self.basis[:, first : first + count]
+                block.copy_(block @ torch.linalg.qr(self._draws(count, count))[0])
+            first += count
 
-    def _within(self, b: Tensor, levels: Tensor, basis: Tensor) -> Tensor:
-        gaps = (levels[:, None] - self.levels).masked_fill(self._are_same(levels), torch.inf)
-        return basis @ (basis.T @ b / gaps)
+    def _loose(self, levels: Tensor, basis: Tensor, bound: float = _RESIDUAL) -> Tensor:
+        """For each node and pair, whether its row of W v = λ M v fails, at the scale of that row."""
+        if not basis.numel():
+            return basis.bool()
+        residuals = (self.apply(basis[None])[0] - basis * levels).mul_(self.roots[0]).abs_()
+        sizes = (self.system.sizes / self.mass)[0] + (levels.abs() + self.scale / 100)
+        tolerance = bound if basis.dtype is torch.float64 else 1e-4  # on a device without float64
+        return ~(residuals <= sizes.mul_(tolerance * (self.roots[0] * basis).abs_().amax(0)))
 
-    def _beyond(self, b: Tensor, levels: Tensor) -> Tensor:
-        """The part outside our vectors, where C − λ is positive: one solve by conjugate gradients."""
-        scale = b.abs().amax(-2, keepdim=True)
-        used = (scale.isfinite() & (scale > 0)).flatten()
-        x, b, levels = 0 * b, (b / scale)[..., used], levels[used]
-        if not b.numel():
-            return x
-        refactors, known = self.factors is None and self.shift is not None, self.basis
-        if refactors:
-            self.factors = self._factor()
+    def _vouch(self) -> None:
+        """Orthogonal methods leave errors of one size in `basis`, which swamp a node of little mass.
 
-        def project(y: Tensor) -> Tensor:
-            return y[0].addmm_(known, known.T @ y[0], alpha=-1)[None]
+        Such nodes get their entries from their own rows. That must not move a vector as a whole.
+        """
+        loose = self._loose(self.levels, self.basis)
+        for column in loose.any(0).nonzero().flatten().tolist():
+            level, vector = self.levels[column, None], self.basis[:, column, None]
+            nodes, mended = self.faint(vector)[:, 0] | loose[:, column], vector
+            for _ in range(12):
+                mended = mended.masked_fill(nodes[:, None], 0)
+                mended = mended - self.solve_at(nodes, level, self.apply(mended[None])[0])
+                if not (failing := self._loose(level, mended)[:, 0]).any():
+                    break
+                nodes = nodes | failing
+            if failing.any() or not (mended - vector).norm() <= 1e-7:
+                raise LinAlgError(
+                    f"eigsh cannot vouch for the eigenvalue {self.sign * float(level):.6g}: its residual is too "
+                    f"large at node {int(loose[:, column].nonzero()[0])}. The mass runs from "
+                    f"{float(self.mass.min()):.1e} to {float(self.mass.max()):.1e}. Narrow that range or the "
+                    "weights', or ask for fewer pairs."
+                )
+            vector.copy_(mended)
 
-        def apply(p: Tensor) -> Tensor:
-            return project(self._apply(p).addcmul_(p, levels, value=-1))
+    def faint(self, basis: Tensor) -> Tensor:
+        """For each node and vector, whether the node has next to no mass and next to no part in the vector."""
+        return (self.mass[0] < 1e-8 * self.mass.max()) & (basis.abs() < 1e-4)
 
-        def precondition(r: Tensor) -> Tensor:
-            return project(r.clone() if self.factors is None else self._invert(r))
+    def solve_at(self, nodes: Tensor, level: Tensor, b: Tensor) -> Tensor:
+        """x with (C − level) x = b at these nodes and 0 elsewhere, or NaN if there is none. b is `(n, columns)`."""
+        from scipy.sparse import diags_array
+        from scipy.sparse.linalg import splu
 
-        goal, r = max(1e-10, torch.finfo(b.dtype).eps / 10) * self.system.norm(b), project(project(b.clone()))
+        system, mass = self.system, self.mass[0, nodes, 0].numpy(force=True)
+        block = Assembly(system).matrix[where := nodes.numpy(force=True)][:, where]
+        # Just off the eigenvalue, which a component of such nodes may share.
+        block = self.sign * block - diags_array((float(level) - SAME * self.scale / 100) * mass)
+        rows = 1 / abs(block).sum(1)
+        x, right = torch.zeros_like(b), (b / self.roots[0])[nodes].numpy(force=True)
         try:
-            while True:
-                budget = 300 if self.factors else 20_000
-                task = Correction(self.system, apply, precondition, r.clone(), goal, budget, 1)
-                with contextlib.suppress(NotDefinite):
-                    step = conjugate_gradients(task)[0]
-                    size = self.system.norm(step)
-                    converged = self.system.norm(r - apply(step)) <= 10 * goal + 1e-14 * self.norm * size
-                    if (converged & (_SAME * self.norm * size <= self.system.norm(b))).all():
-                        x[..., used] = step * scale[..., used]
-                        return x
-                known = self._with_a_twin(known)
-                project(r)
-        finally:
-            self.factors = None if refactors else self.factors
-
-    def _with_a_twin(self, known: Tensor) -> Tensor:
-        """k may have cut through a repeated eigenvalue, whose other vectors must be left out too."""
-        operator = self._reflect if self.factors is None else self._invert
-        other = self._dominant(_without(known, operator), 1, 1e-12)
-        level = (other * self._apply(other[None])[0]).sum(0)
-        if not self._are_same(level).any() or known.shape[1] > self.basis.shape[1] + 32:
-            raise LinAlgError(
-                "The solve for the eigenvectors' derivative did not converge, since eigenvalues beyond the k asked "
-                "for lie at or near the last. Raise k to take them in, and use only the vectors that you need."
-            )
-        return torch.cat([known, other], 1)
+            found = splu((diags_array(rows) @ block).tocsc()).solve(rows[:, None] * right)
+        except RuntimeError:
+            return x + torch.nan
+        x[nodes] = torch.from_numpy(found).to(x)
+        return x / self.roots[0]
 
 
-def _without(known: Tensor, operator: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    def deflated(x: Tensor) -> Tensor:
-        y = operator(x - known @ (known.T @ x))
-        return y - known @ (known.T @ y)
+def without(known: Tensor, x: Tensor) -> Tensor:
+    """x less its part along some orthonormal vectors."""
+    return x - known @ (known.T @ x)
 
-    return deflated
+
+def _unit(x: Tensor) -> Tensor:
+    x = x / x.abs().amax(-2, keepdim=True)
+    return x / x.norm(dim=-2, keepdim=True)
+
+
+def _graded_eigh(matrix: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """For rows of very different sizes. Jacobi's method on a Cholesky factor keeps the small eigenvalues too."""
+    from scipy.linalg.lapack import dgejsv
+
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    for power, sign in itertools.product(range(-2, 15), (1, -1)):
+        shift = scale * 10.0**power
+        factor, failed = torch.linalg.cholesky_ex(sign * matrix + shift * identity)
+        if not failed:
+            roots, _, basis, units, _, _ = dgejsv(factor.T.numpy(force=True), joba=0, jobu=3, jobv=0, jobr=0)
+            levels = sign * (torch.from_numpy(roots * (units[0] / units[1])).to(matrix) ** 2 - shift)
+            levels, order = levels.sort(stable=True)
+            return levels, torch.from_numpy(basis).to(matrix)[:, order]
+    return torch.linalg.eigh(matrix)

@@ -89,8 +89,12 @@ def test_repeated_eigenvalues(k, way, device):
 def test_k_that_cuts_through_a_repeated_eigenvalue(way, device):
     grid = sm.grid((8, 8))
     theta = torch.ones(grid.n_params, dtype=F64, device=device, requires_grad=True)
-    vectors = eigsh(sm.Operator(grid, theta).laplacian(), 2)[1]
-    assert torch.autograd.grad(vectors[:20, 1].sum(), theta)[0].abs().max() < 10
+    values, vectors = eigsh(sm.Operator(grid, theta).laplacian(), 2)
+    with pytest.raises(LinAlgError, match="repeated.*Raise k"):
+        torch.autograd.grad(vectors[:20, 1].sum(), theta, retain_graph=True)
+    # The value alone has a subgradient.
+    i, j = grid.endpoints(device)
+    close(torch.autograd.grad(values[1], theta)[0], (vectors[i, 1] - vectors[j, 1]) ** 2)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-20, 0])
