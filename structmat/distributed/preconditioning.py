@@ -63,9 +63,8 @@ def _on_block(system: System, choice: str) -> Preconditioner:
     """The block is the matrix with the other ranks' nodes fixed."""
     if not system.n:
         return Preconditioner(torch.clone)
-    block = System(
-        cached(system.pattern, _own_columns), system.backend, system.theta, system.fixed, system.dtype
-    )
+    pattern = cached(system.pattern, _own_columns)
+    block = System(pattern, system.backend, system.theta, system.fixed, system.dtype, system.exact)
     if choice == "auto" and not block.traits.laplacian and block.n <= _SMALL:
         factors = make_factors(block)
         return Preconditioner(lambda r: factors.solve(r, False))
