@@ -45,8 +45,8 @@ def _forward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t:
             for j in range(size):
                 t[j] += a * factor[i * step + j]
         for j in range(own):
-            x[first + j] = 0.0
-        for j in range(size):
+            x[first + j] = t[j]
+        for j in range(own, size):
             x[slots[j]] += t[j]
         return
     for i in range(own):
