@@ -96,7 +96,9 @@ class Pencil:
         system = self.system
         matrix = Operator(system.pattern, system.theta[0], backend=system.backend).to_dense()
         matrix = self.sign / 2 * self.roots[0] * (matrix + matrix.T) * self.roots[0].T
-        levels, basis = _graded_eigh(matrix, self.scale) if self.is_graded else torch.linalg.eigh(matrix)
+        levels, basis = torch.linalg.eigh(matrix)
+        if self.is_graded and self._loose(levels[:k], basis[:, :k], 1e-11).any():
+            levels, basis = _graded_eigh(matrix, self.scale)
         self.rest = levels[k:], basis[:, k:]
         return levels[:k], basis[:, :k]
 
@@ -116,10 +118,11 @@ class Pencil:
                     levels, basis = self._polish(nothing, self.invert(basis[None])[0], k)
             tolerance = min(max(1e-15 * self.scale / abs(float(levels[-1]) - self.shift), 1e-12), 1e-3)
         # An eigenvalue very near the shift drowns the others' last digits, so those are found again without it.
-        for bound in (1e-14, 1e-11, 1e-11) if self.factors else (_RESIDUAL, _RESIDUAL):
+        rounds = [(1e-14, tolerance), (1e-11, tolerance), (1e-11, tolerance)]
+        for bound, tol in rounds if self.factors else [(_RESIDUAL, tolerance), (_RESIDUAL, 1e-15)]:
             known = basis[:, ~self._loose(levels, basis, bound).any(0)]
             if known.shape[1] < k:
-                levels, basis = self._polish(known, self._lanczos(known, k - known.shape[1], tolerance), k)
+                levels, basis = self._polish(known, self._lanczos(known, k - known.shape[1], tol), k)
         # Lanczos can miss a copy of a repeated eigenvalue. That then dominates what is left without the others.
         while True:
             other = self._lanczos(basis, 1, 1e-3)
