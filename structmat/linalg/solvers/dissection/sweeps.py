@@ -14,7 +14,7 @@ from ....simd.registers import REGISTER
 from ....simd.vectors import add, limit, load, masked, store, times, width, zeros
 from ..substitution.factors import tile_columns
 from .fronts import Group, Plan
-from .pointers import doubles_at, indices_at, shifted, table_at
+from .pointers import doubles_at, indices_at, one_register, shifted, table_at
 
 _WIDEST = max(8, REGISTER // 4)  # so that four sums stay in registers
 
@@ -32,18 +32,23 @@ def _forward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t:
     """
     w, first = width(lanes), slots[0]
     if w == 1:
-        for j in range(size):
-            t[j] = 0.0
-        for i in range(0, own - 3, 4):
-            a, b, c, d, p = x[first + i], x[first + i + 1], x[first + i + 2], x[first + i + 3], i * step
+        row = one_register()
+        v = width(row)
+        if size < 2 * v:
             for j in range(size):
-                t[j] += (a * factor[p + j] + b * factor[p + step + j]) + (
-                    c * factor[p + 2 * step + j] + d * factor[p + 3 * step + j]
-                )
-        for i in range(own - own % 4, own):
-            a = x[first + i]
-            for j in range(size):
-                t[j] += a * factor[i * step + j]
+                t[j] = 0.0
+                for i in range(own):
+                    t[j] += x[first + i] * factor[i * step + j]
+        else:
+            for start in range(0, size, 2 * v):
+                j = min(start, size - 2 * v)  # the last columns overlap those before
+                left = right = zeros(row)
+                for i in range(min(own, j + 2 * v)):
+                    a, p = x[first + i], i * step + j
+                    left = add(left, times(a, load(factor, p, row)))
+                    right = add(right, times(a, load(factor, p + v, row)))
+                store(t, j, left, row)
+                store(t, j + v, right, row)
         for j in range(own):
             x[first + j] = t[j]
         for j in range(own, size):
