@@ -13,7 +13,7 @@ from .._util.checks import Labels, as_reals, as_shape, require_constant
 from .._util.modes import outside_graphs
 from ..pattern import Pattern, algebra
 from ..pattern.matrices import entries_of
-from ..pattern.state import Notes, common_labels
+from ..pattern.state import Metadata, common_labels
 from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT, Listed
 from ..pattern.terms.kronecker import Kronecker
@@ -87,7 +87,7 @@ def _assemble(placed: list[tuple[Pattern, int, int]], n_rows: int, n_cols: int) 
     (tops, row_labels), (lefts, col_labels) = _axis(rows, 0), _axis(cols, 1)
     parts = [(pattern._structure, tops[i], lefts[j]) for pattern, i, j in placed]
     structure = algebra.assemble(as_shape((tops[-1], lefts[-1])), parts, disjoint=True)
-    return Pattern._of(structure, Notes(row_labels, col_labels))
+    return Pattern._of(structure, Metadata(row_labels, col_labels))
 
 
 def _axis(lines: list[list[Pattern]], axis: int) -> tuple[list[int], Labels | None]:

@@ -27,7 +27,7 @@ from .._util.modes import outside_graphs
 from .._util.torch_private import depends_on_traced_input, has_storage, plain_tensors
 from ..pattern import Pattern
 from ..pattern.matrices import is_networkx, is_sparse
-from ..pattern.state import Notes
+from ..pattern.state import Metadata
 from ..pattern.structure import Structure
 from ..pattern.terms import Listed, ones
 from ..pattern.terms.resident import Resident, stays_on_device
@@ -127,7 +127,7 @@ def graph(
     edge_params[known] = params
     terms = Listed.untied(rows, cols)
     structure = Structure((n_rows, n_cols), len(rows), terms.mirrored() if symmetric else terms, not keep)
-    return Pattern._of(structure, Notes(row_labels, col_labels, edge_params=edge_params))
+    return Pattern._of(structure, Metadata(row_labels, col_labels, edge_params=edge_params))
 
 
 def _from_pyg(edges: Any) -> tuple[Any, Any]:
@@ -194,8 +194,8 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
             terms = Listed(rows, cols, np.arange(len(rows)), ones(len(rows)))
     if repeats and not keep:
         return None
-    notes = Notes(edge_params=np.arange(len(rows)) if terms.on_device else terms.listed().params)
-    return Pattern._of(Structure((n_rows, n_cols), len(rows), terms, not repeats), notes)
+    metadata = Metadata(edge_params=np.arange(len(rows)) if terms.on_device else terms.listed().params)
+    return Pattern._of(Structure((n_rows, n_cols), len(rows), terms, not repeats), metadata)
 
 
 def _has_repeats(rows: Array, cols: Array, shape: tuple[int, int]) -> bool:

@@ -15,7 +15,7 @@ from .._util.memory import memory_size, require_memory
 from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.geometry import Geometry, Offset
-from ..pattern.state import Notes
+from ..pattern.state import Metadata
 from ..pattern.structure import Structure
 from ..pattern.terms import Explicit, Listed, Runs, concatenate, ones
 
@@ -77,7 +77,7 @@ def grid(
     else:
         stencil = _given_offsets(offsets, len(sizes), symmetric, self_loops)
     geometry = Geometry(sizes, tuple(stencil), wraps, mask, symmetric, as_flag(share, "share"))
-    return Pattern._of(_structure(geometry), Notes(grid=geometry, has_fields=True))
+    return Pattern._of(_structure(geometry), Metadata(grid=geometry, has_fields=True))
 
 
 def _each(value: Any, repeat: int = 1) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from .._util.checks import as_labels, require_square
 from ..builders.masks import from_entries
 from ..operator import Operator
 from ..pattern import Pattern
-from ..pattern.state import Notes
+from ..pattern.state import Metadata
 from ..pattern.structure import Structure
 from ..pattern.terms import Listed, concatenate
 from .cells import from_cells, missing_ids, node_order, parse_numbers, positions, tidy
@@ -114,7 +114,7 @@ def with_given_labels(W: Operator, request: Request) -> Operator:
     for names, size, side in zip((rows, cols), W.pattern.shape, ("targets", "sources"), strict=True):
         if names is not None:
             as_labels(names, side if request.nodes is None else "nodes", size)
-    return Operator(Pattern._of(W.pattern._structure, Notes(rows, cols)), W.theta)
+    return Operator(Pattern._of(W.pattern._structure, Metadata(rows, cols)), W.theta)
 
 
 def from_edges(frame: Any, columns: dict[str, int], at: Place, request: Request, sep: str | None) -> Operator:

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 def write(stream: IO[bytes], W: Operator) -> None:
     from safetensors.torch import save
 
-    description, parts = pack(W.pattern._structure, W.pattern._notes)
+    description, parts = pack(W.pattern._structure, W.pattern._metadata)
     tensors = {name: torch.frombuffer(bytearray(part), dtype=torch.uint8) for name, part in parts.items()}
     theta = W._values().detach().cpu().resolve_conj().resolve_neg()
     text = json.dumps(description | {"complex": theta.is_complex()})
@@ -42,10 +42,10 @@ def read(data: bytes, request: Request) -> Operator:
     text, tensors = _open(data)
     try:
         description = json.loads(text)
-        structure, notes = unpack(description, lambda name: tensors[name].numpy().tobytes(), request.allow)
+        structure, metadata = unpack(description, lambda name: tensors[name].numpy().tobytes(), request.allow)
         request.allow(structure.n_terms, f"At one byte each, the pattern's {structure.n_terms} terms")
         theta = torch.view_as_complex(tensors["theta"]) if description["complex"] else tensors["theta"]
-        return Operator(Pattern._of(structure, notes), theta)
+        return Operator(Pattern._of(structure, metadata), theta)
     except MALFORMED as error:
         raise ValueError(
             f"The file does not follow format {FORMAT_VERSION} ({type(error).__name__}: {error}). Save the "

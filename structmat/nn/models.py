@@ -224,7 +224,7 @@ def _with_labels_of(pattern: Pattern, other: Pattern, replaces: bool = False) ->
     taken = {
         k: v for k, v in theirs.items() if v is not None and v != own[k] and (replaces or own[k] is None)
     }
-    return Pattern._of(pattern._structure, replace(pattern._notes, **taken)) if taken else pattern
+    return Pattern._of(pattern._structure, replace(pattern._metadata, **taken)) if taken else pattern
 
 
 def _modules(model: Module) -> dict[Any, list[str]]:

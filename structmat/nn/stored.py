@@ -36,7 +36,7 @@ def new_buffer(pattern: Pattern | None, device: torch.device) -> Tensor:
 
 
 def _to_bytes(pattern: Pattern) -> bytes:
-    description, streams = pack(pattern._structure, pattern._notes, needs_labels=False)
+    description, streams = pack(pattern._structure, pattern._metadata, needs_labels=False)
     description["streams"] = {name: len(stream) for name, stream in streams.items()}
     body = b"".join([json.dumps(description, separators=(",", ":")).encode(), b"\n", *streams.values()])
     step = max(_SHORTEST, 1 << max(len(body).bit_length() - 5, 0))
@@ -79,10 +79,10 @@ def _from_numbers(numbers: Array, version: int) -> Pattern:
     description, streams = json.loads(text), {}
     for name, size in description["streams"].items():
         streams[name], rest = rest[: as_int(size, name, minimum=0)], rest[size:]
-    structure, notes = unpack(description, streams.__getitem__, _allow)
+    structure, metadata = unpack(description, streams.__getitem__, _allow)
     if structure.n_terms > max(64 * structure.shape[0] * structure.shape[1], 1 << 28):
         raise ValueError(f"It claims {structure.n_terms:,} terms. Get the checkpoint again.")
-    return Pattern._of(structure, notes)
+    return Pattern._of(structure, metadata)
 
 
 def _allow(size: int, what: str) -> None:

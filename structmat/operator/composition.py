@@ -15,7 +15,7 @@ from ..kernels import product
 from ..pattern import Pattern
 from ..pattern.geometry import Offset
 from ..pattern.multiply import multiply, require_factor_fits
-from ..pattern.state import Notes, common_labels
+from ..pattern.state import Metadata, common_labels
 from ..pattern.structure import Structure
 from ..pattern.terms import CHUNK, PARAM, Explicit
 from .arithmetic import Matrix, broadcast_batches, entries, homogeneous, split
@@ -52,19 +52,19 @@ def _product_helper(a: Pattern, b: Pattern) -> Structure:
 
 def _product_pattern(a: Pattern, b: Pattern) -> Pattern:
     store, shape = cached_pair(a, _multiplied, b)[0], (a.shape[0], b.shape[1])
-    rows, cols = a._notes.grid or a._notes.sides[0], b._notes.grid or b._notes.sides[1]
+    rows, cols = a._metadata.grid or a._metadata.sides[0], b._metadata.grid or b._metadata.sides[1]
     # A factor that is no grid's, but square, leaves the nodes as they are.
-    rows = rows or (b._notes.grid if a.shape[0] == a.shape[1] else None)
-    cols = cols or (a._notes.grid if b.shape[0] == b.shape[1] else None)
+    rows = rows or (b._metadata.grid if a.shape[0] == a.shape[1] else None)
+    cols = cols or (a._metadata.grid if b.shape[0] == b.shape[1] else None)
     same = (
         rows is not None
         and cols is not None
         and (rows is cols or np.array_equal(rows.node_ids(), cols.node_ids()))
     )
-    notes = Notes(
+    metadata = Metadata(
         a.row_labels, b.col_labels, rows if same else None, sides=(None, None) if same else (rows, cols)
     )
-    return Pattern._of(Structure(shape, store.n_terms, store, True), notes)
+    return Pattern._of(Structure(shape, store.n_terms, store, True), metadata)
 
 
 def to_fields(

@@ -29,7 +29,7 @@ from .matrices import aligned, is_table
 from .on_grid import OnGrid
 from .orbits import tie_orbits
 from .selection import KEPT_SELECTIONS, as_literal, as_selection, from_literal, is_literal, picked_labels
-from .state import Notes, common_labels, from_state, to_pickle
+from .state import Metadata, common_labels, from_state, to_pickle
 from .structure import Structure
 from .terms import CONSTANT, Listed, ones
 from .terms.renumbered import renumbered
@@ -88,26 +88,26 @@ class Pattern(OnGrid, Owner):
             )
         coefs = ones(len(rows)) if coefs is None else as_reals(coefs, "coefs", len(rows), "a term")
         n_params = as_int(params.max(initial=-1) + 1 if n_params is None else n_params, "n_params", minimum=0)
-        self._adopt(Structure(shape, n_params, Listed(rows, cols, params, coefs)).validate(), Notes())
+        self._adopt(Structure(shape, n_params, Listed(rows, cols, params, coefs)).validate(), Metadata())
 
-    def _adopt(self, structure: Structure, notes: Notes) -> None:
-        self.__dict__.update(_structure=structure, _notes=notes)
+    def _adopt(self, structure: Structure, metadata: Metadata) -> None:
+        self.__dict__.update(_structure=structure, _metadata=metadata)
         self._open_cache()
-        if notes.grid is not None and not notes.grid.masked:
-            structure.image = notes.grid.shape, notes.grid.periodic
+        if metadata.grid is not None and not metadata.grid.masked:
+            structure.image = metadata.grid.shape, metadata.grid.periodic
 
     @classmethod
-    def _of(cls, structure: Structure, notes: Notes | None = None) -> Pattern:
+    def _of(cls, structure: Structure, metadata: Metadata | None = None) -> Pattern:
         """For builders, which vouch for their structure."""
         pattern = cls.__new__(cls)
-        pattern._adopt(structure, notes or Notes())
+        pattern._adopt(structure, metadata or Metadata())
         return pattern
 
     def _equals(self, other: Any) -> bool:
         return (
             isinstance(other, Pattern)
             and self._structure._equals(other._structure)
-            and self._notes.equals(other._notes)
+            and self._metadata.equals(other._metadata)
         )
 
     def _cached(self) -> dict[Any, Any]:
@@ -140,17 +140,17 @@ class Pattern(OnGrid, Owner):
     @property
     def row_labels(self) -> Labels | None:
         """The names of the rows, or `None`."""
-        return self._notes.row_labels
+        return self._metadata.row_labels
 
     @property
     def col_labels(self) -> Labels | None:
         """The names of the columns, or `None`."""
-        return self._notes.col_labels
+        return self._metadata.col_labels
 
     @property
     def param_labels(self) -> Labels | None:
         """After `tie`: each parameter's label, in sorted order. Otherwise `None`."""
-        return self._notes.param_labels
+        return self._metadata.param_labels
 
     @property
     @outside_graphs
@@ -163,9 +163,9 @@ class Pattern(OnGrid, Owner):
     @outside_graphs
     def edge_params(self) -> Tensor:
         """For a pattern from `graph`: each input edge's parameter, or -1 if it was dropped or frozen."""
-        if self._notes.edge_params is None:
+        if self._metadata.edge_params is None:
             raise AttributeError("Only a pattern from sm.graph has edge_params. Use .terms instead.")
-        return to_tensor(self._notes.edge_params)
+        return to_tensor(self._metadata.edge_params)
 
     def endpoints(self, device: torch.device | str | None = None) -> tuple[Tensor, Tensor]:
         """`(rows, cols)` with one entry a parameter, to compute θ from node features.
@@ -224,7 +224,7 @@ class Pattern(OnGrid, Owner):
             cols = as_labels(cols, "cols", self.shape[1])
         elif self.shape[0] == self.shape[1]:
             cols = rows
-        return Pattern._of(self._structure, replace(self._notes, row_labels=rows, col_labels=cols))
+        return Pattern._of(self._structure, replace(self._metadata, row_labels=rows, col_labels=cols))
 
     @property
     def T(self) -> Pattern:
@@ -250,7 +250,7 @@ class Pattern(OnGrid, Owner):
         """Parameter `k`'s terms times the fixed number `factors[k]`, on the same θ."""
         factors = as_reals(factors, "factors", self.n_params, "a parameter")
         scaled = renumbered(self._structure, np.arange(self.n_params), factors, self.n_params)
-        return Pattern._of(scaled, self._notes)
+        return Pattern._of(scaled, self._metadata)
 
     @outside_graphs
     def tie(self, labels: Any) -> Pattern:
@@ -296,7 +296,10 @@ class Pattern(OnGrid, Owner):
         """
         frozen, factors = as_param_mask(mask, self.n_params), np.ones(self.n_params)
         factors[frozen] = as_reals(values, "values", int(frozen.sum()), "for each true in mask, or a scalar")
-        params, names = np.where(frozen, CONSTANT, np.cumsum(~frozen) - 1), self._notes.names_without(frozen)
+        params, names = (
+            np.where(frozen, CONSTANT, np.cumsum(~frozen) - 1),
+            self._metadata.names_without(frozen),
+        )
         structure = renumbered(self._structure, params, factors, int((~frozen).sum()))
         return self._renumbered(structure, params, names)
 
@@ -304,7 +307,7 @@ class Pattern(OnGrid, Owner):
     def prune(self, mask: Any) -> Pattern:
         """Remove the parameters where `mask` is true, and their terms. The rest keep their order."""
         gone = as_param_mask(mask, self.n_params)
-        return self._renumbered(*transfer.prune(self._structure, gone), self._notes.names_without(gone))
+        return self._renumbered(*transfer.prune(self._structure, gone), self._metadata.names_without(gone))
 
     def transfer(self, old: Pattern, values: Tensor, fill: float = 0) -> Tensor:
         """`(..., old.n_params)` to `(..., n_params)`: the old parameter's value on the same entries, or `fill`.
@@ -316,10 +319,10 @@ class Pattern(OnGrid, Owner):
         return transfer.moved(values, old.n_params, cached_pair(self, _sources, old), fill)
 
     def _renumbered(self, structure: Structure, params: Array, names: Labels | None = None) -> Pattern:
-        edges = self._notes.edge_params
+        edges = self._metadata.edge_params
         edges = None if edges is None else np.append(params, CONSTANT)[edges]
-        notes = replace(self._notes, has_fields=False, edge_params=edges, param_labels=names)
-        return Pattern._of(structure, notes)
+        metadata = replace(self._metadata, has_fields=False, edge_params=edges, param_labels=names)
+        return Pattern._of(structure, metadata)
 
     def __add__(self, other: Pattern) -> Pattern:
         """The sum. θ is this pattern's followed by the other's."""
@@ -340,8 +343,8 @@ class Pattern(OnGrid, Owner):
 
     def __repr__(self) -> str:
         parts = [f"shape={self.shape}", self._structure.describe_size(), f"n_params={self.n_params}"]
-        if self._notes.grid is not None:
-            parts.append(f"grid={self._notes.grid.shape}")
+        if self._metadata.grid is not None:
+            parts.append(f"grid={self._metadata.grid.shape}")
         if self.row_labels is not None or self.col_labels is not None:
             parts.append("labelled")
         return f"Pattern({', '.join(parts)})"
@@ -359,7 +362,7 @@ class Pattern(OnGrid, Owner):
 
     @outside_graphs
     def __getstate__(self) -> dict[str, Any]:
-        return to_pickle(self._structure, self._notes)
+        return to_pickle(self._structure, self._metadata)
 
     @outside_graphs
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -368,27 +371,27 @@ class Pattern(OnGrid, Owner):
 
 def derived(pattern: Pattern, make: Any, same_theta: bool) -> Pattern:
     """The pattern on the same nodes whose structure is `make(structure)`."""
-    notes = pattern._notes if same_theta else pattern._notes.of_nodes()
-    return Pattern._of(make(pattern._structure), notes)
+    metadata = pattern._metadata if same_theta else pattern._metadata.of_nodes()
+    return Pattern._of(make(pattern._structure), metadata)
 
 
 def _transposed(pattern: Pattern) -> Pattern:
-    notes = replace(
-        pattern._notes,
+    metadata = replace(
+        pattern._metadata,
         row_labels=pattern.col_labels,
         col_labels=pattern.row_labels,
-        sides=pattern._notes.sides[::-1],
+        sides=pattern._metadata.sides[::-1],
     )
-    if notes.grid is not None and not notes.grid.symmetric:
-        notes = replace(notes, grid=notes.grid.transposed())
-    return Pattern._of(pattern._structure.transposed(), notes)
+    if metadata.grid is not None and not metadata.grid.symmetric:
+        metadata = replace(metadata, grid=metadata.grid.transposed())
+    return Pattern._of(pattern._structure.transposed(), metadata)
 
 
 def _incidence(pattern: Pattern) -> Pattern:
-    s, notes = pattern._structure, pattern._notes
+    s, metadata = pattern._structure, pattern._metadata
     runs = s.terms.as_runs()
     structure = algebra.incidence(*index_maps.endpoints(s), s.shape[1], bool(runs and runs.is_diagonal))
-    return Pattern._of(structure, Notes(None, notes.col_labels, sides=(None, notes.grid)))
+    return Pattern._of(structure, Metadata(None, metadata.col_labels, sides=(None, metadata.grid)))
 
 
 def _sum(a: Pattern, b: Pattern) -> Pattern:
@@ -396,7 +399,7 @@ def _sum(a: Pattern, b: Pattern) -> Pattern:
         raise ValueError(f"A sum needs equal shapes, but they are {a.shape} and {b.shape}. Use sm.block.")
     rows, cols = common_labels(a.row_labels, b.row_labels), common_labels(a.col_labels, b.col_labels)
     structure = algebra.assemble(a.shape, [(a._structure, 0, 0), (b._structure, 0, 0)], disjoint=False)
-    return Pattern._of(structure, Notes(rows, cols, a._notes.grid or b._notes.grid))
+    return Pattern._of(structure, Metadata(rows, cols, a._metadata.grid or b._metadata.grid))
 
 
 def _sources(new: Pattern, old: Pattern) -> Tensor:
@@ -424,15 +427,15 @@ def _selected(pattern: Pattern, rows: Any, cols: Any) -> Pattern:
     found = recent.pop(key, None)
     if found is None:
         labels = picked_labels(pattern.row_labels, rows), picked_labels(pattern.col_labels, cols)
-        notes = replace(
-            pattern._notes,
+        metadata = replace(
+            pattern._metadata,
             row_labels=labels[0],
             col_labels=labels[1],
             grid=None,
             has_fields=False,
             sides=(None, None),
         )
-        found = Pattern._of(algebra.select(pattern._structure, rows, cols), notes)
+        found = Pattern._of(algebra.select(pattern._structure, rows, cols), metadata)
     recent[key] = found
     for old in list(recent)[:-KEPT_SELECTIONS]:
         recent.pop(old, None)

@@ -8,21 +8,21 @@ from .._util.arrays import to_tensor
 from .._util.checks import require_constant
 from .._util.modes import outside_graphs
 from .geometry import Geometry, Offset
-from .state import Notes
+from .state import Metadata
 
 
 class OnGrid:
-    _notes: Notes
+    _metadata: Metadata
 
     def _grid(self, what: str, fields: bool = False) -> Geometry:
-        if self._notes.grid is None:
+        if self._metadata.grid is None:
             raise AttributeError(f"{what} needs a grid, and this pattern is none. Build it with sm.grid.")
-        if fields and not (self._notes.has_fields and self._notes.grid.in_order):
+        if fields and not (self._metadata.has_fields and self._metadata.grid.in_order):
             raise AttributeError(
                 f"{what} needs θ in the grid's order, but this pattern's parameters were changed or moved. Use the "
                 "grid that it came from."
             )
-        return self._notes.grid
+        return self._metadata.grid
 
     @property
     def offsets(self) -> tuple[Offset, ...]:

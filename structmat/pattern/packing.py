@@ -12,7 +12,7 @@ import numpy as np
 
 from .._util.arrays import Array
 from .._util.checks import as_int, as_shape
-from .state import LABELS, Notes, from_state, notes_state
+from .state import LABELS, Metadata, from_state, metadata_state
 from .structure import Structure
 
 #: What reading raises, beside `ValueError`, if the data have the wrong form.
@@ -31,14 +31,14 @@ _MOST_TERMS_TO_COMPARE = 2**24
 
 
 def pack(
-    structure: Structure, notes: Notes, needs_labels: bool = True
+    structure: Structure, metadata: Metadata, needs_labels: bool = True
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """A description that suits JSON, and a zlib stream for each array.
 
     Labels that JSON cannot hold are an error, or without `needs_labels` are left out.
     """
     state: dict[str, Any] = {"shape": structure.shape, "n_params": structure.n_params}
-    state |= structure.terms.explicit().state() | notes_state(notes)
+    state |= structure.terms.explicit().state() | metadata_state(metadata)
     arrays = {name: state[name] for name in _INTEGERS if state.get(name) is not None}
     if state["coefs"] is not None:
         arrays["coefs"] = state["coefs"].view(np.int64)
@@ -59,7 +59,7 @@ def pack(
 
 def unpack(
     description: Any, stream_of: Callable[[str], bytes], allow: Callable[[int, str], None]
-) -> tuple[Structure, Notes]:
+) -> tuple[Structure, Metadata]:
     """The inverse of `pack`, for data that nobody vouches for. `allow(bytes, what)` refuses large claims."""
     sizes = {name: as_int(size, name, minimum=0) for name, size in description["sizes"].items()}
     shape = as_shape(description["shape"])
@@ -74,9 +74,9 @@ def unpack(
     state["coefs"] = _integers(blobs["coefs"]).view(np.float64) if "coefs" in blobs else None
     if (grid := state["grid"]) is not None:
         grid["mask"] = _mask(grid, blobs.get("mask"), allow)
-    structure, notes = from_state(state)
+    structure, metadata = from_state(state)
     structure.distinct = _is_distinct(structure)
-    return structure, notes
+    return structure, metadata
 
 
 def to_json(labels: Any) -> str:

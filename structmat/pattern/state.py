@@ -27,7 +27,7 @@ LABELS = ("row_labels", "col_labels", "param_labels")
 
 
 @dataclass(frozen=True, eq=False)
-class Notes:
+class Metadata:
     """What a pattern knows about its nodes and parameters beyond the numbers."""
 
     row_labels: Labels | None = None
@@ -39,15 +39,15 @@ class Notes:
     #: The grid that only the rows, or only the columns, lie on. It lets a product find its grid again.
     sides: tuple[Geometry | None, Geometry | None] = (None, None)
 
-    def of_nodes(self) -> Notes:
+    def of_nodes(self) -> Metadata:
         """What still holds for another θ on the same nodes."""
-        return Notes(self.row_labels, self.col_labels, self.grid, sides=self.sides)
+        return Metadata(self.row_labels, self.col_labels, self.grid, sides=self.sides)
 
     def names_without(self, gone: Array) -> Labels | None:
         """The labels of the parameters that are left."""
         return None if self.param_labels is None else tuple(compress(self.param_labels, (~gone).tolist()))
 
-    def equals(self, other: Notes) -> bool:
+    def equals(self, other: Metadata) -> bool:
         same_grid = self.grid is other.grid or (self.grid is not None and self.grid._equals(other.grid))
         return (
             same_grid
@@ -69,12 +69,12 @@ def common_labels(a: Labels | None, b: Labels | None) -> Labels | None:
     return b if a is None else a
 
 
-def notes_state(notes: Notes) -> dict[str, Any]:
+def metadata_state(metadata: Metadata) -> dict[str, Any]:
     return {
-        **{name: getattr(notes, name) for name in LABELS},
-        "grid": _grid_state(notes.grid),
-        "has_fields": notes.has_fields and (notes.grid is None or notes.grid.in_order),
-        "edge_params": notes.edge_params,
+        **{name: getattr(metadata, name) for name in LABELS},
+        "grid": _grid_state(metadata.grid),
+        "has_fields": metadata.has_fields and (metadata.grid is None or metadata.grid.in_order),
+        "edge_params": metadata.edge_params,
     }
 
 
@@ -83,11 +83,11 @@ def _grid_state(grid: Geometry | None) -> dict[str, Any] | None:
     return None if grid is None else {name: getattr(grid, name) for name in names}
 
 
-def to_pickle(structure: Structure, notes: Notes) -> dict[str, Any]:
+def to_pickle(structure: Structure, metadata: Metadata) -> dict[str, Any]:
     """Numbers, tuples and tensors only, so that no private class name is stored. It takes the lowest version."""
-    state = structure.state() | notes_state(notes)
-    if any(notes.sides):
-        state["sides"] = tuple(map(_grid_state, notes.sides))
+    state = structure.state() | metadata_state(metadata)
+    if any(metadata.sides):
+        state["sides"] = tuple(map(_grid_state, metadata.sides))
     return {"version": 2 if state.keys() & {*_DESCRIBED, "sides"} else 1, **_with_tensors(state)}
 
 
@@ -174,7 +174,7 @@ _DESCRIBED: dict[str, Callable[..., Structure]] = {
 }
 
 
-def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
+def from_state(state: dict[str, Any]) -> tuple[Structure, Metadata]:
     """The inverse of `to_pickle`. It validates all that a kernel will trust."""
     if state.get("version") not in range(1, STATE_VERSION + 1):
         raise ValueError(
@@ -201,7 +201,7 @@ def from_state(state: dict[str, Any]) -> tuple[Structure, Notes]:
     has_fields = bool(state["has_fields"])
     if grid is not None and (shape != (grid.n_nodes,) * 2 or (has_fields and grid.n_params != n_params)):
         raise ValueError(f"The saved grid {grid.shape} does not fit its pattern. Save the pattern again.")
-    return structure, Notes(rows, cols, grid, has_fields, edges, names, (on_rows, on_cols))
+    return structure, Metadata(rows, cols, grid, has_fields, edges, names, (on_rows, on_cols))
 
 
 def _explicit(state: dict[str, Any]) -> Explicit:

@@ -79,7 +79,7 @@ def graph(
     paint = node_colors(node_color, names, style, edges.vary)
     areas, widths = node_areas(node_size, names), edge_widths(width, edges, pattern.n_params)
 
-    grid = pattern._notes.grid if pos is None and not is_bipartite(pattern) else None
+    grid = pattern._metadata.grid if pos is None and not is_bipartite(pattern) else None
     two_sided = is_bipartite(pattern) and len(names) == sum(pattern.shape)
     bend = np.where((find_pairs(u, v, v, u) >= 0) & edges.directed, 0.14, 0.0)
     xy = None

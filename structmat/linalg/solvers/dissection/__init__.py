@@ -21,7 +21,7 @@ DISSECT_FROM = 2000
 
 
 def is_grid(system: System) -> bool:
-    grid = system.pattern._notes.grid
+    grid = system.pattern._metadata.grid
     return grid is not None and grid.n_nodes == system.n and system.is_listable and not system.theta.is_mps
 
 
@@ -57,7 +57,7 @@ def _estimate(flops: float, entries: float, front: float) -> Estimate:
 
 def grid_estimate(pattern: Pattern) -> Estimate:
     """From the grid's shape, before any time goes into a plan."""
-    grid = pattern._notes.grid
+    grid = pattern._metadata.grid
     assert grid is not None
     _, second, *rest = sorted([*grid.shape, 1], reverse=True)
     reach = max((abs(step) for offset in grid.offsets for step in offset), default=1)

@@ -66,8 +66,8 @@ class Plan:
         once = (terms.rows >= terms.cols) | (mirrors[terms.params] == entries.n_params)
         rows, cols, places = (index[once].astype(kind) for index in (terms.rows, terms.cols, terms.params))
         del terms
-        assert pattern._notes.grid is not None
-        levels = dissect(pattern._notes.grid, rows, cols)
+        assert pattern._metadata.grid is not None
+        levels = dissect(pattern._metadata.grid, rows, cols)
         self.device, self.n_slots, self.n_values = device, 0, 0
         self.groups: list[Group] = []
         slots = np.empty(pattern.shape[0], np.int64)
