@@ -146,9 +146,7 @@ class FourierPlan(Plan):
     def _spectrum(self, images: Tensor) -> Tensor:
         """Each output's error is relative to the largest, so single precision is used only where it was allowed."""
         is_single = images.itemsize < 8 and allows_less_precision(images)
-        return torch.fft.rfftn(
-            images.to(torch.float32 if is_single else torch.float64), self.lengths, self.axes
-        )
+        return torch.fft.rfftn(images.float() if is_single else images.double(), self.lengths, self.axes)
 
     def _filter(self, theta: Tensor) -> Tensor:
         return self._spectrum(theta.view(-1, 1, 1, *self.lengths))
