@@ -36,7 +36,7 @@ def new_buffer(pattern: Pattern | None, device: torch.device) -> Tensor:
 
 
 def _to_bytes(pattern: Pattern) -> bytes:
-    description, streams = pack(pattern._structure, pattern._metadata, needs_labels=False)
+    description, streams = pack(pattern._structure, pattern._metadata, for_checkpoint=True)
     description["streams"] = {name: len(stream) for name, stream in streams.items()}
     body = b"".join([json.dumps(description, separators=(",", ":")).encode(), b"\n", *streams.values()])
     step = max(_SHORTEST, 1 << max(len(body).bit_length() - 5, 0))

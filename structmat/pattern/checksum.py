@@ -115,14 +115,21 @@ def _sums(part: Explicit, lanes: list[tuple[int, int, int, int]]) -> Iterator[in
 
 def _monomials(bases: list[int], exponents: tuple[Array, ...], prime: int) -> Array:
     a, b, c = (_powers(base, exponent, prime) for base, exponent in zip(bases, exponents, strict=True))
-    return a * b % prime * c % prime
+    return _times(_times(a, b, prime), c, prime)
+
+
+def _times(a: Array, b: Array, prime: int) -> Array:
+    """NumPy divides by one number several times faster than it takes the remainder."""
+    product = a * b
+    product -= product // prime * prime
+    return product
 
 
 def _powers(base: int, exponents: Array, prime: int) -> Array:
     result = None
     for shift in range(0, max(int(exponents.max()).bit_length(), 1), _DIGIT):
-        factor = _digit_powers(base, shift, prime)[(exponents >> shift) & ((1 << _DIGIT) - 1)]
-        result = factor if result is None else result * factor % prime
+        factor = _digit_powers(base, shift, prime).take((exponents >> shift) & ((1 << _DIGIT) - 1))
+        result = factor if result is None else _times(result, factor, prime)
     assert result is not None
     return result
 

@@ -31,30 +31,33 @@ _MOST_TERMS_TO_COMPARE = 2**24
 
 
 def pack(
-    structure: Structure, metadata: Metadata, needs_labels: bool = True
+    structure: Structure, metadata: Metadata, for_checkpoint: bool = False
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """A description that suits JSON, and a zlib stream for each array.
 
-    Labels that JSON cannot hold are an error, or without `needs_labels` are left out.
+    Labels that JSON cannot hold are an error. `for_checkpoint` leaves them out, and narrows the integers, since a
+    layer packs its pattern each time that it is rewired.
     """
     state: dict[str, Any] = {"shape": structure.shape, "n_params": structure.n_params}
     state |= structure.terms.explicit().state() | metadata_state(metadata)
     arrays = {name: state[name] for name in _INTEGERS if state.get(name) is not None}
     if state["coefs"] is not None:
         arrays["coefs"] = state["coefs"].view(np.int64)
-    blobs = {name: _planes(array) for name, array in arrays.items()}
+    planes = {name: _planes(array, for_checkpoint) for name, array in arrays.items()}
+    blobs = {name: own.tobytes() for name, own in planes.items()}
     for name in LABELS:
         try:
             if state[name] is not None:
                 blobs[name] = to_json(state[name]).encode()
         except TypeError:
-            if needs_labels:
+            if not for_checkpoint:
                 raise
     if state["grid"] is not None and (mask := state["grid"].pop("mask")) is not None:
         blobs["mask"] = np.packbits(mask.ravel()).tobytes()
     sizes = {name: len(blob) for name, blob in blobs.items()}
     streams = {name: _deflate(blob) for name, blob in blobs.items()}
-    return {name: state[name] for name in _FIELDS} | {"sizes": sizes}, streams
+    widths = {"widths": {name: len(own) for name, own in planes.items()}} if for_checkpoint else {}
+    return {name: state[name] for name in _FIELDS} | {"sizes": sizes} | widths, streams
 
 
 def unpack(
@@ -63,15 +66,16 @@ def unpack(
     """The inverse of `pack`, for data that nobody vouches for. `allow(bytes, what)` refuses large claims."""
     sizes = {name: as_int(size, name, minimum=0) for name, size in description["sizes"].items()}
     shape = as_shape(description["shape"])
-    allow(sum(sizes.values()), "The unpacked pattern")
+    widths = {name: np.dtype(f"<i{description.get('widths', {}).get(name, 8)}") for name in sizes}
+    allow(sum(8 * sizes[name] // widths[name].itemsize for name in sizes), "The unpacked pattern")
     allow(8 * max(shape), f"One vector for a matrix of shape {shape}")
     blobs = {name: _inflate(stream_of(name), name, size) for name, size in sizes.items()}
     state: dict[str, Any] = {"version": 1, "distinct": False, "edge_params": None}
     state |= {name: description[name] for name in _FIELDS}
-    state |= {name: _integers(blobs[name]) for name in _INTEGERS if name in blobs}
+    state |= {name: _integers(blobs[name], widths[name]) for name in _INTEGERS if name in blobs}
     state |= {name: state[name].reshape(3, -1) for name in ("start", "step") if name in state}
     state |= {name: from_json(blobs[name]) for name in LABELS if name in blobs}
-    state["coefs"] = _integers(blobs["coefs"]).view(np.float64) if "coefs" in blobs else None
+    state["coefs"] = _integers(blobs["coefs"], widths["coefs"]).view(np.float64) if "coefs" in blobs else None
     if (grid := state["grid"]) is not None:
         grid["mask"] = _mask(grid, blobs.get("mask"), allow)
     structure, metadata = from_state(state)
@@ -101,15 +105,17 @@ def _with_tuples(value: Any) -> Any:
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
-def _planes(array: Array) -> bytes:
+def _planes(array: Array, narrows: bool) -> Array:
     """Differences, with all their lowest bytes first: regular indices become long runs of one byte."""
-    steps = np.diff(array.ravel(), prepend=0).astype("<i8", copy=False)
-    return steps.view(np.uint8).reshape(-1, 8).T.tobytes()
+    steps = np.diff(array.ravel(), prepend=0)
+    largest = max(int(steps.max(initial=0)), -1 - int(steps.min(initial=0)))
+    width = next(w for w in (1, 2, 4, 8) if largest < 1 << 8 * w - 1) if narrows else 8
+    return steps.astype(f"<i{width}", copy=False).view(np.uint8).reshape(-1, width).T
 
 
-def _integers(blob: bytes) -> Array:
-    planes = np.frombuffer(blob, np.uint8).reshape(8, -1)
-    return np.cumsum(np.ascontiguousarray(planes.T).view("<i8"))
+def _integers(blob: bytes, dtype: np.dtype[Any]) -> Array:
+    planes = np.frombuffer(blob, np.uint8).reshape(dtype.itemsize, -1)
+    return np.cumsum(np.ascontiguousarray(planes.T).view(dtype), dtype=np.int64)
 
 
 def _deflate(blob: bytes) -> bytes:

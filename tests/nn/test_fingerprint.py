@@ -9,6 +9,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import structmat as sm
 from structmat.nn import fingerprint
+from structmat.pattern import packing
 from tests.helpers import close
 
 
@@ -130,3 +131,12 @@ def test_an_exported_program_gives_nan_with_another_patterns_weights(way):
     close(program(x), same(x))
     program.load_state_dict(other.state_dict(), strict=False)
     assert program(x).isnan().all()
+
+
+@pytest.mark.parametrize("step", [127, 128, 129, 2**15, 2**15 + 1, 2**31, 2**31 + 1])
+def test_stored_indices_survive_at_each_widths_limit(step):
+    for cols in ([0, step], [1, 1 + step // 2, 1 + step, 1]):
+        pattern = sm.Pattern((4, step + 2), list(range(len(cols))), cols)
+        description, streams = packing.pack(pattern._structure, pattern._metadata, for_checkpoint=True)
+        structure = packing.unpack(description, streams.get, lambda *_: None)[0]
+        assert structure.terms.listed().cols.tolist() == cols
