@@ -52,11 +52,15 @@ def pull_back(pencil: Pencil, gradients: Tensor) -> Tensor:
     # Where a small gap magnifies rounding until it matters beside the whole gradient, the limit is the better value.
     slight = max(1e3 * eps, 1e-9)
     quotients, cancelled = A / gaps.masked_fill(same, torch.inf), skew <= slight * sizes
-    trusted = (quotients + quotients.mT).masked_fill(cancelled, 0).abs().amax(1)
-    largest = torch.stack([trusted, g.abs(), outside.norm(dim=1)]).amax((0, 2))[:, None, None]
+    # A Laplacian's null vectors can have by far the largest part, which never reaches its weights.
+    is_null = pencil.are_same(pencil.levels, 0 * pencil.levels)
+    trusted = (quotients + quotients.mT).masked_fill(cancelled | is_null[:, None], 0).abs().amax(1)
+    parts = torch.stack([trusted, g.abs(), outside.norm(dim=1)]).masked_fill(is_null, 0)
+    largest = parts.amax((0, 2))[:, None, None]
     span = pencil.levels.abs().clamp(min=pencil.scale / 100)
     is_near = cancelled & (gaps.abs() < 10 * slight * span)
-    for error in (min(eps**0.5, 1e-4), 1e-3):
+    # These are worst cases. Actual errors are mostly a tenth of them or less.
+    for error in (min(eps**0.5, 1e-4), 1e-3, 1e-2):
         merged = same | (is_near & (eps * sizes > error * largest * gaps.abs()))
         merged = merged | merged.mT
         limits, known = _limits(pencil, g, (A + A.mT) / 2, merged, same)

@@ -136,6 +136,35 @@ def test_a_truncated_heat_kernel_against_differences(which, way):
     close(torch.autograd.grad(loss(theta), theta)[0] @ u, slope, 1e-6)
 
 
+def ring_gradient_error(kernels, exact, noise):
+    """In float32, on a ring whose pairs of eigenvalues the noise only just parts."""
+    ring, seeded = sm.grid(12, periodic=True), torch.Generator().manual_seed(0)
+    errors = []
+    for theta in 1 + noise * torch.randn(8, 12, generator=seeded):
+        single, double = theta.clone().requires_grad_(), theta.double().requires_grad_()
+        ours, theirs = kernels(eigsh(laplacian(ring, single), 12)), exact(laplacian(ring, double).to_dense())
+        weights = torch.randn(ours.shape, generator=seeded)
+        (weights * (ours + theirs)).sum().backward()
+        errors.append((single.grad - double.grad).abs().max() / double.grad.abs().max())
+    return max(errors)
+
+
+def test_heat_kernels_of_several_times_need_only_a_little_noise():
+    error = ring_gradient_error(
+        lambda pairs: torch.stack([heat(pairs, time) for time in (1, 3, 9)]),
+        lambda L: torch.stack([torch.matrix_exp(-time * L) for time in (1, 3, 9)]),
+        2e-3,
+    )
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize("noise", [1e-6, 1e-5])
+def test_a_late_heat_kernel_whose_constant_part_dwarfs_the_rest(noise):
+    assert (
+        ring_gradient_error(lambda pairs: heat(pairs, 30), lambda L: torch.matrix_exp(-30 * L), noise) < 1e-3
+    )
+
+
 def test_a_loss_that_a_tidy_basis_would_hide():
     """Of the identity matrix, whose eigenvalues get no gradient in the standard basis."""
     pattern = sm.symmetric(3)
