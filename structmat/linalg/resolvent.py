@@ -52,10 +52,10 @@ def pull_back(pencil: Pencil, gradients: Tensor) -> Tensor:
     # Where a small gap magnifies rounding until it matters beside the whole gradient, the limit is the better value.
     slight = max(1e3 * eps, 1e-9)
     quotients, cancelled = A / gaps.masked_fill(same, torch.inf), skew <= slight * sizes
-    # A Laplacian's null vectors can have by far the largest part, which never reaches its weights.
-    is_null = pencil.are_same(pencil.levels, 0 * pencil.levels)
-    trusted = (quotients + quotients.mT).masked_fill(cancelled | is_null[:, None], 0).abs().amax(1)
-    parts = torch.stack([trusted, g.abs(), outside.norm(dim=1)]).masked_fill(is_null, 0)
+    # A Laplacian's constant vectors, also after a shift, can have by far the largest part. None reaches the weights.
+    is_left_out = pencil.are_same(pencil.levels, 0 * pencil.levels) | same[pencil.levels.argmin()]
+    trusted = (quotients + quotients.mT).masked_fill(cancelled | is_left_out[:, None], 0).abs().amax(1)
+    parts = torch.stack([trusted, g.abs(), outside.norm(dim=1)]).masked_fill(is_left_out, 0)
     largest = parts.amax((0, 2))[:, None, None]
     span = pencil.levels.abs().clamp(min=pencil.scale / 100)
     is_near = cancelled & (gaps.abs() < 10 * slight * span)

@@ -136,13 +136,14 @@ def test_a_truncated_heat_kernel_against_differences(which, way):
     close(torch.autograd.grad(loss(theta), theta)[0] @ u, slope, 1e-6)
 
 
-def ring_gradient_error(kernels, exact, noise):
+def ring_gradient_error(kernels, exact, noise, shift=0.0):
     """In float32, on a ring whose pairs of eigenvalues the noise only just parts."""
     ring, seeded = sm.grid(12, periodic=True), torch.Generator().manual_seed(0)
     errors = []
     for theta in 1 + noise * torch.randn(8, 12, generator=seeded):
         single, double = theta.clone().requires_grad_(), theta.double().requires_grad_()
-        ours, theirs = kernels(eigsh(laplacian(ring, single), 12)), exact(laplacian(ring, double).to_dense())
+        values, vectors = eigsh(laplacian(ring, single).add_diagonal(shift), 12)
+        ours, theirs = kernels((values - shift, vectors)), exact(laplacian(ring, double).to_dense())
         weights = torch.randn(ours.shape, generator=seeded)
         (weights * (ours + theirs)).sum().backward()
         errors.append((single.grad - double.grad).abs().max() / double.grad.abs().max())
@@ -158,11 +159,13 @@ def test_heat_kernels_of_several_times_need_only_a_little_noise():
     assert error < 1e-3
 
 
+@pytest.mark.parametrize("shift", [0.0, 1.0])
 @pytest.mark.parametrize("noise", [1e-6, 1e-5])
-def test_a_late_heat_kernel_whose_constant_part_dwarfs_the_rest(noise):
-    assert (
-        ring_gradient_error(lambda pairs: heat(pairs, 30), lambda L: torch.matrix_exp(-30 * L), noise) < 1e-3
+def test_a_late_heat_kernel_whose_constant_part_dwarfs_the_rest(noise, shift):
+    error = ring_gradient_error(
+        lambda pairs: heat(pairs, 30), lambda L: torch.matrix_exp(-30 * L), noise, shift
     )
+    assert error < 1e-3
 
 
 def test_a_loss_that_a_tidy_basis_would_hide():
