@@ -124,11 +124,11 @@ def _candidates(pattern: Pattern, version: int) -> Iterator[tuple[Structure, Mat
     s = pattern._structure
     yield s, Match(pattern)
     if s.has_degrees:  # a Laplacian's degrees were weights of their own
-        yield source_of(pattern)._structure, Match(source_of(pattern))
+        yield from _candidates(source_of(pattern), version)
     elif version < fingerprint.VERSION and not s.terms.is_described:
-        # `normalize` sorted θ, by rows or by columns, and a diagonal may have been added after it.
-        terms = s.terms.explicit()
-        for added, distinct in itertools.product((0, 1, min(s.shape)), (True, False)):
+        # `normalize` sorted θ, by rows or by columns, and degrees and a diagonal may have been added after it.
+        terms, n = s.terms.explicit(), min(s.shape)
+        for added, distinct in itertools.product((0, 1, n, n + 1, 2 * n), (True, False)):
             count = max(s.n_params - added, 0)
             head = Structure(s.shape, count, terms.take(terms.params < count))
             if is_one_to_one(head):

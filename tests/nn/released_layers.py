@@ -20,6 +20,9 @@ AFTERWARDS = {
     "transposed": lambda A: 2 * A.T,
     "shifted": lambda A: A.add_diagonal(0.5),
     "with a diagonal": lambda A: A.add_diagonal(torch.arange(float(A.shape[0]))),
+    "laplacian": lambda A: A.laplacian(),
+    "shifted laplacian": lambda A: A.laplacian().add_diagonal(0.5),
+    "laplacian with a diagonal": lambda A: A.laplacian().add_diagonal(torch.arange(float(A.shape[0]))),
 }
 
 
@@ -44,10 +47,17 @@ PROGRAMS = WRAPPED | {
     for kind in ("row", "col", "sym", "softmax")
     for step in AFTERWARDS
 }
+#: These load once the graph is sorted, as CHANGELOG.md says.
+COMBINED = {"sum": lambda A: A + A.T, "selection": lambda A: A.select([0, 2], [1, 2, 3])}
+UNSORTED = {
+    f"{kind} {step}": normalised(SOURCES["graph"], kind, COMBINED[step])
+    for kind in ("row", "sym")
+    for step in COMBINED
+}
 
 if __name__ == "__main__":
     saved = {}
-    for key, make in PROGRAMS.items():
+    for key, make in (PROGRAMS | UNSORTED).items():
         layer = make("weight")
         for parameter in layer.parameters():
             parameter.data.add_(torch.rand_like(parameter))

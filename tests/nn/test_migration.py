@@ -9,7 +9,7 @@ import torch
 
 import structmat as sm
 from tests.helpers import ROOT, close
-from tests.nn.released_layers import PROGRAMS
+from tests.nn.released_layers import COMBINED, PROGRAMS, SOURCES, UNSORTED, normalised
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 
@@ -26,7 +26,15 @@ def test_checkpoints(name, load):
     pattern, keys = layer.pattern, list(state)
     load(torch.nn.Sequential(layer), {f"0.{key}": value for key, value in state.items()})
     close(layer(torch.eye(layer.in_features)), outputs)
-    assert layer.pattern is pattern and list(state) == keys
+    assert (layer.pattern is pattern) == ("laplacian" not in name) and list(state) == keys
+
+
+@pytest.mark.parametrize("name", UNSORTED)
+def test_sums_and_selections_of_normalised_operators_load_on_the_sorted_graph(name):
+    (state, outputs, _), (kind, step), graph = saved()[name], name.split(), SOURCES["graph"]
+    layer = normalised(graph.untie() if kind == "row" else graph.T.untie().T, kind, COMBINED[step])("theta")
+    layer.load_state_dict(state)
+    close(layer(torch.eye(layer.in_features)), outputs)
 
 
 @pytest.mark.parametrize("name", ["pruned", "normed"])
