@@ -2,7 +2,7 @@
 
 from . import _released, distributed, linalg, nn, plot  # noqa: F401
 from .builders.bands import banded, circulant, diagonals, toeplitz
-from .builders.blocks import block, block_diag, kron
+from .builders.blocks import block, block_diag, dense, kron
 from .builders.convolution import convolution
 from .builders.graph import graph
 from .builders.grid import grid
@@ -24,6 +24,7 @@ __all__ = [
     "block_diag",
     "circulant",
     "convolution",
+    "dense",
     "diagonals",
     "distributed",
     "from_index_map",

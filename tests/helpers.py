@@ -143,6 +143,8 @@ PATTERNS = {
     "toeplitz": lambda: sm.toeplitz((70, 90)),
     "circulant": lambda: sm.circulant(33, [0, 5, -1]),
     "full": lambda: sm.from_mask(np.ones((70, 65))),
+    "dense": lambda: sm.dense((66, 70)),
+    "dense and narrow": lambda: sm.dense((1400, 3)),
     "half full": lambda: sm.from_mask(_uniform(100, 130) < 0.6),
     "sparse": lambda: sm.random((300, 210), density=0.08, seed=1),
     "index map": lambda: sm.from_index_map((_uniform(6, 8) * 5).astype(int) - 1),

@@ -1,4 +1,4 @@
-"""Patterns put together from other patterns."""
+"""Dense blocks, and patterns put together from other patterns."""
 
 from __future__ import annotations
 
@@ -9,14 +9,40 @@ from typing import Any
 
 import numpy as np
 
-from .._util.checks import Labels, as_reals, as_shape, require_constant
+from .._util.checks import Labels, as_int, as_reals, as_shape, require_constant
+from .._util.memory import require_memory
 from .._util.modes import outside_graphs
 from ..pattern import Pattern, algebra
 from ..pattern.matrices import entries_of
 from ..pattern.state import Metadata, common_labels
 from ..pattern.structure import Structure
-from ..pattern.terms import CONSTANT, Listed
+from ..pattern.terms import CONSTANT, Listed, Runs
 from ..pattern.terms.kronecker import Kronecker
+
+_SHORT_ROW = 16
+
+
+@outside_graphs
+def dense(shape: int | tuple[int, int]) -> Pattern:
+    """A full matrix with one parameter per entry. θ is row-major, and nothing is stored for each entry.
+
+    Args:
+        shape: `(rows, cols)`, or one integer for a square.
+
+    Examples:
+        >>> sm.dense((2, 3)).index_map().tolist()
+        [[0, 1, 2], [3, 4, 5]]
+    """
+    height, width = shape = as_shape(shape)
+    n_params = as_int(height * width, "The number of entries")
+    if width < min(height, _SHORT_ROW):
+        cols = np.arange(width)
+        runs = Runs.of((0, cols, cols), (1, 0, width), height)
+    else:
+        require_memory(300 * height, f"A dense pattern of shape {shape}", "Use a smaller shape.")
+        rows = np.arange(height)
+        runs = Runs.of((rows, 0, rows * width), (0, 1, 1), width)
+    return Pattern._of(Structure(shape, n_params, runs, True))
 
 
 @outside_graphs

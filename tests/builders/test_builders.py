@@ -183,6 +183,13 @@ def test_a_seed_gives_the_same_pattern_in_every_release():
     ]
 
 
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 1), (5, 1), (7, 3), (3, 7), (20, 17)])
+def test_dense(shape):
+    p = sm.dense(shape)
+    assert p == sm.from_mask(np.ones(shape))
+    assert torch.equal(p.index_map(), torch.arange(p.n_params).view(shape))
+
+
 def test_kron_and_blocks():
     a, b, fixed = (
         sm.triangular((3, 2), unit=True),
