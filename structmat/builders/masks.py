@@ -12,7 +12,7 @@ from .._util.modes import outside_graphs
 from ..pattern import Pattern
 from ..pattern.matrices import entries_of
 from ..pattern.structure import Structure
-from ..pattern.terms import Listed, ones
+from ..pattern.terms import Listed, compacted, ones
 
 
 @outside_graphs
@@ -46,7 +46,9 @@ def from_mask(mask: Any, *, symmetric: bool = False) -> Pattern:
 def from_entries(shape: tuple[int, int], rows: Array, cols: Array, symmetric: bool) -> Pattern:
     """One parameter for each of these entries, which are distinct and in range, and mirrored if symmetric."""
     terms = Listed.untied(rows, cols)
-    return Pattern._of(Structure(shape, len(rows), terms.mirrored() if symmetric else terms, True))
+    return Pattern._of(
+        Structure(shape, len(rows), terms.mirrored() if symmetric else compacted(terms, shape), True)
+    )
 
 
 @outside_graphs

@@ -11,7 +11,7 @@ import numpy as np
 from .._util.arrays import Array, pairs_in_ranges
 from .._util.checks import as_int
 from .structure import Structure
-from .terms import COL, CONSTANT, PARAM, ROW, Explicit, Listed, Runs, concatenate, require_terms
+from .terms import COL, CONSTANT, PARAM, ROW, Explicit, Listed, Runs, compacted, concatenate, require_terms
 from .terms.degrees import ThetaSlice, WithDegrees
 from .terms.parts import Part, assembled
 from .terms.renumbered import renumbered_together
@@ -127,4 +127,4 @@ def untie(s: Structure) -> Structure:
     s = s.terms.source or s
     require_terms(s.n_terms, "One parameter per entry", 100)
     entries = s.terms.listed().numbered(s.shape, ROW, s.distinct)[0]
-    return Structure(s.shape, entries.n_terms, entries, True)
+    return Structure(s.shape, entries.n_terms, compacted(entries, s.shape), True)

@@ -14,7 +14,7 @@ from .._util.checks import Labels, as_int, as_integers, as_labels, as_mask, as_r
 from .._util.torch_private import plain_tensors
 from .geometry import Geometry
 from .structure import Structure
-from .terms import CONSTANT, Explicit, Listed, Runs, ones
+from .terms import CONSTANT, Explicit, Listed, Runs, compacted, ones
 from .terms.convolution import Convolution
 from .terms.degrees import ThetaSlice, WithDegrees
 from .terms.kronecker import Kronecker
@@ -107,7 +107,9 @@ def _structure(state: dict[str, Any]) -> Structure:
     shape, n_params = as_shape(state["shape"]), as_int(state["n_params"], "n_params", minimum=0)
     kind, distinct = next((key for key in _DESCRIBED if key in state), None), bool(state["distinct"])
     if kind is None:
-        return Structure(shape, n_params, _explicit(state), distinct).validate()
+        terms = _explicit(state)
+        terms.validate(shape, n_params)
+        return Structure(shape, n_params, compacted(terms, shape), distinct)
     transposed = state.get("transposed")
     structure = _DESCRIBED[kind](
         state[kind], (shape[1], shape[0]) if transposed else shape, n_params, distinct

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._util.arrays import Array, find_pairs, group_starts, number_groups, sort_order
 from .structure import Structure
-from .terms import COL, CONSTANT, PARAM, ROW, Listed, Runs, require_terms
+from .terms import COL, CONSTANT, PARAM, ROW, Listed, Runs, compacted, require_terms
 
 NEW = -1
 
@@ -23,7 +23,7 @@ def prune(s: Structure, gone: Array) -> tuple[Structure, Array]:
     terms = s.terms.explicit().by_param()
     terms = terms.take(np.flatnonzero(~np.append(gone, False)[terms.params]))
     terms = terms.with_params(np.append(numbers, CONSTANT)[terms.params])
-    return Structure(s.shape, int((~gone).sum()), terms, s.distinct), numbers
+    return Structure(s.shape, int((~gone).sum()), compacted(terms, s.shape), s.distinct), numbers
 
 
 def moved(values: Tensor, n_old: int, source: Tensor, fill: Any) -> Tensor:

@@ -10,8 +10,8 @@ import torch
 import structmat as sm
 from structmat.pattern import binning
 from structmat.pattern.checksum import checksum
+from structmat.pattern.terms import compressed, kronecker, listed, parts, runs, storage
 from structmat.pattern.terms import convolution as convolution_terms
-from structmat.pattern.terms import kronecker, listed, parts, runs, storage
 from tests.helpers import PATTERNS, close, dense
 
 
@@ -33,6 +33,9 @@ STORAGES = {
         name: PATTERNS[name]
         for name in ("general", "empty", "grid frozen", "skew", "strided convolution", "sum")
     },
+    "compressed rows": lambda: sm.random((40, 30), density=0.1, seed=0),
+    "compressed columns": lambda: sm.random((40, 30), density=0.1, seed=0).T,
+    "compressed in any order": lambda: pickle.loads(pickle.dumps(sm.Pattern(5, [1, 1, 1, 3], [4, 0, 4, 2]))),
     "parts": apart,
     "parts transposed": lambda: apart().T,
     "parts tied": lambda: (p := apart()).tie(np.arange(p.n_params) % 4),
@@ -48,7 +51,7 @@ def pattern(request, monkeypatch):
     """With limits so low that small patterns are walked in many pieces, and keep their parts apart."""
     monkeypatch.setattr(parts, "LARGE_PART", 64)
     pattern = STORAGES[request.param]()
-    for module in (storage, listed, runs, kronecker, convolution_terms):
+    for module in (storage, listed, compressed, runs, kronecker, convolution_terms):
         monkeypatch.setattr(module, "CHUNK", max(16, pattern._structure.n_terms // 7))
     return pattern
 

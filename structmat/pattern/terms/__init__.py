@@ -1,8 +1,9 @@
 """The ways of storing a pattern's terms, behind the interface of `storage.py`.
 
-The three that are exported here hold arrays. The others are made of structures, and so lie above `structure.py`.
+Those that are exported here hold arrays. The others are made of structures, and so lie above `structure.py`.
 """
 
+from .compressed import Compressed, compacted
 from .listed import Listed
 from .resident import Resident
 from .runs import Runs, concatenate
@@ -14,12 +15,14 @@ __all__ = [
     "CONSTANT",
     "PARAM",
     "ROW",
+    "Compressed",
     "Explicit",
     "Listed",
     "Resident",
     "Runs",
     "Storage",
     "are_ones",
+    "compacted",
     "concatenate",
     "ones",
     "require_terms",

@@ -53,7 +53,7 @@ class Listed(Explicit):
         return Listed(rows, self.cols[which], self.params[which], coefs)
 
     def with_params(self, params: Array) -> Listed:
-        return replace(self, params=params)
+        return Listed(self.rows, self.cols, params, self.coefs)
 
     def with_axes(self, rows: int, cols: int, params: int) -> Listed:
         indices = self.first

@@ -108,7 +108,7 @@ class Storage(ABC):
             or self.n_terms != other.n_terms
         ):
             return self is other
-        a, b = self.explicit(), other.explicit()
+        a, b = (terms.explicit().as_runs() or terms.listed() for terms in (self, other))
         pairs = zip(vars(a).values(), vars(b).values(), strict=True)
         return type(a) is type(b) and all(p is q or np.array_equal(p, q) for p, q in pairs)
 
