@@ -7,12 +7,27 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .._util.arrays import Array
 from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT, PARAM, ROW, Explicit, Runs
 
 _LONG = 64  # from this length a run is quicker as a slice than as a list of terms
+
+
+def draw(parameter: Tensor | None, widths: Array) -> None:
+    """Fill it uniformly, with these half-widths along its last axis."""
+    if parameter is None:
+        return
+    scale = torch.from_numpy(widths).to(parameter.device, parameter.dtype).expand(parameter.shape)
+    if hasattr(parameter, "device_mesh"):  # sharded by FSDP2
+        from torch.distributed.tensor import distribute_tensor
+
+        scale = distribute_tensor(scale, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
+    with torch.no_grad():
+        parameter.uniform_(-1, 1).mul_(scale)
 
 
 def half_widths(structure: Structure) -> tuple[Array, Array]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,28 +9,25 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils import prune
 
-from .._util.checks import as_choice, as_flag, as_int, require_version
+from .._util.checks import as_flag, as_int, require_version
 from .._util.modes import outside_graphs
 from ..builders.masks import from_mask
-from ..kernels import BACKENDS, resolve
 from ..operator import Operator, check_tensor
 from ..pattern import Pattern
-from . import checkpoint, fingerprint, holders, stored
+from . import checkpoint, fingerprint, holders
 from .changes import Changes
-from .checkpoint import FINGERPRINT, PACKED
-from .initial import half_widths
+from .checkpoint import FINGERPRINT
+from .initial import draw, half_widths
+from .layer import LAYERS, Layer, require_pattern
 from .obstacles import has_hooks, has_own_forward
-from .tables import Parameters, buffers, with_theta_renamed
+from .tables import Parameters, with_theta_renamed
 from .weight import READ_ONLY, ReadOnly, weight_of
 
 #: Version 1 calls θ `weight`, and has no buffers.
 STATE_VERSION = 2
 
-#: Every layer that lives, so that `rewire` finds those that share its θ.
-_layers: weakref.WeakSet[Linear] = weakref.WeakSet()
 
-
-class Linear(torch.nn.Module):
+class Linear(Layer):
     """`y = W·x + b`, where W has a pattern and only its parameters are stored and trained.
 
     `theta` is the parameter, and `weight` is the `(out, in)` matrix, which can be read but not written to. A buffer
@@ -53,10 +48,10 @@ class Linear(torch.nn.Module):
         (torch.Size([8, 4]), torch.Size([10]), torch.Size([4, 4]))
     """
 
-    pattern: Pattern
     theta: Parameter
     bias: Parameter | None
-    pattern_fingerprint: Tensor
+    _trained_name = "theta"
+    _how_to_change = "Call layer.rewire(pattern, optimizer)."
     #: For a layer that was made of one whose weight is `(in, out)`: that one's class.
     _transposed_class: type[torch.nn.Module] | None = None
 
@@ -71,12 +66,9 @@ class Linear(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        _require_pattern(pattern)
-        as_choice(backend, "backend", ("auto", *BACKENDS))
-        resolve(backend, "meta")  # it must be installed; the layer may yet move to its device
-        vars(self).update(pattern=pattern, _parameters=Parameters())
-        self.dim, self.backend = as_int(dim, "dim"), backend
+        super().__init__(pattern, backend)
+        vars(self).update(_parameters=Parameters())
+        self.dim = as_int(dim, "dim")
         self.out_features, self.in_features = pattern.shape
         self.theta = Parameter(torch.empty(pattern.n_params, device=device, dtype=dtype))
         values = torch.empty(self.out_features, device=device, dtype=dtype)
@@ -111,7 +103,7 @@ class Linear(torch.nn.Module):
         weight, bias = current(linear, "weight"), current(linear, "bias")
         stores = pattern is None if store_pattern is None else store_pattern
         pattern = from_mask(weight.detach() != 0) if pattern is None else pattern
-        _require_pattern(pattern)
+        require_pattern(pattern)
         layer = cls._holding(pattern, pattern.params_from(weight.detach()), stores)
         layer.theta.requires_grad_(weight.requires_grad)
         if bias is not None:
@@ -160,16 +152,10 @@ class Linear(torch.nn.Module):
         """Draw as `torch.nn.Linear` does, from each row's real fan-in, for the same output variance."""
         if self.theta.is_meta:
             return
-        widths = half_widths(self.pattern._structure)
-        with torch.no_grad():
-            for parameter, width in zip((self.theta, self.bias), widths, strict=True):
-                if parameter is not None:
-                    scale = torch.from_numpy(width).to(parameter.device, parameter.dtype)
-                    if hasattr(parameter, "device_mesh"):  # sharded by FSDP2
-                        from torch.distributed.tensor import distribute_tensor
-
-                        scale = distribute_tensor(scale, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
-                    parameter.uniform_(-1, 1).mul_(scale)
+        for parameter, width in zip(
+            (self.theta, self.bias), half_widths(self.pattern._structure), strict=True
+        ):
+            draw(parameter, width)
 
     @outside_graphs
     def rewire(self, pattern: Pattern, optimizer: torch.optim.Optimizer | None) -> None:
@@ -194,42 +180,12 @@ class Linear(torch.nn.Module):
         changes = Changes(holders.given(optimizer, theta), is_strict=True)
         changes.move(theta, lambda values, fill: pattern.transfer(old, values, fill))
         self._take_pattern(pattern, True, changes)
-        for other in list(_layers):
+        for other in list(LAYERS):
             if other is not self and isinstance(other, Linear) and _shares(other, theta):
                 other._take_pattern(_following(other.pattern, old, pattern), True, changes)
         changes.make()
 
-    def _take_pattern(self, pattern: Pattern, stores: bool, changes: Changes) -> None:
-        attributes = vars(self) | buffers(self, pattern, stores, self.pattern_fingerprint.device)
-        changes.become(self, type(self), attributes | {"pattern": pattern})
-        changes.call(self._register)
-
-    def _register(self) -> None:
-        """After its pattern has changed."""
-        fingerprint.forget_checks()
-        _layers.add(self)
-
-    @outside_graphs
-    def _fill_buffers(self, device: torch.device, stores: bool) -> None:
-        vars(self).update(buffers(self, self.pattern, stores, device))
-        _layers.add(self)
-
-    @property
-    def store_pattern(self) -> bool:
-        """Whether the `state_dict` holds the pattern itself. It can be set."""
-        return PACKED not in self._non_persistent_buffers_set
-
-    @store_pattern.setter
-    def store_pattern(self, stores: bool) -> None:
-        fingerprint.require_match(self.pattern, self.pattern_fingerprint)
-        self._fill_buffers(self.pattern_fingerprint.device, as_flag(stores, "store_pattern"))
-
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "pattern":
-            raise AttributeError(
-                "A layer's pattern cannot be assigned, since its weights would land on other entries. Call "
-                "layer.rewire(pattern, optimizer)."
-            )
         if name == "weight":
             raise RuntimeError(READ_ONLY)
         super().__setattr__(name, value)
@@ -240,7 +196,7 @@ class Linear(torch.nn.Module):
         super().register_parameter(name, param)
 
     def _require_shape(self, pattern: Any) -> None:
-        _require_pattern(pattern)
+        require_pattern(pattern)
         if pattern.shape != (self.out_features, self.in_features):
             raise ValueError(
                 f"The pattern must have the layer's shape {(self.out_features, self.in_features)}, but has "
@@ -295,18 +251,6 @@ class Linear(torch.nn.Module):
         options = f", dim={self.dim}" * (self.dim != -1)
         return f"{self.pattern!r}, theta=({self.pattern.n_params},), bias={self.bias is not None}{options}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        """The buffers only move: `to_empty` must not wipe them, and a cast would gain nothing."""
-        before = self._buffers[FINGERPRINT], self._buffers[PACKED]
-        super()._apply(fn, recurse)
-        for name, old in zip((FINGERPRINT, PACKED), before, strict=True):
-            if (new := self._buffers[name]) is not old and old is not None and new is not None:
-                if old.is_meta:
-                    self._fill_buffers(new.device, self.store_pattern)
-                    break
-                self._buffers[name] = old.to(new.device)
-        return self
-
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_parameters": dict(self._parameters), "version": STATE_VERSION}
 
@@ -316,41 +260,17 @@ class Linear(torch.nn.Module):
         state = with_theta_renamed(state) if is_old else state
         stores = state.pop("store_pattern", False)
         super().__setstate__(state | {"_parameters": Parameters(state["_parameters"])})
-        _layers.add(self)
+        LAYERS.add(self)
         if is_old:
             self._fill_buffers(self.theta.device, stores)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Weights that were mixed with another pattern's must not pass for that pattern's."""
-        fingerprint.guard(self.pattern, self.pattern_fingerprint)
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        """`state_dict` is torch's own copy of the dictionary."""
+    def _accept(self, state_dict: dict[str, Any], prefix: str) -> None:
         pattern, order = checkpoint.match(self.pattern, state_dict, prefix)
         if pattern is not self.pattern:
             changes = Changes(holders.Holders())
             self._take_blank(pattern, changes, self.operator()._matrix()[1].detach())
             changes.make()
-        is_vouched_for = checkpoint.is_sparse(state_dict, prefix)
         checkpoint.upgrade(state_dict, prefix, order)
-        # The layer's own buffers take the place of the saved ones, which may have been averaged.
-        device = getattr(state_dict.get(prefix + "theta"), "device", self.pattern_fingerprint.device)
-        own = buffers(self, self.pattern, self.store_pattern, device)["_buffers"]
-        names = [FINGERPRINT] * is_vouched_for + [PACKED] * self.store_pattern
-        state_dict.update({prefix + name: own[name] for name in names})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if not self.store_pattern and self._buffers[PACKED].is_meta:  # type: ignore[union-attr]
-            self._buffers[PACKED] = stored.new_buffer(None, self.pattern_fingerprint.device)
-
-    def _take_blank(
-        self, pattern: Pattern, changes: Changes, values: Tensor | None = None, stores: bool = False
-    ) -> None:
-        """A pattern whose weights are about to be loaded."""
-        changes.move(self.theta, lambda old, fill: old.new_full((pattern.n_params,), fill), values)
-        self._take_pattern(pattern, stores or self.store_pattern, changes)
 
 
 def _shares(layer: Linear, theta: Tensor) -> bool:
@@ -373,11 +293,6 @@ def _following(own: Pattern, old: Pattern, new: Pattern) -> Pattern:
             "pattern, or that pattern's .T. Give it a Parameter of its own first."
         )
     return found[0]
-
-
-def _require_pattern(pattern: Any) -> None:
-    if not isinstance(pattern, Pattern):
-        raise TypeError(f"pattern must be a Pattern, but is a {type(pattern).__name__}. Use a builder.")
 
 
 def current(linear: torch.nn.Module, name: str) -> Any:

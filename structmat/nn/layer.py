@@ -1,0 +1,128 @@
+"""What all layers share: a pattern, and the buffers that tie a checkpoint's weights to it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from .._util.checks import as_choice, as_flag
+from .._util.modes import outside_graphs
+from ..kernels import BACKENDS, resolve
+from ..pattern import Pattern
+from . import checkpoint, fingerprint, stored
+from .changes import Changes
+from .checkpoint import FINGERPRINT, PACKED
+from .tables import buffers
+
+#: Every layer that lives, so that `rewire` finds those that share its θ.
+LAYERS: weakref.WeakSet[Layer] = weakref.WeakSet()
+
+
+class Layer(torch.nn.Module):
+    """A subclass makes its parameters, and then calls `_fill_buffers`."""
+
+    pattern: Pattern
+    pattern_fingerprint: Tensor
+    #: The name of the parameter whose last axis follows the pattern's parameters.
+    _trained_name: ClassVar[str]
+    #: What to do in place of assigning the pattern.
+    _how_to_change: ClassVar[str]
+
+    def __init__(self, pattern: Pattern, backend: str) -> None:
+        super().__init__()
+        require_pattern(pattern)
+        as_choice(backend, "backend", ("auto", *BACKENDS))
+        resolve(backend, "meta")  # it must be installed; the layer may yet move to its device
+        vars(self).update(pattern=pattern)
+        self.backend = backend
+
+    def _take_pattern(self, pattern: Pattern, stores: bool, changes: Changes) -> None:
+        attributes = vars(self) | buffers(self, pattern, stores, self.pattern_fingerprint.device)
+        changes.become(self, type(self), attributes | {"pattern": pattern})
+        changes.call(self._register)
+
+    def _register(self) -> None:
+        """After its pattern has changed."""
+        fingerprint.forget_checks()
+        LAYERS.add(self)
+
+    @outside_graphs
+    def _fill_buffers(self, device: torch.device, stores: bool) -> None:
+        vars(self).update(buffers(self, self.pattern, stores, device))
+        LAYERS.add(self)
+
+    @property
+    def store_pattern(self) -> bool:
+        """Whether the `state_dict` holds the pattern itself. It can be set."""
+        return PACKED not in self._non_persistent_buffers_set
+
+    @store_pattern.setter
+    def store_pattern(self, stores: bool) -> None:
+        fingerprint.require_match(self.pattern, self.pattern_fingerprint)
+        self._fill_buffers(self.pattern_fingerprint.device, as_flag(stores, "store_pattern"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "pattern":
+            raise AttributeError(
+                "A layer's pattern cannot be assigned, since its weights would land on other entries. "
+                + self._how_to_change
+            )
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The buffers only move: `to_empty` must not wipe them, and a cast would gain nothing."""
+        before = self._buffers[FINGERPRINT], self._buffers[PACKED]
+        super()._apply(fn, recurse)
+        for name, old in zip((FINGERPRINT, PACKED), before, strict=True):
+            if (new := self._buffers[name]) is not old and old is not None and new is not None:
+                if old.is_meta:
+                    self._fill_buffers(new.device, self.store_pattern)
+                    break
+                self._buffers[name] = old.to(new.device)
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Weights that were mixed with another pattern's must not pass for that pattern's."""
+        fingerprint.guard(self.pattern, self.pattern_fingerprint)
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """`state_dict` is torch's own copy of the dictionary."""
+        is_vouched_for = checkpoint.is_sparse(state_dict, prefix)
+        self._accept(state_dict, prefix)
+        state_dict.pop(prefix + PACKED, None)
+        # The layer's own buffers take the place of the saved ones, which may have been averaged.
+        device = getattr(
+            state_dict.get(prefix + self._trained_name), "device", self.pattern_fingerprint.device
+        )
+        own = buffers(self, self.pattern, self.store_pattern, device)["_buffers"]
+        names = [FINGERPRINT] * is_vouched_for + [PACKED] * self.store_pattern
+        state_dict.update({prefix + name: own[name] for name in names})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if not self.store_pattern and self._buffers[PACKED].is_meta:  # type: ignore[union-attr]
+            self._buffers[PACKED] = stored.new_buffer(None, self.pattern_fingerprint.device)
+
+    def _accept(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Refuse the weights of another pattern, and bring an older checkpoint up to date."""
+        checkpoint.match(self.pattern, state_dict, prefix)
+
+    def _take_blank(
+        self, pattern: Pattern, changes: Changes, values: Tensor | None = None, stores: bool = False
+    ) -> None:
+        """A pattern whose weights are about to be loaded."""
+        trained = getattr(self, self._trained_name)
+        changes.move(
+            trained, lambda old, fill: old.new_full((*old.shape[:-1], pattern.n_params), fill), values
+        )
+        self._take_pattern(pattern, stores or self.store_pattern, changes)
+
+
+def require_pattern(pattern: Any) -> None:
+    if not isinstance(pattern, Pattern):
+        raise TypeError(f"pattern must be a Pattern, but is a {type(pattern).__name__}. Use a builder.")
