@@ -7,6 +7,7 @@ from .builders.convolution import convolution
 from .builders.graph import graph
 from .builders.grid import grid
 from .builders.masks import from_index_map, from_mask
+from .builders.neighbors import neighbors
 from .builders.random import random
 from .builders.triangles import symmetric, triangular
 from .io import as_operator, read, write
@@ -33,6 +34,7 @@ __all__ = [
     "grid",
     "kron",
     "linalg",
+    "neighbors",
     "nn",
     "plot",
     "random",

@@ -166,18 +166,60 @@ def add(typing: Any, a: Vector, b: Vector) -> Any:
     )
 
 
+def _arithmetic(operation: str, a: Any, b: Vector) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = args[0]
+        if not isinstance(a, Vector):
+            part = splat(builder, context.cast(builder, first, a, b.dtype), b.register)
+            first = join(builder, [part] * len(b.starts))
+        return join(builder, _each(builder, getattr(builder, operation), first, args[1]))
+
+    return b(a, b), generate
+
+
 @intrinsic
 def times(typing: Any, a: Any, b: Vector) -> Any:
     """`a * b`, where `a` may be a scalar. LLVM fuses it with an `add`."""
+    return _arithmetic("fmul", a, b)
+
+
+@intrinsic
+def minus(typing: Any, a: Any, b: Vector) -> Any:
+    """`a - b`, where `a` may be a scalar."""
+    return _arithmetic("fsub", a, b)
+
+
+def _extreme(comparison: str, kind: Vector) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(*(split(builder, arg) for arg in args), strict=True)
+        return join(builder, [builder.select(builder.fcmp_ordered(comparison, p, q), p, q) for p, q in pairs])
+
+    return kind(kind, kind), generate
+
+
+@intrinsic
+def minimum(typing: Any, a: Vector, b: Vector) -> Any:
+    """Lane by lane. Where either is NaN it gives `b`, as `maximum` does."""
+    return _extreme("<", a)
+
+
+@intrinsic
+def maximum(typing: Any, a: Vector, b: Vector) -> Any:
+    return _extreme(">", a)
+
+
+@intrinsic
+def at_most(typing: Any, a: Vector, b: Vector) -> Any:
+    """An integer whose bit `k` says whether `a <= b` in lane `k`, for up to 64 lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        factor = args[0]
-        if not isinstance(a, Vector):
-            part = splat(builder, context.cast(builder, factor, a, b.dtype), b.register)
-            factor = join(builder, [part] * len(b.starts))
-        return join(builder, _each(builder, builder.fmul, factor, args[1]))
+        bits = I64(0)
+        for start, p, q in zip(a.starts, *(split(builder, arg) for arg in args), strict=True):
+            own = builder.bitcast(builder.fcmp_ordered("<=", p, q), ir.IntType(a.register))
+            bits = builder.or_(bits, builder.shl(builder.zext(own, I64), I64(start)))
+        return bits
 
-    return b(a, b), generate
+    return types.int64(a, b), generate
 
 
 @intrinsic
