@@ -21,6 +21,7 @@ _is_integer = re.compile("0|-?[1-9][0-9]{0,17}").fullmatch
 _is_digits = re.compile("[-+]?[0-9]{1,100}").fullmatch
 _is_float = re.compile(r"-?[0-9]+\.0+|-?[0-9](?:\.[0-9]+)?[eE]\+[0-9]{2}").fullmatch
 _is_missing = re.compile(r"(?i)#?n/?a|<na>|nan|null|none|\\N|[-.?]").fullmatch
+is_total = re.compile(r"(?i)(?:grand |row |column )?(?:totals?|sum|all|summe|gesamt)\W*").fullmatch
 # An apostrophe goes before a cell that could pass for a formula, a comment or a label in JSON.
 _needs_guard = re.compile("'*(?:'~|[-=+@#%`＝＋－＠])").match
 _JSON = "'~"
@@ -30,7 +31,7 @@ _GROUPED = {
 }
 
 
-def to_cells(labels: Sequence[Hashable]) -> list[str]:
+def to_cells(labels: Sequence[Hashable], in_table: bool) -> list[str]:
     """Cells that no spreadsheet runs, and from which `from_cells` gives these labels back."""
     if all(type(label) is not bool and isinstance(label, int | np.integer) for label in labels):
         cells = list(map(str, labels))
@@ -38,7 +39,7 @@ def to_cells(labels: Sequence[Hashable]) -> list[str]:
             return cells
     if all(isinstance(label, str) and _is_integer(label) for label in labels):
         return [f"'{label}" for label in labels]  # as a spreadsheet marks digits that are text
-    cells = list(map(_to_cell, labels))
+    cells = [_to_cell(label, in_table) for label in labels]
     return [_JSON + to_json(label) for label in labels] if _are_marked_digits(cells) else cells
 
 
@@ -46,10 +47,10 @@ def _are_marked_digits(cells: Sequence[str]) -> bool:
     return all(cell.startswith("'") and _is_integer(cell[1:]) for cell in cells)
 
 
-def _to_cell(label: Hashable) -> str:
+def _to_cell(label: Hashable, in_table: bool) -> str:
     plain = isinstance(label, str) and label.isprintable() and label == tidy(label) and label != ""
     # A spreadsheet that splits at another separator must not find a formula behind it either.
-    if not plain or re.search(r"[,;|][ \"]*[-=+@]", str(label)):
+    if not plain or re.search(r"[,;|][ \"]*[-=+@]", str(label)) or (in_table and is_total(str(label))):
         return _JSON + re.sub(r'"(?:[^"\\]|\\.)*"', _without_signs, to_json(label))
     text = str(label)
     return "'" + text if _needs_guard(text) else text
@@ -160,6 +161,11 @@ def value_of(cell: str, mark: str) -> float:
 
 def is_number(cell: str) -> bool:
     return not cell[:1].isalpha() and not all(math.isnan(value_of(cell, mark)) for mark in ".,")
+
+
+def is_written_float(cell: str) -> bool:
+    """Whether this is a float in the one spelling that `write` gives it."""
+    return is_number(cell) and repr(value_of(cell, ".")) == cell
 
 
 def evident_mark(cells: list[str]) -> str | None:

@@ -95,11 +95,12 @@ def is_index(name: str) -> bool:
     return not name or name.startswith("Unnamed: 0")
 
 
-def _counts(cells: list[str]) -> bool:
+def counts(cells: list[str]) -> bool:
+    """Whether these count from 0 or from 1."""
     return any(cells == [str(start + n) for n in range(len(cells))] for start in (0, 1))
 
 
-def _measures(cells: list[str]) -> bool:
+def are_measures(cells: list[str]) -> bool:
     """Whether these are fractions or dates, which name no nodes."""
     fractions = all(map(is_number, cells)) and any(re.search(r"[.,]\d*[1-9]\d*$|[eE]-", c) for c in cells)
     return fractions or (bool(cells) and all(map(_DATE, cells)))
@@ -163,9 +164,9 @@ def _named_ends(names: list[str], free: Columns, chosen: Roles) -> tuple[Roles, 
         key, cells = _key(names[pair[0]]), [cell for i in pair for cell in free.get(i, [])]
         if key == "source" or (_OF_NODES(key) and re.search(_NODE, key)):
             return ends, ""
-        if _OF_NODES(key) or not _measures(cells):
+        if _OF_NODES(key) or not are_measures(cells):
             others = [i for i in free if not (i in pair or is_weight(names[i]) or is_tag(names[i]))]
-            others = [i for i in others if not _measures(free[i])]
+            others = [i for i in others if not are_measures(free[i])]
             late = len(others) > 1 and (others[1] < min(pair) or all(_TIME(c) or _DATE(c) for c in cells))
             doubt = late and all(cell[0].isdigit() for cell in cells)
             return ends, f"{quoted([names[i] for i in others])} could be too" if doubt else ""
@@ -178,14 +179,14 @@ def _first_ends(names: list[str], free: Columns, chosen: Roles) -> tuple[Roles, 
     rest = [i for i in free if (free[i] or _end(names[i])[0]) and not is_weight(names[i])]
     if len(rest) > 2 and _key(names[rest[0]]) in ("id", "idx", "index", "edgeid"):
         ids, u, v = (free[i] for i in rest[:3])
-        linked = _overlap(u, v) > (0 if _counts(ids) else _overlap(ids, u))
+        linked = _overlap(u, v) > (0 if counts(ids) else _overlap(ids, u))
         if len(set(ids)) == len(ids) and (linked or not any(map(is_number, u + v))):
             del free[rest.pop(0)]
     first = rest[: len(roles)]
     said = [_end(names[i])[0] for i in first]
     backwards = said in (["target", ""], ["", "source"], ["target", "source"])
     ends = dict(zip(roles, first[::-1] if backwards else first, strict=False))
-    for i in (i for i in first if _measures(free[i]) or _key(names[i]) == "type"):
+    for i in (i for i in first if are_measures(free[i]) or _key(names[i]) == "type"):
         return ends, f"one holds {quoted(free[i][:3])}"
     rivals = [names[i] or i for i in rest[2:] if len(first) == 2 and _could_be_an_end(names, free, first, i)]
     return ends, f"{quoted(rivals)} could be one too" if rivals else ""
@@ -194,17 +195,26 @@ def _first_ends(names: list[str], free: Columns, chosen: Roles) -> tuple[Roles, 
 def _could_be_an_end(names: list[str], free: Columns, first: list[int], other: int) -> bool:
     """Whether another column could take the place of one of the `first` two."""
     (u, v), w = (free[i] for i in first), free[other]
-    if _measures(w) or (all(_OF_NODES(_key(names[i])) for i in first) and not _OF_NODES(_key(names[other]))):
+    if are_measures(w) or (
+        all(_OF_NODES(_key(names[i])) for i in first) and not _OF_NODES(_key(names[other]))
+    ):
         return False
     if not any(map(_LIKE_A_WEIGHT, w)):  # names, which are no nodes if the first two are one set without them
         return _overlap(u + v, w) > 0 or not (_overlap(u, v) > 0 or all(map(is_number, u + v)))
     if len(u) < 3 or not all(map(str.isdigit, v + w)):
         return False
-    rising = len(u) > 9 and all(map(str.isdecimal, u)) and u == sorted(u, key=float)
-    counting = rising or (_counts(u) and any(names)) or _same_range(v, w) > max(_same_range(u, v), 0.5)
-    ids = len(set(u)) == len(u) and (is_tag(names[first[0]]) or counting)
-    numbering = ids or (all(map(_TIME, u)) and not all(map(_TIME, v)))
-    return _overlap(v, w) > max(_overlap(u, v), 0.5) or (numbering and _overlap(u, v) < 0.5)
+    if _overlap(v, w) > max(_overlap(u, v), 0.5) or (all(map(_TIME, u)) and not all(map(_TIME, v))):
+        return _overlap(u, v) < max(_overlap(v, w), 0.5)
+    path = len(set(v)) == len(v) and _overlap(u, v) >= 0.5 and _overlap(u, v) > _overlap(v, w)
+    like_nodes = max(_same_range(v, w), _same_range(u + v, w)) > 0.5
+    numbering = is_tag(names[first[0]]) or (counts(u) and any(names)) or _are_serial(u)
+    return len(set(u)) == len(u) and (like_nodes or numbering) and not path
+
+
+def _are_serial(cells: list[str]) -> bool:
+    """Whether distinct whole numbers rise, or lie so close together that some would repeat by chance."""
+    ids = list(map(float, cells)) if len(cells) > 9 and all(map(str.isdecimal, cells)) else []
+    return bool(ids) and (ids == sorted(ids) or len(ids) ** 2 > 8 * (max(ids) - min(ids)))
 
 
 def find_weight(names: list[str], columns: Columns, request: Request) -> int | None:
@@ -213,7 +223,7 @@ def find_weight(names: list[str], columns: Columns, request: Request) -> int | N
         return None if request.weight is False else _given(request.weight, "weight", names, len(names))
     named = [i for i in columns if _key(names[i]) == "weight"] or [i for i in columns if is_weight(names[i])]
     numeric = [i for i, cells in columns.items() if any(map(_LIKE_A_WEIGHT, cells))]
-    found = named or [i for i in numeric if not (is_tag(names[i]) and _counts(columns[i]))]
+    found = named or [i for i in numeric if not (is_tag(names[i]) and counts(columns[i]))]
     if len(found) > 1:
         raise ValueError(
             f"The weight could be any of the columns {quoted([names[i] or i for i in found])}. Pass weight= to "

@@ -164,7 +164,8 @@ def _from_array(source: Any) -> Matrix:
             f"source must be a matrix or a networkx graph, but is a {type(source).__name__}. {advice}"
         )
     require_constant(source, "source")
-    source = aligned(source) if is_table(source) else source
+    if is_table(source):  # a missing cell, as after `pivot`, is a blank
+        source = aligned(type(source)(source.to_numpy(na_value=0), *source.axes).infer_objects())
     shape, rows, cols, values = entries_of(source, "source")
     pattern = from_entries(shape, rows, cols, False)
     if hasattr(source, "index") and hasattr(source, "columns"):

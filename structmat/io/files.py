@@ -34,7 +34,7 @@ _FORMATS: dict[str, tuple[bytes | None, Callable[[bytes, Request], Operator], st
     "xlsx": (None, frames.read_xlsx, f"{_TEXT} key"),
     "graphml": (rb"(?s)[^<]{0,9}(<[?!].*)?<graphml", graphs.read_graphml, _GRAPH),
     "gml": (rb"(?i)\s*(?>(creator|version|#).*\s+)*+graph\s*\[\s", graphs.read_gml, _GRAPH),
-    "adjlist": (None, graphs.read_adjlist, f"{_NODES} unknown sep encoding"),
+    "adjlist": (None, graphs.read_adjlist, f"{_NODES} unknown sep skip_rows encoding"),
     "gmt": (None, graphs.read_gmt, "bipartite sources targets unknown encoding"),
     "text": (None, text.read, f"{_TEXT} sep encoding"),
 }

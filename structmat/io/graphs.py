@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import pairwise
 from xml.etree.ElementTree import Element, SubElement, fromstring
 
 from ..operator import Operator
 from .cells import from_cells, node_order, tidy
-from .columns import find_weight, is_weight
+from .columns import find_weight
 from .disk import decode
 from .edges import from_edges
 from .request import Request, parsing, quoted
+from .sheet import SPACES, ragged_rows
 
+_IN_A_LITERAL = re.compile(r"\{['}]|(-?\d+|'\w*')\)$").match
 Edge = tuple[str, str, bool, dict[str, str]]  # the ends' ids, whether it is directed, and its attributes
 
 
@@ -23,15 +26,13 @@ def read_graphml(data: bytes, request: Request) -> Operator:
     with parsing("GraphML file"):
         root = fromstring(text.lstrip())
     for key in root.iterfind("{*}key"):
-        name, numeric = key.get("attr.name", key.get("id", "")), key.get("attr.type", "string") != "string"
-        wanted = numeric or is_weight(name) or name == request.weight
-        if wanted and key.get("for", "all") in ("edge", "all"):
-            names[key.get("id")], usual[name] = name, key.findtext("{*}default", "")
+        if key.get("for", "all") in ("edge", "all"):
+            names[key.get("id")] = name = key.get("attr.name", key.get("id", ""))
+            usual[name] = key.findtext("{*}default", "")
     nodes, edges = _nodes_and_edges(root, "GraphML file")
-    undeclared = {d.get("key", "") for *_, edge in edges for d in edge} - {key.get("id") for key in root}
-    names |= {key: key for key in undeclared if key}
     values = [
-        {names[d.get("key")]: d.text or "" for d in edge if d.get("key") in names} for *_, edge in edges
+        {names.get(d.get("key"), d.get("key")): d.text or "" for d in edge.iterfind("{*}data[@key]")}
+        for *_, edge in edges
     ]
     nodes |= {end: None for edge in edges for end in edge[:2] if end not in nodes}
     edges = [(*edge[:3], own) for edge, own in zip(edges, values, strict=True)]
@@ -62,7 +63,7 @@ def read_gml(data: bytes, request: Request) -> Operator:
     cells = {node: tidy(unescape(element.get("label", "").strip('"'))) for node, element in nodes.items()}
     cells = cells if len(set(cells.values()) - {""}) == len(cells) else {node: node for node in nodes}
     own = ("source", "target", "directed", "id", "key")
-    edges = [(*edge[:3], {k: v for k, v in edge[3].items() if k not in own}) for edge in edges]
+    edges = [(*edge[:3], {k: v.strip('"') for k, v in edge[3].items() if k not in own}) for edge in edges]
     return _from_graph(cells, edges, {}, request)
 
 
@@ -88,15 +89,19 @@ def _nodes_and_edges(root: Element, kind: str) -> tuple[dict, list]:
 
 def read_adjlist(data: bytes, request: Request) -> Operator:
     text = decode(data, request)
-    sep = (request.sep or ("\t" if re.search(r"(?m)^[^#\n]*\t", text) else " ")).strip(" ") or None
-    lines = [line if sep else line.partition(" # ")[0] for line in text.split("\n")]
-    rows = [row for line in lines if (row := list(filter(None, map(tidy, line.split(sep)))))]
+    sep = request.sep or ("\t" if re.search(r"(?m)^[^#\n]*\t", text) else SPACES)
+    rows = ragged_rows(text, sep, request)
     neighbours = {node for row in rows if row[0][0] != "#" for node in row[1:]}
     rows = [row for row in rows if row[0][0] != "#" or row[0] in neighbours]
-    for node in (node for node in sorted(neighbours) if re.match(r"\{['}]|(-?\d+|'\w*')\)$", node)):
+    for node in (node for node in sorted(neighbours) if _IN_A_LITERAL(node)):
         raise ValueError(
             f"{quoted(node)} is part of a tuple or of an edge's attributes, and no node. A multiline adjacency "
             "list, or one with spaces in its labels, is not supported. Save the graph as GraphML."
+        )
+    for word in _pieces_of_labels(rows, text)[:1] if request.sep is None and sep == SPACES else []:
+        raise ValueError(
+            f"{quoted(word)} could be a node, or a piece of a label that has spaces. Pass sep=, the character "
+            "between nodes. If spaces both separate labels and stand in them, save the list again with tabs."
         )
     pairs = [(row[0], node) for row in rows for node in row[1:]]
     if not pairs and request.sep is None:
@@ -106,6 +111,17 @@ def read_adjlist(data: bytes, request: Request) -> Operator:
     nodes = list(dict.fromkeys(node for row in rows for node in row))
     cells = {nodes[i]: nodes[i] for i in node_order(nodes)}
     return _from_graph(cells, [(u, v, True, {}) for u, v in pairs], {}, request)
+
+
+def _pieces_of_labels(rows: list[list[str]], text: str) -> list[str]:
+    """Words that hold another separator, or that have no line and always follow the same node, as York does New."""
+    heads, uses = Counter(row[0] for row in rows), Counter(word for row in rows for word in row)
+    joined = [word for word in uses if re.search("[,;|]", word)] if '"' not in text else []
+    if joined or re.match(r"#.*\n# GMT ", text):  # networkx gives each node one line
+        return joined or [word for word in uses if heads[word] != 1]
+    pairs = Counter(pair for row in rows for pair in pairwise(row))
+    bound = [v for (u, v), count in pairs.items() if 1 < count == uses[v] and u in heads and v not in heads]
+    return [word for word in bound if len(word) > 1 and word.isalpha()]
 
 
 def _from_graph(
@@ -125,7 +141,7 @@ def _from_graph(
             request.symmetric = request.undirected = True
     starts, stops = set(map(str, request.sources or ())), set(map(str, request.targets or ()))
     for u, v, directed, values in edges:
-        weight = "" if key is None else values.get(names[key], usual.get(names[key]) or "1").strip('"')
+        weight = "" if key is None else values.get(names[key], usual.get(names[key]) or "1")
         turn = cells[v] in starts or cells[u] in stops if starts or stops else order[v] < order[u]
         u, v = (v, u) if turn and not directed else (u, v)
         rows.append((cells[u], cells[v], weight, order[u]))

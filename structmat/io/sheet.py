@@ -93,7 +93,8 @@ class Sheet(NamedTuple):
                 raise ValueError(
                     f"Line {number} has {len(cells)} cells where {stop} are expected: {quoted(line)}. Correct it, "
                     f"or pass skip_rows=[{number}] if it is no data, sep= if the separator is not {self.sep!r}, "
-                    "or format='adjlist' if each line is a node and its neighbours."
+                    "index=True if only the header lacks a first cell, as R writes it, or format='adjlist' if each "
+                    "line is a node and its neighbours."
                 )
             rows[n] = self.sep.join(cells[:stop]) + "\n"
         return self._parse("".join(rows.values()), width, labels, options).set_axis(list(rows)), n
@@ -179,18 +180,32 @@ def open_sheet(text: str, request: Request) -> Sheet:
     comments = [Row(number, _values(line, sep)) for number, line in enumerate(above, 1) if line.strip()]
     for mark in filter(text.__contains__, marks):
         text = _without_comments(mark, text, sep, sample, request)
-    if "\0" in text:
-        line = line_at(text, text.index("\0"))
-        raise ValueError(
-            f"Line {line} has a quote that does not close where its cell ends. Correct it, or pass "
-            f"skip_rows=[{line}] if it is no data."
-        )
+    _require_closed_quotes(text)
     lines = enumerate(re.finditer(r"(?m)^.*", text), 1)
     every = (Row(number, _values(line[0], sep)) for number, line in lines)
     rows = list(itertools.islice((row for row in every if any(row.cells)), SAMPLE))
     if not rows:
         raise ValueError("The file has only empty cells. Export or download it again.")
     return Sheet(text, sep, rows, comments).below(0)
+
+
+def ragged_rows(text: str, sep: str, request: Request) -> list[list[str]]:
+    """The cells that hold anything, of rows that may have any length."""
+    text = _without_lines(_on_single_lines(text, sep, "#.*"), request.skip_rows)
+    _require_closed_quotes(text)
+    lines = [
+        line.partition(" # ")[0] if sep == SPACES and '"' not in line else line for line in text.split("\n")
+    ]
+    return [row for line in lines if (row := list(filter(None, _values(line, sep))))]
+
+
+def _require_closed_quotes(text: str) -> None:
+    if "\0" in text:
+        line = line_at(text, text.index("\0"))
+        raise ValueError(
+            f"Line {line} has a quote that does not close where its cell ends. Correct it, or pass "
+            f"skip_rows=[{line}] if it is no data."
+        )
 
 
 def _without_lines(text: str, skip: Any) -> str:

@@ -10,13 +10,21 @@ import numpy as np
 
 from .._util.arrays import Array
 from ..operator import Operator
-from .cells import from_cells, is_number, key_of, mostly_numbers, parse_numbers, positions, tidy
-from .columns import is_index, is_tag, names_columns, names_ends
+from .cells import (
+    from_cells,
+    is_number,
+    is_total,
+    is_written_float,
+    key_of,
+    mostly_numbers,
+    parse_numbers,
+    positions,
+    tidy,
+)
+from .columns import are_measures, is_index, is_tag, names_columns, names_ends
 from .edges import Listing, matrix_operator, with_given_labels, without_repeats
 from .request import Request, quoted
 from .sheet import Row, Sheet
-
-_TOTAL = re.compile(r"(?i)(?:grand |row |column )?(?:totals?|sum|all|summe|gesamt)\W*")
 
 
 def is_table(header: list[str], body: list[list[str]], request: Request) -> bool:
@@ -34,9 +42,12 @@ def is_table(header: list[str], body: list[list[str]], request: Request) -> bool
         return True
     cells = [["".join(row[i : i + 1]) for row in body] for i in range(3)]
     whole = [all(map(str.isdecimal, column)) for column in cells]
-    if not all(labels) or not mostly_numbers(cells[1]) or names_ends(header, whole[1]):
+    if not corner and names_columns(names) and all(_is_written(row[1:]) for row in body):
+        ids = [column for column in list(zip(*body, strict=False))[1:] if not are_measures(list(column))]
+        table, edges = True, len(ids) > 1 or (whole[0] and names_ends(names))
+    elif not all(labels) or not mostly_numbers(cells[1]) or names_ends(header, whole[1]):
         return False
-    if is_index(corner):  # pandas and R number the rows of an edge list too
+    elif is_index(corner):  # pandas and R number the rows of an edge list too
         table, few = not (whole[0] and names_columns(names)), names[0] == "0" and len(names) < 4
         edges = all(whole) and (few or not numbered) and set(cells[1] + cells[2]) != {"0"}
     else:
@@ -48,6 +59,11 @@ def is_table(header: list[str], body: list[list[str]], request: Request) -> bool
             f"{quoted(header)} could head edges or a table. Pass format='edges' or format='table'."
         )
     return table
+
+
+def _is_written(values: list[str]) -> bool:
+    """As `write` spells a table's values, and as pandas may spell ids that it holds as floats."""
+    return all(cell == "0" or (is_written_float(cell) and cell != "0.0") for cell in values)
 
 
 def _label_column(names: list[str], body: list[list[str]]) -> int | None:
@@ -87,8 +103,9 @@ def read(sheet: Sheet, request: Request) -> Operator:
         return with_given_labels(matrix_operator(listing, request.symmetric), request)
     if margin is None:
         row_names = list(col_names) if len(frame) == len(col_names) else list(map(str, range(len(frame))))
+    listed = {*(request.nodes or ()), *(request.sources or ()), *(request.targets or ())}
     for own, axes in (row_names, (listing.rows, listing.cols)), (col_names, (listing.cols, listing.rows)):
-        if _ends_in_totals(own, *axes, listing.weights()):
+        if _ends_in_totals(own, *axes, listing.weights()) and own[-1] not in listed:
             request.warn(f"The totals, {own.pop()!r}, were left out.")
     col_names = col_names if request.bipartite else _respelt(col_names, row_names, request)
     if request.nodes is None and not request.bipartite:
@@ -116,7 +133,7 @@ def _ends_in_totals(names: list[str], along: Array, across: Array, values: Array
     last = along == len(names) - 1
     excess = abs(np.bincount(across, np.where(last, -values, values)))
     agree = (excess <= 1e-3 * np.bincount(across, abs(values)))[across[last]]
-    return bool(_TOTAL.fullmatch(names[-1]) and last.any() and agree.all())
+    return bool(is_total(names[-1]) and last.any() and agree.all())
 
 
 def _axis(names: list[str], side: str, place: Callable[[int], str], request: Request) -> tuple[Array, Any]:

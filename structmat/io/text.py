@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from itertools import pairwise
 from statistics import mode
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 
 from ..operator import Operator
 from . import table
-from .cells import evident_mark, is_number, key_of, mostly_numbers
-from .columns import find_columns, find_weight, names_columns, names_ends
+from .cells import evident_mark, is_number, is_written_float, key_of, mostly_numbers
+from .columns import counts, find_columns, find_weight, is_weight, names_columns, names_ends
 from .disk import decode
 from .edges import from_edges
 from .request import Request, quoted
@@ -49,9 +50,10 @@ def from_text(text: str, request: Request) -> Operator:
 
 def _is_spelt_as_written(sheet: Sheet) -> bool:
     """With the header and the floats of `write`, unless one end is always a float, as in pandas after a gap."""
-    floats = {tuple("." in cell or "e" in cell for cell in row) for row in sheet.body}
-    ours = sheet.header == (1, ["source", "target", "weight"]) and all(row[-1] for row in floats)
-    return ours and floats not in ({(False, True, True)}, {(True, False, True)})
+    ours = sheet.text.startswith(("source,target,weight\n", "source\ttarget\tweight\n"))
+    floats = {tuple("." in cell for cell in row[:2]) for row in sheet.body}
+    spelt = ours and all(is_written_float(row[-1]) for row in sheet.body)
+    return spelt and floats not in ({(False, True)}, {(True, False)})
 
 
 def _without_attributes(text: str, request: Request) -> str:
@@ -65,16 +67,20 @@ def _without_attributes(text: str, request: Request) -> str:
             "delimiter='\\t'."
         )
     text = re.sub(r"(?<=': )\{[^{}\n]*\}", "None", text)  # an inner dictionary's keys are not the edge's
-    value, found = r"': (?:np\.\w+\()?([^,)}]+)", defaultdict(list)
+    value, found = r"': (?:np\.\w+\()?('[^']*'|[^,)}]+)", defaultdict(list)
     for name, cell in re.findall(rf"(?:\{{|, )'([^']*){value}", text):
-        found[name].append(cell)
+        found[name].append(cell.strip("'"))
     names = list(found)
     key = find_weight(names, dict(enumerate(found.values())), request)
     vars(request).update(sep=request.sep or first[2], header=False, weight=False if key is None else 2)
     if not request.given("source", "target"):
         request.source, request.target = 0, 1
     weight = re.compile("(?!)" if key is None else f"'{re.escape(names[key])}{value}")
-    return re.sub(r"(?m)^([^{\n]*)\{(.*)\} *$", lambda row: row[1] + [*weight.findall(row[2]), "1"][0], text)
+
+    def with_weight(row: re.Match[str]) -> str:
+        return row[1] + [*weight.findall(row[2]), "1"][0].replace("'", '"')
+
+    return re.sub(r"(?m)^([^{\n]*)\{(.*)\} *$", with_weight, text)
 
 
 def _cells(sheet: Sheet, ends: list[int], weight: int | None, request: Request) -> Any:
@@ -113,7 +119,7 @@ def _below_the_header(whole: Sheet, request: Request) -> tuple[Sheet, bool]:
     top = 0 if isinstance(request.skip_rows, range) else _count_titles(whole.rows, request)
     sheet = whole.below(top)
     commented = _commented_header(sheet, request) if sheet.comments and not top else None
-    header, rows = (commented, sheet.rows) if commented else (_with_corner(sheet.rows), sheet.rows[1:])
+    header, rows = (commented, sheet.rows) if commented else (_with_corner(sheet, request), sheet.rows[1:])
     body = [row.cells for row in rows]
     is_table, has_header = table.is_table(header.cells, body, request), True if commented else request.header
     if has_header is None and is_table:
@@ -161,15 +167,27 @@ def _count_titles(rows: list[Row], request: Request) -> int:
     return len(rows) - 1 if len(rows) <= 30 else 0
 
 
-def _with_corner(rows: list[Row]) -> Row:
-    """R writes no name above the row names, which are distinct."""
-    (line, cells), labels = rows[0], [row.cells[0] for row in rows[1:]]
-    longer = [row for row in rows if len(row.cells) == len(cells) + 1]
-    if not cells[0] or 2 * len(longer) <= len(labels) or not any(row.cells[-1] for row in longer):
-        return rows[0]
+def _with_corner(sheet: Sheet, request: Request) -> Row:
+    """R writes no name above the row names. A row's extra cell could also be its last, or half of a number."""
+    (line, cells), labels = sheet.rows[0], [row.cells[0] for row in sheet.rows[1:]]
+    longer = [row for row in sheet.body if len(row) == len(cells) + 1]
+    if not cells[0] or 2 * len(longer) <= len(labels) or not any(row[-1] for row in longer):
+        return sheet.rows[0]
+    in_quotes = f'\n"{labels[0]}"' in sheet.text
+    halves = all(any(is_number(sheet.sep.join(pair)) for pair in pairwise(row[1:])) for row in longer)
+    numeric = [mostly_numbers(list(column)) for column in zip(*longer, strict=True)]
+    of_a_table = all(numeric[1:2] + numeric[-1:]) and not names_columns(cells)
+    if "".join(labels).isdigit():
+        shifted = any(is_weight(name) and not numeric[i] for i, name in enumerate(cells))
+        likely = (
+            in_quotes or shifted or (len(labels) > 2 and counts(labels)) or (of_a_table and len(cells) > 3)
+        )
+    else:
+        likely = of_a_table
     sizes = len(cells) < 4 and all(map(is_number, cells))  # of nodes and edges
-    row_names = len(set(labels)) == len(labels) and (not names_columns(cells) or "".join(labels).isdigit())
-    return Row(line, ["", *cells]) if set(labels) == set(cells) or (row_names and not sizes) else rows[0]
+    row_names = likely and len(set(labels)) == len(labels) and not sizes and (in_quotes or not halves)
+    indexed = row_names or set(labels) == set(cells) if request.index is None else request.index
+    return Row(line, ["", *cells]) if indexed else sheet.rows[0]
 
 
 def _is_header(cells: list[str], body: list[list[str]], request: Request) -> bool:

@@ -29,8 +29,8 @@ def write(stream: IO[bytes], W: Operator, sep: str, as_table: bool) -> None:
             f"A text table holds finite weights, but one is {matrix.data[~np.isfinite(matrix.data)][0]}. Write "
             ".mtx or .safetensors."
         )
-    row_cells = to_cells(pattern.row_labels or range(pattern.shape[0]))
-    col_cells = to_cells(pattern.col_labels or range(pattern.shape[1]))
+    row_cells = to_cells(pattern.row_labels or range(pattern.shape[0]), as_table)
+    col_cells = to_cells(pattern.col_labels or range(pattern.shape[1]), as_table)
     rows = (_table if as_table else _edges)(matrix, _quoted(row_cells), _quoted(col_cells))
     if not all(map(str.isascii, row_cells + col_cells)):
         stream.write("\ufeff".encode())  # without it, Excel does not take the file for UTF-8

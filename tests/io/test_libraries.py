@@ -242,6 +242,34 @@ def test_pieces_of_labels_and_attributes_are_no_neighbours(tmp_path, writer, gra
         sm.read(path, symmetric=True)
 
 
+@pytest.mark.parametrize("labels", [("La Paz", "Lima"), ("Gene 1", "Gene 2")])
+def test_labels_with_spaces_need_tabs_or_quotes_in_an_adjacency_list(tmp_path, labels):
+    nx.write_adjlist(nx.Graph([labels]), path := tmp_path / "a.adjlist")
+    with pytest.raises(ValueError, match="piece of a label.*tabs"):
+        sm.read(path, symmetric=True)
+    nx.write_adjlist(nx.Graph([labels]), path, delimiter="\t")
+    assert sm.read(path, symmetric=True).pattern.row_labels == labels
+    path.write_text('"{}" "{}"\n'.format(*labels))
+    assert sm.read(path, symmetric=True).pattern.row_labels == labels
+
+
+@pytest.mark.parametrize("writer", [nx.write_graphml, nx.write_gml])
+def test_numbers_that_are_stored_as_strings_are_numbers(tmp_path, writer):
+    writer(nx.DiGraph([(0, 1, {"km": "4.5", "kind": "road"})]), path := tmp_path / "a")
+    assert sm.read(path).theta.tolist() == [4.5]
+    writer(nx.DiGraph([(0, 1, {"km": "4.5", "lanes": 2})]), path)
+    with pytest.raises(ValueError, match="'km', 'lanes'|'lanes', 'km'"):
+        sm.read(path)
+    assert sm.read(path, weight="km").theta.tolist() == [4.5]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "Float64", object])
+def test_the_gaps_of_a_pivoted_dataframe_are_no_entries(dtype):
+    edges = pd.DataFrame({"u": list("abc"), "v": list("bca"), "w": [1.5, 2, 3]}).astype({"w": dtype})
+    W = sm.as_operator(edges.pivot(index="v", columns="u", values="w"))
+    assert (W.to_dense().tolist(), W.pattern.nnz) == ([[0, 0, 3], [1.5, 0, 0], [0, 2, 0]], 3)
+
+
 def test_an_adjacency_list_with_rows_of_one_length(tmp_path):
     (path := tmp_path / "ring.adjlist").write_text(
         "".join(f"{i} {(i + 1) % 6} {(i - 1) % 6}\n" for i in range(6))

@@ -137,6 +137,7 @@ def test_an_ordinary_variation_gives_the_same_matrix(read, text, saved):
         "from_id,to_id,from_name,to_name,km\n1,2,a,b,0.5\n10,1,c,a,3\n",
         "node1,node2,start,end,weight\n1,2,5,6,0.5\n10,1,7,8,3\n",
         "1 2 {'capacity': 0.5}\n10 1 {'capacity': 3}\n",
+        "1 2 {'km': '0.5'}\n10 1 {'km': '3'}\n",
         "1,2,road,0.5\n10,1,rail,3\n",
         "1,2,0.5,2021-03-04\n10,1,3,2021-03-05\n",
         "1 2 {'weight': 0.5, 'kind': 'x'}\n10 1 {'weight': 3}\n",
@@ -534,9 +535,15 @@ def test_each_spelling_of_zero_is_its_own_node(read, zero, line):
 def test_an_edge_list_that_was_written_without_declaring_its_nodes_opens(read, odd):
     rows = ["source,target,weight\n", "1,2,1.0\n", f"2,{odd},1e-05\n", f"{odd},1,2.5\n"]
     assert arrows(read("".join(rows))) == {("1", "2"): 1, ("2", odd): 1e-5, (odd, "1"): 2.5}
-    for other in "".join(rows).replace("1.0", "1"), "".join([*rows, "1,1,4.0\n"]):
+    for old, new in (
+        ("1.0", "1"),
+        ("2.5", "2.50"),
+        ("source", '"source"'),
+        (",", ";"),
+        ("2.5", "2.5\n1,1,4.0"),
+    ):
         with pytest.raises(ValueError, match="nodes="):
-            read(other)
+            read("".join(rows).replace(old, new))
 
 
 def test_a_column_of_ids_that_pandas_made_floats_is_refused(read):
@@ -554,3 +561,34 @@ def test_rising_ids_before_sorted_edges_are_no_sources(read):
     with pytest.raises(ValueError, match="source= and target="):
         read(text)
     assert list(arrows(read(text, source=1, target=2, weight=False))) == edges
+
+
+@pytest.mark.parametrize("n_nodes", [5, 40, 1000])
+def test_shuffled_ids_within_the_range_of_the_nodes_are_no_sources(read, n_nodes):
+    rng = np.random.default_rng(0)
+    ids, (u, v) = rng.permutation(max(n_nodes, 40))[:40], rng.integers(0, n_nodes, (2, 40))
+    for sources in u, np.sort(u):
+        with pytest.raises(ValueError, match="source= and target="):
+            read("".join(map("{} {} {}\n".format, ids, sources, v)))
+    path = "".join(f"{i} {i + 1} {1 + i % 4}\n" for i in range(40))
+    assert arrows(read(path)) == {(i, i + 1): 1 + i % 4 for i in range(40)}
+
+
+@pytest.mark.parametrize("numbers", [(1, 2, 3), (4, 7, 9)])
+def test_row_numbers_that_r_writes_without_quotes(read, numbers):
+    W = read("from\tto\tweight\n{}\ta\tb\t0.5\n{}\tb\tc\t3\n{}\tc\ta\t2\n".format(*numbers))
+    assert arrows(W) == {("a", "b"): 0.5, ("b", "c"): 3, ("c", "a"): 2}
+
+
+@pytest.mark.parametrize(
+    "cols", [("source", "target", "weight"), ("gene1", "gene2", "x"), ("a", "b", "Total")]
+)
+def test_a_written_table_may_have_any_labels(tmp_path, cols):
+    dense = torch.tensor([[0.5, 1.25, 1.75], [0, 2.5, 2.5]])
+    W = sm.Operator(sm.from_mask(dense).with_labels(["from", "to"], cols), dense[dense != 0])
+    sm.write(tmp_path / "a.csv", W, format="table")
+    assert arrows(sm.read(tmp_path / "a.csv")) == arrows(W)
+
+
+def test_a_total_that_is_listed_is_a_node(read):
+    assert read(",a,Total\nx,1,1\ny,2,2\n", sources=["Total", "a"]).to_dense().tolist() == [[1, 1], [2, 2]]
