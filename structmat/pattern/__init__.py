@@ -25,6 +25,7 @@ from .._util.modes import outside_graphs
 from .._util.torch_private import version
 from . import algebra, index_maps, picture, transfer
 from .checksum import have_equal_terms
+from .generators import as_generators
 from .matrices import aligned, is_table
 from .on_grid import OnGrid
 from .orbits import tie_orbits
@@ -259,27 +260,30 @@ class Pattern(OnGrid, Owner):
         return self._renumbered(renumbered(self._structure, params, None, len(names)), params, names)
 
     @outside_graphs
-    def tie_orbits(self, permutations: Iterable[Any]) -> Pattern:
-        """Tie what the node permutations map onto each other, so that W commutes with them.
+    def tie_orbits(self, permutations: Iterable[Any], *, cols: Iterable[Any] | None = None) -> Pattern:
+        """Tie the parameters so that R W = W C for each generator of a group. The result spans all such W.
 
-        Orbits are numbered by their lowest parameter, which keeps its sign. Where entries of opposite sign are
-        mapped onto each other, as in a skew-symmetric pattern, so are their parameters. An orbit that must
-        equal its own negative is removed.
+        Orbits are numbered by their lowest parameter, which keeps its sign. An orbit that must equal its own
+        negative is removed. The time is near-linear in terms × generators, whatever the size of the group.
+
+        Args:
+            permutations: the generators' R, which act on the rows. Each is a dense or sparse matrix with one ±1 in
+                each row and column, or a list `g` of indices, which stands for the matrix with 1 at `[g[i], i]`.
+            cols: their C, which act on the columns, in the same order; by default the same.
+
+        Raises:
+            ValueError: if a generator is no signed permutation, maps an entry to a place that has none, or asks
+                for more than tying can give. It is enough that it permutes the parameters, up to sign.
 
         Examples:
             >>> grid = sm.grid((3, 3))
             >>> grid.tie_orbits(grid.symmetries()).n_params
             2
+            >>> odd = sm.dense((1, 3)).tie_orbits([[[-1]]], cols=[[2, 1, 0]])
+            >>> sm.Operator(odd, torch.tensor([5.0])).to_dense()
+            tensor([[ 5.,  0., -5.]])
         """
-        require_square(self.shape, "tie_orbits")
-        checked = [as_integers(p, "Each of the permutations") for p in permutations]
-        for number, permutation in enumerate(checked):
-            if not np.array_equal(np.sort(permutation), np.arange(self.shape[0])):
-                raise ValueError(
-                    f"Permutation {number} must hold each of 0 to {self.shape[0] - 1} once, but is "
-                    f"{permutation}. Pass a list of node permutations."
-                )
-        return self._renumbered(*tie_orbits(self._structure, checked))
+        return self._renumbered(*tie_orbits(self._structure, as_generators(permutations, cols, self.shape)))
 
     @outside_graphs
     def untie(self) -> Pattern:

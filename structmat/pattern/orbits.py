@@ -1,101 +1,186 @@
-"""Tying the parameters that permutations of the nodes map onto each other. The terms are walked in blocks."""
+"""Tying parameters so that R W = W C for each generator. The terms are walked in blocks.
+
+A generator gives one equation per entry, between that entry and its image. Where both have a single term, that ties
+two parameters, and for most patterns nothing else is needed. Entries with several terms, such as a Laplacian's
+diagonal, do not say which term goes to which, and are left to `_with_sums_tied`. No step loses an equivariant matrix,
+and an equation that is left over is an error, so the result is exact.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from .._util.arrays import Array, find_pairs, group_starts
+from .._util.arrays import Array, find_pairs, group_starts, number_groups, sort_order
+from .generators import Generator
 from .structure import Structure
-from .terms import CHUNK, CONSTANT, Listed
+from .terms import CONSTANT, Listed, are_ones, require_terms
 from .terms.renumbered import renumbered
-from .transfer import prune
+from .transfer import prune, scrambled
+from .union_find import ZERO, SignedUnionFind
 
 
-def tie_orbits(s: Structure, permutations: Sequence[Array]) -> tuple[Structure, Array]:
-    """The tied structure, and each parameter's orbit. One that must equal its own negative is removed, with -1."""
-    # An entry with several terms (a Laplacian's diagonal) does not say which goes to which. Usually the
-    # other entries settle it. Only if they do not are all of its parameters tied.
-    for ties_sums in (False, True):
-        orbits, is_settled = _Orbits(s.n_params), True
-        for ours, theirs in _beside_images(s, permutations):
-            first = [np.flatnonzero(group_starts(terms.rows, terms.cols)) for terms in (ours, theirs)]
-            sizes = np.diff(first[0], append=ours.n_terms)
-            alone = np.repeat((sizes == 1) & (np.diff(first[1], append=theirs.n_terms) == 1), sizes)
-            theirs = theirs.take(np.repeat(first[1], sizes))
-            trained = (ours.params != CONSTANT) & (theirs.params != CONSTANT)
-            flips = alone & trained & (ours.coefs == -theirs.coefs) & (ours.coefs != 0)
-            links = trained & (alone | ties_sums)
-            orbits.link(ours.params[links], theirs.params[links], flips[links])
-            alike = (trained | (ours.params == theirs.params)) & (flips | (ours.coefs == theirs.coefs))
-            is_settled &= bool((alone & alike).all())
-        orbit, signs = orbits.numbered()
-        tied = renumbered(
-            prune(s, orbit < 0)[0], orbit[orbit >= 0], signs[orbit >= 0], orbit.max(initial=-1) + 1
+def tie_orbits(s: Structure, generators: Sequence[Generator]) -> tuple[Structure, Array]:
+    """The tied structure, and each parameter's orbit. One that must be 0 is removed, with -1."""
+    sets = SignedUnionFind(s.n_params)
+    if not _tie_single_terms(s, generators, sets):
+        sets = _with_sums_tied(s, generators, sets)
+    roots, signs = sets.roots()
+    orbits, gone = np.append(np.cumsum(sets.are_roots()) - 1, -1)[roots], roots == ZERO
+    if not gone.any():
+        return renumbered(s, orbits, signs, sets.count()), orbits
+    return renumbered(prune(s, gone)[0], orbits[~gone], signs[~gone], sets.count()), orbits
+
+
+def _tie_single_terms(s: Structure, generators: Sequence[Generator], sets: SignedUnionFind) -> bool:
+    """It returns whether that has met all equations."""
+    is_settled, zeros = True, []
+    for number, ours, theirs in _beside_images(s, generators):
+        if not s.distinct or not all(map(np.array_equal, ours.first[:2], theirs.first[:2])):
+            starts = [group_starts(terms.rows, terms.cols) for terms in (ours, theirs)]
+            _require_same_entries(number, generators[number], ours.take(starts[0]), theirs.take(starts[1]))
+            first = [np.flatnonzero(start) for start in starts]
+            alone = (np.diff(first[0], append=ours.n_terms) == 1) & (
+                np.diff(first[1], append=theirs.n_terms) == 1
+            )
+            ours, theirs = ours.take(first[0][alone]), theirs.take(first[1][alone])
+            is_settled &= bool(alone.all())
+        if not s.has_constants and are_ones(ours.coefs) and are_ones(theirs.coefs):
+            sets.join(ours.params, theirs.params, False)
+            continue
+        links = (
+            (ours.params != CONSTANT)
+            & (theirs.params != CONSTANT)
+            & (np.abs(ours.coefs) == np.abs(theirs.coefs))
         )
-        if is_settled or all(ours.equals(theirs) for ours, theirs in _beside_images(tied, permutations)):
-            return tied, orbit
+        if not (links & (ours.coefs != 0)).all():
+            is_settled &= bool(
+                (links | ((ours.params == theirs.params) & (ours.coefs == theirs.coefs))).all()
+            )
+            zeros += [np.stack([ours.params, theirs.params])[:, links & (ours.coefs == 0)]]
+            ours, theirs = (terms.take(links & (terms.coefs != 0)) for terms in (ours, theirs))
+        sets.join(ours.params, theirs.params, ours.coefs != theirs.coefs)
+    if any(
+        pairs.size for pairs in zeros
+    ):  # 0 = 0 says nothing, so it only ties parameters without any effect
+        pairs, has_effect = np.concatenate(zeros, 1), np.zeros(s.n_params + 1, bool)
+        for terms in s.merged_blocks():
+            has_effect[terms.params[terms.coefs != 0]] = True
+        a, b = pairs[:, ~has_effect[pairs].any(0)]
+        sets.join(a, b, False)
+    return is_settled
+
+
+def _with_sums_tied(s: Structure, generators: Sequence[Generator], sets: SignedUnionFind) -> SignedUnionFind:
+    count, unmet = sets.count(), _tie_forced(s, generators, sets, counts_zeros=True)
+    if unmet is None and sets.count() == count:
+        return sets
+    for candidate in _tyings_by_mean(s, generators):
+        count = candidate.count()
+        if _tie_forced(s, generators, candidate) is None and candidate.count() == count:
+            return candidate
+    if unmet is None:
+        return sets
+    number, row, col = unmet
     raise ValueError(
-        "No tying makes W commute with these permutations: they map entries onto others with different "
-        "coefficients or constants. Tie the orbits before scale() or freeze()."
+        f"No tying gives exactly the equivariant matrices. {_describe(number, generators[number], row, col)}, and "
+        "the two have different coefficients, constants or sums of parameters. Tie the orbits before scale() or "
+        "freeze(), tie each part of a sum by itself, or call untie() first."
     )
 
 
-def _beside_images(s: Structure, permutations: Sequence[Array]) -> Iterator[tuple[Listed, Listed]]:
-    """Blocks of merged terms, each with the terms that a permutation maps its entries onto, moved back."""
-    read = s.terms.row_reader()
-    for number, permutation in enumerate(permutations):
-        back = np.argsort(permutation)
-        for ours in s.merged_blocks():
-            theirs = read(np.sort(permutation[ours.rows[group_starts(ours.rows)]]))
-            theirs = replace(theirs, rows=back[theirs.rows], cols=back[theirs.cols]).merged()
-            entries = [terms.take(group_starts(terms.rows, terms.cols)) for terms in (ours, theirs)]
-            if not all(np.array_equal(entries[0].first[axis], entries[1].first[axis]) for axis in (0, 1)):
-                raise _no_symmetry(number, permutation, *entries)
-            yield ours, theirs
+def _tie_forced(
+    s: Structure, generators: Sequence[Generator], sets: SignedUnionFind, counts_zeros: bool = False
+) -> tuple[int, int, int] | None:
+    """Meet the equations that are θ[a] = ±θ[b] or θ[a] = 0 by now. It returns another's generator and entry, if any.
+
+    With `counts_zeros`, terms with the coefficient 0, such as a Laplacian's self-loops, must be tied alike too.
+    """
+    unmet, (roots, signs) = None, sets.roots()
+    for number, ours, theirs in _beside_images(s, generators):
+        terms = Listed.joined([_tied(ours, roots, signs), _tied(theirs, roots, signs).times(-1.0)])
+        terms = terms if counts_zeros else terms.take(terms.coefs != 0)
+        terms = terms.take(sort_order(*terms.first))
+        cancels = ~group_starts(*terms.first) & (terms.coefs == -np.roll(terms.coefs, 1))
+        terms = terms.take(~(cancels | np.roll(cancels, -1)))
+        first = np.flatnonzero(group_starts(terms.rows, terms.cols))
+        sizes = np.diff(first, append=terms.n_terms)
+        a, b = terms.take(first), terms.take(first + sizes - 1)
+        met = (sizes <= 2) & (a.params != CONSTANT) & (a.coefs != 0) & (np.abs(a.coefs) == np.abs(b.coefs))
+        sets.join(a.params[met], np.where(sizes == 1, ZERO, b.params)[met], (a.coefs == b.coefs)[met])
+        if unmet is None and not met.all():
+            unmet = number, a.rows[met.argmin()], a.cols[met.argmin()]
+    return unmet
 
 
-def _no_symmetry(number: int, permutation: Array, ours: Listed, theirs: Listed) -> ValueError:
-    found = find_pairs(theirs.rows, theirs.cols, ours.rows, ours.cols)
-    terms, k, stray = ours, found.argmin(), "second"
-    if found[k] >= 0 if len(found) else True:
-        terms, k, stray = theirs, find_pairs(ours.rows, ours.cols, theirs.rows, theirs.cols).argmin(), "first"
-    row, col = terms.rows[k], terms.cols[k]
-    return ValueError(
-        f"Permutation {number} maps the entry ({row}, {col}) to ({permutation[row]}, {permutation[col]}), but the "
-        f"{stray} is not in the pattern. Pass only symmetries of the pattern."
-    )
+def _tyings_by_mean(s: Structure, generators: Sequence[Generator]) -> Iterator[SignedUnionFind]:
+    """Tie the parameters whose matrices' means over the group are multiples of one another, or 0.
+
+    An equivariant matrix is its own mean, so it lies in the span of these means. A tying that is itself equivariant
+    then has exactly that span. It is so wherever each generator permutes the parameters, up to sign.
+    """
+    means, largest = _orbit_sums(s, generators), np.zeros(s.n_params)
+    np.maximum.at(largest, means.params, np.abs(means.coefs))
+    shares = np.abs(means.coefs) / largest[means.params]
+    hashes = scrambled(scrambled(shares.view(np.uint64)) + means.rows.view(np.uint64))
+    signatures = np.zeros(s.n_params, np.int64)  # a mean's negative has the negative signature
+    np.add.at(signatures, means.params, hashes.view(np.int64) * np.sign(means.coefs).astype(np.int64))
+    kind, first = number_groups(np.abs(signatures))
+    flips = signatures != signatures[first[kind]]
+    # Signs are left as they are, if no orbit then cancels and the result is equivariant.
+    cancels = np.bincount(kind, np.sign(signatures) * largest)[kind[flips]] == 0
+    for flipped in [False, flips] if flips.any() and not cancels.any() else [flips]:
+        sets = SignedUnionFind(s.n_params)
+        sets.join(np.arange(s.n_params), np.where(largest > 0, first[kind], ZERO), flipped)
+        yield sets
 
 
-class _Orbits:
-    """Connected components of the parameters and their negatives, which are the nodes `2k` and `2k + 1`."""
+def _orbit_sums(s: Structure, generators: Sequence[Generator]) -> Listed:
+    """Each parameter's signed sum of coefficients over each orbit of entries, which is the row. None is 0."""
+    require_terms(s.n_terms, "Tying the orbits of entries with several parameters", 200)
+    terms = Listed.joined(list(s.merged_blocks()))
+    starts = group_starts(terms.rows, terms.cols)
+    entries = Listed.untied(terms.rows[starts], terms.cols[starts])
+    sets = SignedUnionFind(entries.n_terms)
+    _tie_single_terms(Structure(s.shape, entries.n_terms, entries, True), generators, sets)
+    orbits, signs = (values[starts.cumsum() - 1] for values in sets.roots())
+    # The two signs are added apart, so that a parameter's negative gets the same rounding.
+    halves = Listed(orbits, np.sign(signs * terms.coefs).astype(np.int64), terms.params, np.abs(terms.coefs))
+    halves = halves.take((orbits != ZERO) & (terms.params != CONSTANT)).merged()
+    sums = Listed(halves.rows, halves.rows, halves.params, halves.cols * halves.coefs).merged()
+    return sums.take(sums.coefs != 0)
 
-    def __init__(self, n_params: int) -> None:
-        self.lowest = np.arange(2 * n_params)
-        self.waiting: list[Array] = []
 
-    def link(self, a: Array, b: Array, flips: Array) -> None:
-        ends = self.lowest[np.stack([2 * a, 2 * b + flips])]
-        self.waiting.append(ends[:, ends[0] != ends[1]])
-        if sum(ends.size for ends in self.waiting) > max(CHUNK, len(self.lowest)):
-            self._merge()
+def _tied(terms: Listed, roots: Array, signs: Array) -> Listed:
+    """The merged terms on the parameters that stand for their sets, without the set that is 0."""
+    trained = terms.take(terms.params != CONSTANT)
+    trained = trained.times(signs[trained.params]).with_params(roots[trained.params])
+    return Listed.joined(
+        [trained.take(trained.params != ZERO), terms.take(terms.params == CONSTANT)]
+    ).merged()
 
-    def _merge(self) -> None:
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
 
-        ends, self.waiting = np.concatenate([np.zeros((2, 0), np.int64), *self.waiting], 1), []
-        ends = np.concatenate([ends, self.lowest[ends ^ 1]], 1)
-        graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=self.lowest.shape * 2)
-        component = connected_components(graph, directed=False)[1]
-        self.lowest = np.unique(component, return_index=True)[1][component[self.lowest]]
+def _beside_images(s: Structure, generators: Sequence[Generator]) -> Iterator[tuple[int, Listed, Listed]]:
+    """A generator's number, a block of merged terms, and the terms that it maps these rows onto, moved back."""
+    read, inverses = s.terms.row_reader(), [generator.inverse() for generator in generators]
+    for ours in s.merged_blocks():
+        rows = ours.rows[group_starts(ours.rows)]
+        for number, (generator, inverse) in enumerate(zip(generators, inverses, strict=True)):
+            yield number, ours, inverse.applied(read(np.sort(generator.rows.images[rows]))).merged()
 
-    def numbered(self) -> tuple[Array, Array]:
-        """Each parameter's orbit, counted by their lowest parameters, and its sign beside that one."""
-        self._merge()
-        plus, minus = self.lowest[::2], self.lowest[1::2]
-        orbit, kept = np.full(len(plus), CONSTANT), plus != minus
-        orbit[kept] = np.unique(plus[kept] // 2, return_inverse=True)[1]
-        return orbit, 1.0 - 2 * (plus % 2)
+
+def _require_same_entries(number: int, generator: Generator, ours: Listed, theirs: Listed) -> None:
+    if all(map(np.array_equal, ours.first[:2], theirs.first[:2])):
+        return
+    for terms, others, stray in ((ours, theirs, "second"), (theirs, ours, "first")):
+        if (lost := np.flatnonzero(find_pairs(*others.first[:2], *terms.first[:2]) < 0)).size:
+            raise ValueError(
+                f"{_describe(number, generator, terms.rows[lost[0]], terms.cols[lost[0]])}, but the {stray} is not "
+                "in the pattern. Pass only symmetries of the pattern."
+            )
+
+
+def _describe(number: int, generator: Generator, row: int, col: int) -> str:
+    image = f"({generator.rows.images[row]}, {generator.cols.images[col]})"
+    return f"Generator {number} maps the entry ({row}, {col}) to {image}"

@@ -101,12 +101,12 @@ def _signatures(terms: Listed) -> tuple[Array, tuple[Array, ...]]:
     """The parameters that have entries, and for each its first entry and a 64-bit hash of the set of them."""
     terms = terms.take(number_groups(terms.params, terms.rows, terms.cols)[1])
     first = np.flatnonzero(group_starts(terms.params))
-    hashes = _scrambled(_scrambled(terms.rows.astype(np.uint64)) + terms.cols.astype(np.uint64))
+    hashes = scrambled(scrambled(terms.rows.astype(np.uint64)) + terms.cols.astype(np.uint64))
     sums = np.add.reduceat(hashes, first).view(np.int64)
     return terms.params[first], (terms.rows[first], terms.cols[first], sums >> 32, sums & 0xFFFFFFFF)
 
 
-def _scrambled(words: Array) -> Array:
+def scrambled(words: Array) -> Array:
     for _ in range(3):
         words = (words + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
         words ^= words >> np.uint64(29)

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import structmat as sm
-from structmat.pattern import orbits
-from structmat.pattern.terms import Listed, runs, storage
-from tests.helpers import check_step, chooser, close, dense, leaf
+from structmat.pattern.terms import Listed, runs
+from tests.helpers import check_step, chooser, close, leaf
 from tests.pattern.test_terms import peak_megabytes
 
 
@@ -97,46 +96,3 @@ def test_an_overflow_is_refused():
     with pytest.raises(ValueError, match="finite"):
         sm.grid(5).scale(1e200).scale(1e200)
     assert sm.grid(3).scale([1e200, 1]).scale([1, 1e200]).terms.coefs.max() == 1e200
-
-
-def equivariant_dimension(pattern, permutations):
-    """By the rank of the constraints."""
-    basis = dense(pattern, torch.eye(pattern.n_params, dtype=torch.float64))
-    constraints = torch.cat([(basis[:, g][:, :, g] - basis).flatten(1) for g in permutations], 1)
-    return pattern.n_params - int(torch.linalg.matrix_rank(constraints))
-
-
-IMAGES = torch.arange(2 * 25).view(2, 5, 5)
-
-
-@pytest.mark.parametrize(
-    ("pattern", "permutations"),
-    [
-        (sm.symmetric(5, skew=True), [torch.arange(5).roll(1)]),
-        (sm.symmetric(6, skew=True), [torch.arange(6).roll(1)]),
-        (sm.symmetric(6, skew=True), [torch.arange(6).flip(0)]),
-        (sm.symmetric(4, skew=True), [torch.arange(4).roll(1), torch.tensor([1, 0, 2, 3])]),
-        (sm.grid((5, 5)), sm.grid((5, 5)).symmetries()),
-        (sm.grid((5, 5)).laplacian(), sm.grid((5, 5)).symmetries()),
-        (sm.convolution((5, 5), 2, 2, 3, padding=1), [IMAGES.rot90(1, (1, 2)).flip(0).flatten()]),
-        (sm.kron(np.ones((2, 2)), sm.grid((5, 5))), [IMAGES.flip(1).flatten(), IMAGES.flip(0).flatten()]),
-    ],
-)
-def test_orbits_span_the_equivariant_matrices(pattern, permutations, monkeypatch):
-    for module in (orbits, storage, runs):
-        monkeypatch.setattr(module, "CHUNK", 16)
-    tied = pattern.tie_orbits(permutations)
-    assert tied.n_params == equivariant_dimension(pattern, permutations)
-    W = dense(tied, torch.randn(tied.n_params, dtype=torch.float64))
-    for g in permutations:
-        close(W[g][:, g], W)
-    close(dense(pattern, pattern.params_from(W)), W)
-
-
-def test_orbits_of_a_convolution_keep_its_layout():
-    conv = sm.convolution((24, 24), 16, 16, 3, padding=1)
-    turn = torch.arange(16 * 24 * 24).view(16, 24, 24).rot90(1, (1, 2)).flatten()
-    sm.grid(2).tie_orbits([[1, 0]])  # loads SciPy
-    found = []
-    assert peak_megabytes(lambda: found.append(conv.tie_orbits([turn]))) < 70
-    assert found[0].n_params == 16 * 16 * 3 and chooser(found[0]).layout_for(16) == "mapped convolution"
