@@ -84,6 +84,12 @@ def _general():
     return sm.Pattern((9, 7), rows, cols, params, rng.normal(size=60), n_params=12)
 
 
+def _typed_edges():
+    rng = np.random.default_rng(0)
+    rows, cols, kinds = rng.integers([[11], [8], [3]], size=(3, 100))
+    return sm.Pattern((12, 8), rows, cols, kinds, rng.integers(-3, 4, 100) / 2, n_params=4)
+
+
 def _orbits():
     grid = sm.grid((36, 36))
     return grid.tie_orbits(grid.symmetries())
@@ -159,6 +165,10 @@ PATTERNS = {
     "strided convolution": lambda: sm.convolution(301, 4, 3, 5, stride=3, padding=1),
     "kron of identity": lambda: sm.kron(np.eye(9), sm.from_mask(np.ones((24, 21)))),
     "kron with fixed": lambda: sm.kron(sm.triangular((20, 21), unit=True), _uniform(5, 6)),
+    "kron with channels": lambda: sm.kron(_typed_edges(), sm.dense((16, 9))),
+    "kron with channels first": lambda: sm.kron(sm.dense((16, 9)).T, _typed_edges().T),
+    "kron of a graph and blocks": lambda: sm.kron(sm.graph(nx.path_graph(140)), sm.dense(4)),
+    "kron of two patterns": lambda: sm.kron(_typed_edges(), sm.symmetric(7, skew=True)),
     "equal blocks": lambda: sm.block_diag(*[sm.triangular((24, 20), unit=True)] * 17),
     "tied convolution": lambda: _tied(sm.convolution((6, 15), 2, 3, 3, padding=1)),
     "frozen convolution transposed": lambda: _frozen(sm.convolution((6, 15), 2, 3, 3, padding=1).T),

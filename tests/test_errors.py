@@ -71,7 +71,8 @@ BAD = [
     (lambda: sm.random(3, seed=0), ValueError, "one of density and fan_in"),
     (lambda: sm.random(3, density=5, seed=0), ValueError, "from 0 to 1"),
     (lambda: sm.random(10**6, density=0.5, seed=0), MemoryError, "would need"),
-    (lambda: sm.kron(P, P), TypeError, "one fixed matrix"),
+    (lambda: sm.kron(ones(2, 2), ones(2, 2)), TypeError, "at least one Pattern"),
+    (lambda: sm.kron(P, sm.triangular(2, unit=True)), ValueError, "second mixes parameters with constants"),
     (lambda: sm.block([[P, GRID]]), ValueError, "Block row 0"),
     (lambda: sm.Operator(P, ones(4)), ValueError, "4 values but this pattern has 2 parameters"),
     (lambda: sm.Operator(P, [1.0, 2.0]), TypeError, "must be a tensor"),
@@ -120,6 +121,6 @@ def test_data_replaced_between_forward_and_backward():
 
 def test_a_damaged_pickle_is_refused():
     state = GRID.__getstate__()
-    for change in ({"shape": (5, 5)}, {"n_params": 3}, {"length": state["length"] * 2**58}, {"version": 3}):
+    for change in ({"shape": (5, 5)}, {"n_params": 3}, {"length": state["length"] * 2**58}, {"version": 4}):
         with pytest.raises(ValueError):
             sm.Pattern.__new__(sm.Pattern).__setstate__({**state, **change})

@@ -47,18 +47,34 @@ def dense(shape: int | tuple[int, int]) -> Pattern:
 
 @outside_graphs
 def kron(a: Any, b: Any) -> Pattern:
-    """The Kronecker product of a pattern and a fixed matrix, in either order, on the pattern's θ.
+    """The Kronecker product of two patterns, or of a pattern and a fixed matrix in either order.
+
+    With a fixed matrix, θ is the pattern's. A pattern of only constants counts as such a matrix.
+
+    Two patterns give one parameter for each pair: number `i * b.n_params + j` joins a's parameter `i` and b's `j`.
+    So `kron(p, dense(d))` has a d × d block where p has a number. Tied blocks are equal, not transposed. For two
+    trained factors, pass `torch.outer(theta_a, theta_b).flatten()` as θ.
+
+    Raises:
+        TypeError: if neither factor is a pattern.
+        ValueError: if both have parameters, and one has constants too.
 
     Examples:
         >>> sm.kron(torch.eye(2), sm.triangular(2))
         Pattern(shape=(4, 4), nnz=6, n_params=3)
+        >>> sm.kron(sm.triangular(2), sm.dense(3))
+        Pattern(shape=(6, 6), nnz=27, n_params=27)
     """
-    if isinstance(a, Pattern) == isinstance(b, Pattern):
+    if not (isinstance(a, Pattern) or isinstance(b, Pattern)):
         raise TypeError(
-            f"kron needs one Pattern and one fixed matrix, but got a {type(a).__name__} and a "
-            f"{type(b).__name__}. For two trained factors, apply two operators in turn."
+            f"kron needs at least one Pattern, but got a {type(a).__name__} and a {type(b).__name__}. For two "
+            "fixed matrices, use torch.kron."
         )
-    return Pattern._of(Kronecker(_factor(a), _factor(b), fixed=int(isinstance(a, Pattern))).structure())
+    if isinstance(a, Pattern) and isinstance(b, Pattern):
+        fixed = next((k for k, p in enumerate((a, b)) if p._structure.has_constants and not p.n_params), None)
+    else:
+        fixed = int(isinstance(a, Pattern))
+    return Pattern._of(Kronecker(_factor(a), _factor(b), fixed).structure())
 
 
 def _factor(factor: Any) -> Structure:

@@ -14,7 +14,8 @@ from ..pattern import Pattern
 from ..pattern.packing import MALFORMED, pack, unpack
 from .request import Request
 
-FORMAT_VERSION = 1
+#: Version 2 is written only for a pattern that is stored as its `factors`.
+FORMAT_VERSION = 2
 
 
 def write(stream: IO[bytes], W: Operator) -> None:
@@ -26,7 +27,8 @@ def write(stream: IO[bytes], W: Operator) -> None:
     text = json.dumps(description | {"complex": theta.is_complex()})
     theta = torch.view_as_real(theta) if theta.is_complex() else theta
     tensors["theta"] = theta.clone(memory_format=torch.contiguous_format)
-    metadata = {"structmat": str(FORMAT_VERSION), "pattern": text, "crc32": checksum(text, tensors)}
+    version = FORMAT_VERSION if "factors" in description else 1
+    metadata = {"structmat": str(version), "pattern": text, "crc32": checksum(text, tensors)}
     stream.write(save(tensors, metadata))
 
 
@@ -43,12 +45,13 @@ def read(data: bytes, request: Request) -> Operator:
     try:
         description = json.loads(text)
         structure, metadata = unpack(description, lambda name: tensors[name].numpy().tobytes(), request.allow)
-        request.allow(structure.n_terms, f"At one byte each, the pattern's {structure.n_terms} terms")
+        n_terms = sum(factor.n_terms for factor in structure.factors())
+        request.allow(n_terms, f"At one byte each, the pattern's {n_terms} terms")
         theta = torch.view_as_complex(tensors["theta"]) if description["complex"] else tensors["theta"]
         return Operator(Pattern._of(structure, metadata), theta)
     except MALFORMED as error:
         raise ValueError(
-            f"The file does not follow format {FORMAT_VERSION} ({type(error).__name__}: {error}). Save the "
+            f"The file does not follow format 1 or {FORMAT_VERSION} ({type(error).__name__}: {error}). Save the "
             "operator again with sm.write."
         ) from None
 
@@ -69,7 +72,7 @@ def _open(data: bytes) -> tuple[str, dict[str, Tensor]]:
             f"This safetensors file was not made by sm.write; it holds {sorted(tensors)[:8]}. Load a model's "
             "checkpoint with safetensors.torch.load_file."
         )
-    if metadata["structmat"] != str(FORMAT_VERSION):
+    if metadata["structmat"] not in ("1", str(FORMAT_VERSION)):
         raise ValueError(
             f"The file has format version {metadata['structmat']:.20}, and this release reads version "
             f"{FORMAT_VERSION}. Upgrade structmat."

@@ -54,8 +54,8 @@ def was_left_dense(state: Mapping[str, Any], prefix: str) -> bool:
     return is_matrix and any(key.endswith(OLD_PACKED) for key in state)
 
 
-def stored_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, int]) -> Pattern | None:
-    """The pattern that the checkpoint holds, if any, validated for a layer of this shape."""
+def stored_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, int] | None) -> Pattern | None:
+    """The pattern that the checkpoint holds, if any, validated for a `Linear` of this shape if that is given."""
     key = next((key for key in (PACKED, OLD_PACKED) if prefix + key in state), None)
     if key is None:
         return None
@@ -63,6 +63,8 @@ def stored_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, int]
         pattern = stored.read(state[prefix + key], key == PACKED)
     except ValueError as error:
         raise ValueError(f"{subject(prefix)} has a stored pattern that cannot be read. {error}") from None
+    if shape is None:
+        return pattern
     if pattern.shape != shape:
         raise ValueError(
             f"{subject(prefix)} has a pattern of shape {pattern.shape}, but the layer's shape is {shape}. Build "

@@ -22,6 +22,7 @@ from ..pattern.entries import is_one_to_one
 from ..pattern.state import LABELS
 from . import checkpoint, conversion, fingerprint
 from .changes import Changes
+from .conv import Conv
 from .holders import Holders, alive, shared_outside
 from .linear import Linear
 from .obstacles import Obstacles
@@ -162,7 +163,7 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
         )
     obstacles, changes, masked = Obstacles(model, shared_outside(model)), Changes(Holders()), []
     for layer, names in modules.items():
-        if isinstance(layer, Linear) or conversion.dense_class(layer):
+        if isinstance(layer, Linear | Conv) or conversion.dense_class(layer):
             prefix = next((p for n in names if checkpoint.is_sparse(state_dict, p := n and n + ".")), None)
             prefix = (names[0] and names[0] + ".") if prefix is None else prefix
             _prepare(layer, state_dict, prefix, obstacles, changes)
@@ -183,17 +184,18 @@ def _prepare(
     layer: Any, state: Mapping[str, Any], prefix: str, obstacles: Obstacles, changes: Changes
 ) -> None:
     """Give the layer the pattern that the checkpoint's weights belong to."""
-    pattern = checkpoint.stored_pattern(state, prefix, conversion.shape_of(layer))
-    if isinstance(layer, Linear):
+    shape = None if isinstance(layer, Conv) else conversion.shape_of(layer)
+    pattern = checkpoint.stored_pattern(state, prefix, shape)
+    if isinstance(layer, Linear | Conv):
         own = layer.pattern
-        is_converted = layer.store_pattern and layer.dim == -1
-        if is_converted and checkpoint.was_left_dense(state, prefix) and not obstacles.of(layer, Linear):
+        was_dense = layer.store_pattern and checkpoint.was_left_dense(state, prefix)
+        if was_dense and isinstance(layer, Linear) and layer.dim == -1 and not obstacles.of(layer, Linear):
             conversion.make_dense(layer, changes)
         elif pattern is None:
             if (found := checkpoint.match(own, state, prefix).pattern) is not own:
                 layer._take_blank(found, changes)
         elif fingerprint.digest(pattern._structure) != fingerprint.digest(own._structure):
-            if layer.theta in obstacles.shared:
+            if getattr(layer, layer._trained_name) in obstacles.shared:
                 raise ValueError(
                     f"{checkpoint.subject(prefix)} has another pattern, but a module outside the model shares that "
                     "layer's theta. Load a model that holds both, or give the other a Parameter of its own."

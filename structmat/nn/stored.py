@@ -19,7 +19,8 @@ from .._util.memory import require_memory
 from ..pattern import Pattern
 from ..pattern.packing import MALFORMED, pack, unpack
 
-VERSION = 2
+#: Version 3 is written only for a pattern that is stored as its `factors`.
+VERSION = 3
 # Lengths are rounded up, so that torch's tools can mostly stack or copy the buffers of like patterns, and the
 # fingerprint then says what is wrong.
 _SHORTEST = 512
@@ -41,7 +42,7 @@ def _to_bytes(pattern: Pattern) -> bytes:
     body = b"".join([json.dumps(description, separators=(",", ":")).encode(), b"\n", *streams.values()])
     step = max(_SHORTEST, 1 << max(len(body).bit_length() - 5, 0))
     body += bytes(-(len(body) + 6) % step)
-    return bytes([VERSION]) + _crc(body) + body
+    return bytes([VERSION if "factors" in description else 2]) + _crc(body) + body
 
 
 def _crc(body: bytes) -> bytes:
@@ -57,17 +58,18 @@ def read(saved: Tensor, on_ladder: bool) -> Pattern:
             values = 2 * ((8 * np.log2(np.abs(values))).round() + 64) + (values < 0)
     try:
         return _from_numbers(
-            np.nan_to_num(values, nan=-1).clip(-1, 256).round().astype(np.int16), 1 + on_ladder
+            np.nan_to_num(values, nan=-1).clip(-1, 256).round().astype(np.int16),
+            (2, VERSION) if on_ladder else (1,),
         )
     except (MemoryError, *MALFORMED) as error:
         raise ValueError(str(error)) from None
 
 
-def _from_numbers(numbers: Array, version: int) -> Pattern:
+def _from_numbers(numbers: Array, versions: tuple[int, ...]) -> Pattern:
     data = numbers.astype(np.uint8).tobytes()
-    if data and data[0] != version:
+    if data and data[0] not in versions:
         raise ValueError(
-            f"It is damaged, or of version {numbers[0]} where this release reads version {version}. Get the "
+            f"It is damaged, or of version {numbers[0]} where this release reads version {versions[-1]}. Get the "
             "checkpoint again, or upgrade structmat."
         )
     if data[1:5] != _crc(data[5:]) or (numbers >> 8).any():

@@ -48,8 +48,8 @@ def _has_no_zeros(s: Structure) -> bool:
 def checksum(s: Structure) -> bytes:
     """32 bytes that are the same for equal patterns, however they are stored. Checkpoints hold them."""
     parts = s.factors()
-    if len(parts) > 1 and (not s.distinct or sum(not part.terms.has_only_signs() for part in parts) > 1):
-        parts = [s]  # its coefficients may be rounded
+    if len(parts) > 1 and not _multiply_exactly(parts):
+        parts = [s]
     totals, lanes = [gamma for *_, gamma in LANES], list(LANES)
     for part in reversed(parts):
         sums = [0] * len(lanes)
@@ -67,6 +67,16 @@ def checksum(s: Structure) -> bytes:
                 pow(gamma, part.n_params, prime),
             )
     return hashlib.sha256(np.array([*s.shape, s.n_params, *totals], dtype="<i8").tobytes()).digest()
+
+
+def _multiply_exactly(factors: list[Structure]) -> bool:
+    """Whether the merged terms of a product are the products of its factors' merged terms, with no rounding."""
+    rough = [s for s in factors if not (s.distinct and s.terms.has_only_signs())]
+    if len(rough) != 1 or rough[0].distinct:
+        return len(rough) <= 1
+    return all(
+        s.magnitudes() is s for s in factors if s is not rough[0]
+    )  # a sign reverses the order of a sum
 
 
 def _merged(s: Structure) -> Iterator[Explicit]:

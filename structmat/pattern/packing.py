@@ -14,6 +14,7 @@ from .._util.arrays import Array
 from .._util.checks import as_int, as_shape
 from .state import LABELS, Metadata, from_state, metadata_state
 from .structure import Structure
+from .terms.kronecker import Kronecker
 
 #: What reading raises, beside `ValueError`, if the data have the wrong form.
 MALFORMED = (
@@ -39,7 +40,10 @@ def pack(
     layer packs its pattern each time that it is rewired.
     """
     state: dict[str, Any] = {"shape": structure.shape, "n_params": structure.n_params}
-    state |= structure.terms.explicit().state() | metadata_state(metadata)
+    terms = structure.terms
+    operands = terms.operands if isinstance(terms, Kronecker) and terms.fixed is None else ()
+    factors = [pack(operand, Metadata(), for_checkpoint) for operand in operands]
+    state |= ({"coefs": None} if factors else terms.explicit().state()) | metadata_state(metadata)
     arrays = {name: state[name] for name in _INTEGERS if state.get(name) is not None}
     if state["coefs"] is not None:
         arrays["coefs"] = state["coefs"].view(np.int64)
@@ -57,7 +61,12 @@ def pack(
     sizes = {name: len(blob) for name, blob in blobs.items()}
     streams = {name: _deflate(blob) for name, blob in blobs.items()}
     widths = {"widths": {name: len(own) for name, own in planes.items()}} if for_checkpoint else {}
-    return {name: state[name] for name in _FIELDS} | {"sizes": sizes} | widths, streams
+    description: dict[str, Any] = {name: state[name] for name in _FIELDS} | {"sizes": sizes} | widths
+    if factors:
+        description["factors"] = [inner for inner, _ in factors]
+    for k, (_, own) in enumerate(factors):
+        streams |= {f"{k}.{name}": stream for name, stream in own.items()}
+    return description, streams
 
 
 def unpack(
@@ -78,8 +87,12 @@ def unpack(
     state["coefs"] = _integers(blobs["coefs"], widths["coefs"]).view(np.float64) if "coefs" in blobs else None
     if (grid := state["grid"]) is not None:
         grid["mask"] = _mask(grid, blobs.get("mask"), allow)
+    for k, inner in enumerate(description.get("factors", ())):
+        factor, _ = unpack(inner, lambda name, k=k: stream_of(f"{k}.{name}"), allow)  # type: ignore[misc]
+        state.setdefault("factors", []).append(factor.state())
     structure, metadata = from_state(state)
-    structure.distinct = _is_distinct(structure)
+    if "factors" not in state:
+        structure.distinct = _is_distinct(structure)
     return structure, metadata
 
 

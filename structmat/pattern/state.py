@@ -21,8 +21,9 @@ from .terms.kronecker import Kronecker
 from .terms.parts import Part, SeparateParts
 from .terms.renumbered import renumbered
 
-#: Version 1 has listed terms or runs. Version 2 adds the keys of `_DESCRIBED`, `transposed` and `sides`.
-STATE_VERSION = 2
+#: Version 1 has listed terms or runs. Version 2 adds the keys of `_DESCRIBED`, `transposed` and `sides`,
+#: except for `factors`, which version 3 adds.
+STATE_VERSION = 3
 LABELS = ("row_labels", "col_labels", "param_labels")
 
 
@@ -85,10 +86,19 @@ def _grid_state(grid: Geometry | None) -> dict[str, Any] | None:
 
 def to_pickle(structure: Structure, metadata: Metadata) -> dict[str, Any]:
     """Numbers, tuples and tensors only, so that no private class name is stored. It takes the lowest version."""
-    state = structure.state() | metadata_state(metadata)
+    terms = structure.state()
+    state = terms | metadata_state(metadata)
     if any(metadata.sides):
         state["sides"] = tuple(map(_grid_state, metadata.sides))
-    return {"version": 2 if state.keys() & {*_DESCRIBED, "sides"} else 1, **_with_tensors(state)}
+    version = 3 if _has_key(terms, "factors") else 2 if state.keys() & {*_DESCRIBED, "sides"} else 1
+    return {"version": version, **_with_tensors(state)}
+
+
+def _has_key(state: Any, key: str) -> bool:
+    """At any depth."""
+    if isinstance(state, dict):
+        return key in state or _has_key(list(state.values()), key)
+    return isinstance(state, list | tuple) and any(_has_key(item, key) for item in state)
 
 
 def _with_tensors(state: Any) -> Any:
@@ -170,6 +180,7 @@ def _with_degrees(saved: Any, shape: tuple[int, int], n_params: int, distinct: b
 _DESCRIBED: dict[str, Callable[..., Structure]] = {
     "convolution": _convolution,
     "kronecker": _kronecker,
+    "factors": lambda saved, *_: _kronecker((saved, None)),
     "parts": _assembled,
     "renumbered": _renumbered,
     "degrees": _with_degrees,

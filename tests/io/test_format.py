@@ -103,7 +103,7 @@ def test_a_file_cannot_promise_distinct_entries(tmp_path):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"version": "2"}, "version 2.*Upgrade"),
+        ({"version": "3"}, "version 3.*Upgrade"),
         ({"arrays": {"rows": [0, 2]}}, "rows must lie"),
         ({"arrays": {"params": [0, 1]}}, "params must lie"),
         ({"arrays": {"cols": [0]}}, "differ in length"),

@@ -122,7 +122,7 @@ def test_identity_does_not_depend_on_storage(pattern):
 
 def test_a_pickle_names_version_1_only_if_it_has_that_version_s_keys(pattern):
     state = pattern.__getstate__()
-    assert state["version"] == (1 if "rows" in state or "start" in state else 2)
+    assert state["version"] == (1 if "rows" in state or "start" in state else 3 if "factors" in state else 2)
 
 
 def test_a_pickle_keeps_the_grid_of_one_side():

@@ -1,4 +1,4 @@
-"""A Kronecker product, factor by factor, each in its own layout."""
+"""A Kronecker product with a fixed matrix, factor by factor, each in its own layout."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from ..plan import Plan, Planner, Sizes
 
 
 def _cost(chooser: Chooser, workload: Workload) -> float | None:
-    return CERTAIN if isinstance(chooser.terms, Kronecker) and chooser.is_large(workload) else None
+    applies = isinstance(chooser.terms, Kronecker) and chooser.terms.fixed is not None
+    return CERTAIN if applies and chooser.is_large(workload) else None
 
 
 def _build(chooser: Chooser) -> Plan:
     terms = cast(Kronecker, chooser.terms)
     factors = [Factor(chooser.of(s).plan, s.shape, not k) for k, s in enumerate(terms.operands)]
-    return KroneckerPlan(
-        factors[1 - terms.fixed], factors[terms.fixed], _is_identity(terms.operands[terms.fixed])
-    )
+    fixed = cast(int, terms.fixed)
+    return KroneckerPlan(factors[1 - fixed], factors[fixed], _is_identity(terms.operands[fixed]))
 
 
 LAYOUT = Layout(_cost, _build)
