@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from .torch_private import (
+    PLAIN_TYPES,
     has_storage,
     is_lazy_zero,
     never_traced,
-    only_reverse_mode,
     run_while_tracing,
+    runs_plainly,
     under_dispatch_mode,
 )
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 @run_while_tracing
@@ -32,16 +32,14 @@ def is_exporting() -> bool:
 def are_plain(*tensors: Tensor) -> bool:
     """Whether these are ordinary tensors with memory, and no dispatch mode is watching them."""
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or not has_storage(tensor):
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta or not has_storage(tensor):
             return False
     return not under_dispatch_mode()
 
 
 def can_inspect(tensor: Tensor) -> bool:
     """Whether reading values neither breaks a trace or a transform nor waits for a device."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return tensor.is_cpu and are_plain(tensor) and only_reverse_mode()
+    return runs_plainly(tensor) and tensor.is_cpu
 
 
 def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
@@ -55,6 +53,10 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
 
 def in_memory(tensor: Tensor) -> Tensor:
     """For a kernel that reads its address: `tensor`, or a copy if its memory does not hold its values."""
+    if (
+        tensor.data_ptr() > 16 * tensor.storage_offset() and not tensor.is_neg()
+    ):  # else its memory starts at 0
+        return tensor
     if tensor.is_neg() or is_lazy_zero(tensor):
         return tensor.clone()
     if not tensor.untyped_storage().nbytes() and tensor.numel():

@@ -14,8 +14,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 T = TypeVar("T")
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def only_reverse_mode() -> bool:
@@ -26,6 +28,22 @@ def only_reverse_mode() -> bool:
 def under_dispatch_mode() -> bool:
     """A mode such as `FakeTensorMode` must see each operation, so the dispatcher cannot be skipped."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def runs_plainly(*tensors: Tensor) -> bool:
+    """Whether these are ordinary tensors with memory, and nothing but autograd's reverse mode is watching.
+
+    Every call asks this, so it is one function.
+    """
+    if is_dynamo_compiling():
+        return False
+    C = torch._C
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta or not C._has_storage(tensor):
+            return False
+    return forward_ad._current_level < 0 and not (
+        C._are_functorch_transforms_active() or C._len_torch_dispatch_stack() or C._is_tracing()
+    )
 
 
 def has_storage(tensor: Tensor) -> bool:

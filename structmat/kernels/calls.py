@@ -13,7 +13,6 @@ from .._util import registry
 from .._util.cache import cached
 from .._util.memory import empty
 from .._util.modes import in_memory, uses_tf32
-from .._util.torch_private import saved_tensors_are_hooked
 from ..pattern.structure import Structure
 from .backends import chooser_for
 from .plan import Plan, Sizes
@@ -31,18 +30,96 @@ class Key(NamedTuple):
     keeper: Tensor | None  # the backward graph takes it as an input, and so keeps the structure alive
 
 
-class PlannedCall(NamedTuple):
-    """All that follows from x's shape and dtype, worked out once."""
+class PlannedCall:
+    """All that follows from a call's arguments and from x's shape, dtype and device. It is worked out once.
 
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-    plan: Plan
-    sizes: Sizes
-    out_shape: tuple[int, ...]
-    counts: tuple[int, int, int]  # the elements of θ, x and the output
-    widens: bool  # half precision runs in float32
-    heads: bool  # x may be a transposed view
+    It must not refer to the structure, which owns it.
+    """
+
+    def __init__(self, structure: Structure, call: Call, x: Tensor, batch_ndim: int) -> None:
+        shape, node = x.shape, x.dim() + call.dim
+        self.dtype, self.device, self.transpose, self.constants = (
+            x.dtype,
+            x.device,
+            call.transpose,
+            call.constants,
+        )
+        self.is_cpu = x.is_cpu  # quicker to ask than the device
+        self.sizes = Sizes(*map(math.prod, (shape[:batch_ndim], shape[batch_ndim:node], shape[node + 1 :])))
+        self.theta_shape, self.x_shape = (*shape[:batch_ndim], structure.n_params), tuple(shape)
+        self.y_shape = tuple(call.output_shape(x))
+        self.theta_count, self.y_count = math.prod(self.theta_shape), math.prod(self.y_shape)
+        self.x_count = math.prod(self.sizes) * structure.shape[not call.transpose]
+        self.plan: Plan = _NOTHING
+        if self.x_count and self.y_count:
+            self.plan = cached(structure, chooser_for, call.backend, x.device).plan(self.sizes, x)
+        self.widens = x.dtype in _HALF and not self.plan.takes_half
+        self.takes_heads = self.plan.takes_heads and (node, x.dim()) == (1, 3) and self.sizes.features >= 8
+
+    def ready(self, tensor: Tensor, count: int, is_data: bool = True) -> Tensor:
+        """θ or node data, as the plan takes it.
+
+        Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again.
+        """
+        is_there = tensor.is_cpu if self.is_cpu else tensor.device == self.device
+        if tensor.numel() != count or tensor.dtype is not self.dtype or not is_there:
+            raise RuntimeError(
+                f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data was "
+                "replaced after the forward pass. Run the forward pass again."
+            )
+        tensor = in_memory(tensor).float() if self.widens else in_memory(tensor)
+        if tensor.is_contiguous() or (
+            is_data and self.takes_heads and tensor.transpose(0, 1).is_contiguous()
+        ):
+            return tensor
+        return tensor.contiguous()
+
+    def product(self, theta: Tensor, x: Tensor, plan: Plan) -> Tensor:
+        """`plan` is this call's own, or that one prepared for θ."""
+        theta, x = self.ready(theta, self.theta_count, False), self.ready(x, self.x_count)
+        out = empty(self.y_shape, x)
+        plan.product(theta, x, out, self.sizes, self.transpose, self.constants)
+        return out.to(self.dtype) if self.widens else out
+
+    def backward(self, theta: Tensor, g: Tensor, x: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+        theta = self.ready(theta, self.theta_count, False)
+        g, x = self.ready(g, self.y_count), self.ready(x, self.x_count)
+        dtheta, dx = empty(self.theta_shape, x), empty(self.x_shape, x)
+        if self.theta_count:
+            plan.backward(theta, g, x, dtheta, dx, self.sizes, self.transpose, self.constants)
+        else:
+            plan.product(theta, g, dx, self.sizes, not self.transpose, self.constants)
+        return (dtheta.to(self.dtype), dx.to(self.dtype)) if self.widens else (dtheta, dx)
+
+    def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor]) -> Tensor:
+        """dθ, summed over pairs of one shape. The call is not transposed."""
+        if not self.theta_count:
+            return xs[0].new_zeros(self.theta_shape)
+        gs, xs = [self.ready(g, self.y_count) for g in gs], [self.ready(x, self.x_count) for x in xs]
+        out = empty(self.theta_shape, xs[0])
+        if len(xs) == 1:
+            self.plan.outer(gs[0], xs[0], out, self.sizes)
+        else:
+            self.plan.outers([g.contiguous() for g in gs], [x.contiguous() for x in xs], out, self.sizes)
+        return out.to(self.dtype) if self.widens else out
+
+
+class _Nothing(Plan):
+    """For node data without elements, on either side."""
+
+    takes_half = True
+
+    def product(self, theta: Tensor, x: Tensor, out: Tensor, *_: Any, **__: Any) -> None:
+        out.zero_()
+
+    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        out.zero_()
+
+    def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
+        out.zero_()
+
+
+_NOTHING = _Nothing()
 
 
 class Call:
@@ -87,100 +164,36 @@ class Call:
                 )
         return cast(Structure, structure)
 
-    def bind(self, x: Tensor, batch_ndim: int) -> PlannedCall:
-        """For the input `x` of this call, whose first `batch_ndim` axes are θ's. Neither side is empty."""
-        structure, device = self.structure if type(self.structure) is Structure else self.found(), x.device
-        chooser = structure._cache.entries.get((chooser_for, self.backend, device)) or cached(
-            structure, chooser_for, self.backend, device
-        )
-        key = (x.shape, x.dtype, batch_ndim, self.dim, self.transpose, x.is_cpu or uses_tf32())
-        bound = chooser.bound.get(key)
-        if bound is None:
-            shape, node = x.shape, x.dim() + self.dim
-            sizes = Sizes(
-                math.prod(shape[:batch_ndim]), math.prod(shape[batch_ndim:node]), math.prod(shape[node + 1 :])
-            )
-            plan, (n_out, n_in) = chooser.plan(sizes, x), structure.shape[:: -1 if self.transpose else 1]
-            counts = (sizes.matrices * structure.n_params, math.prod(sizes) * n_in, math.prod(sizes) * n_out)
-            heads = plan.takes_heads and (node, x.dim()) == (1, 3) and sizes.features >= 8
-            widens = x.dtype in _HALF and not plan.takes_half
-            if len(chooser.bound) >= _KEPT_SHAPES:
-                chooser.bound.clear()
-            bound = chooser.bound[key] = PlannedCall(
-                shape, x.dtype, device, plan, sizes, tuple(self.output_shape(x)), counts, widens, heads
-            )
-        return bound
+    def planned(self, x: Tensor, batch_ndim: int) -> PlannedCall:
+        """For the input `x` of this call, whose first `batch_ndim` axes are θ's."""
+        structure = self.structure if type(self.structure) is Structure else self.found()
+        where = x.is_cpu or (x.device, uses_tf32())
+        key = (x.shape, x.dtype, where, batch_ndim, self.backend, self.dim, self.transpose, self.constants)
+        known = structure._cache.entries.get(_PLANNED_CALLS) or cached(structure, *_PLANNED_CALLS)
+        planned = known.get(key)
+        if planned is None:
+            if len(known) >= _KEPT_SHAPES:
+                known.clear()
+            planned = known[key] = PlannedCall(structure, self, x, batch_ndim)
+        return planned
 
 
-def _ready(tensor: Tensor, bound: PlannedCall, role: int) -> Tensor:
-    """θ (role 0), the input (1) or data like the output (2), as a plan takes it.
-
-    Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again.
-    """
-    if (
-        tensor.numel() != bound.counts[role]
-        or tensor.dtype is not bound.dtype
-        or tensor.device != bound.device
-    ):
-        raise RuntimeError(
-            f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data was "
-            "replaced after the forward pass. Run the forward pass again."
-        )
-    tensor = in_memory(tensor).float() if bound.widens else in_memory(tensor)
-    if tensor.is_contiguous() or (role and bound.heads and tensor.transpose(0, 1).is_contiguous()):
-        return tensor
-    return tensor.contiguous()
+def _planned_calls(_: Structure) -> dict[tuple[Any, ...], PlannedCall]:
+    return {}
 
 
-def _prepared(plan: Plan, plans: dict[Plan, Plan]) -> Plan:
-    """`plans` holds those that are prepared for this call's θ."""
-    return plans.get(plan) or plans.setdefault(plan, plan.prepared())
+_PLANNED_CALLS = (_planned_calls,)
 
 
-def run_product(
-    theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan] | None = None, for_backward: bool = False
-) -> Tensor:
-    """With `for_backward`, `plans` gets the prepared plan only if that has something worth keeping."""
-    if not x.numel() or 0 in call.structure.shape:
-        return x.new_zeros(call.output_shape(x))
-    bound = call.bind(x, theta.dim() - 1)
-    plan, x = bound.plan, _ready(x, bound, 1)
-    if plans is not None and (not for_backward or (plan.keeps_values and not saved_tensors_are_hooked())):
-        plan = _prepared(plan, plans)
-    out = empty(bound.out_shape, x)
-    plan.product(_ready(theta, bound, 0), x, out, bound.sizes, call.transpose, call.constants)
-    return out.to(bound.dtype) if bound.widens else out
-
-
-def run_outers(gs: Sequence[Tensor], xs: Sequence[Tensor], call: Call, batch_ndim: int) -> Tensor:
-    """dθ, summed over pairs of one shape. `call` is not transposed."""
-    shape = (*xs[0].shape[:batch_ndim], call.structure.n_params)
-    if not (gs[0].numel() and xs[0].numel() and shape[-1]):
-        return xs[0].new_zeros(shape)
-    bound = call.bind(xs[0], batch_ndim)
-    gs, xs = [_ready(g, bound, 2) for g in gs], [_ready(x, bound, 1) for x in xs]
-    out = empty(shape, xs[0])
-    if len(xs) == 1:
-        bound.plan.outer(gs[0], xs[0], out, bound.sizes)
-    else:
-        bound.plan.outers([g.contiguous() for g in gs], [x.contiguous() for x in xs], out, bound.sizes)
-    return out.to(bound.dtype) if bound.widens else out
+def run_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
+    planned = call.planned(x, theta.dim() - 1)
+    return planned.product(theta, x, planned.plan)
 
 
 def run_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
-    return run_outers([g], [x], call.but(False, call.constants), batch_ndim)
+    return call.but(False, True).planned(x, batch_ndim).outers([g], [x])
 
 
-def run_backward(
-    theta: Tensor, g: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan] | None = None
-) -> tuple[Tensor, Tensor]:
-    if not (g.numel() and x.numel() and theta.numel()):
-        return theta.new_zeros(theta.shape), run_product(
-            theta, g, call.but(not call.transpose, call.constants)
-        )
-    bound = call.bind(x, theta.dim() - 1)
-    theta, g, x = _ready(theta, bound, 0), _ready(g, bound, 2), _ready(x, bound, 1)
-    plan = _prepared(bound.plan, plans) if plans else bound.plan
-    dtheta, dx = empty(theta.shape, x), empty(bound.shape, x)
-    plan.backward(theta, g, x, dtheta, dx, bound.sizes, call.transpose, call.constants)
-    return (dtheta.to(bound.dtype), dx.to(bound.dtype)) if bound.widens else (dtheta, dx)
+def run_backward(theta: Tensor, g: Tensor, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    planned = call.planned(x, theta.dim() - 1)
+    return planned.backward(theta, g, x, planned.plan)

@@ -52,7 +52,6 @@ class Chooser:
         self.n_terms, self.image = structure.n_terms, structure.image
         self.kernels, self.layouts = kernels, layouts
         self.plans: dict[str, Plan] = {}
-        self.bound: dict[tuple[Any, ...], Any] = {}  # for `calls.py`, by shape
         self.chosen: dict[tuple[Any, ...], Plan] = {}
         self._found: dict[Any, Any] = {}
 

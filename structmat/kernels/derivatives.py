@@ -13,46 +13,64 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from .._util.modes import are_plain, outside_graphs
-from .._util.torch_private import forward_mode_on, is_grads_batched, only_reverse_mode
+from .._util.torch_private import (
+    forward_mode_on,
+    is_grads_batched,
+    only_reverse_mode,
+    runs_plainly,
+    saved_tensors_are_hooked,
+)
 from . import calls, ops
 from .calls import Call
-from .plan import Plan
 
 Grads = tuple[Tensor | None, Tensor | None]
 
 
 def apply_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
     """W·x or Wᵀ·x. Each wrapper costs microseconds, so a call goes through only those that it needs."""
-    if only_reverse_mode() and are_plain(theta, x):
-        if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
-            return _apply_eager(theta, x, call)
-        return calls.run_product(theta, x, call)
+    if runs_plainly(theta, x):
+        return eager_product(theta, x, call)
     if is_grads_batched(theta) or is_grads_batched(x):
         return ops.product_op(theta, x, *call.numbers())
     return _Product.apply(theta, x, call)
 
 
+def eager_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
+    """`apply_product`, for a caller that knows that the tensors run plainly."""
+    if (theta.requires_grad or x.requires_grad) and torch.is_grad_enabled():
+        return _apply_eager(theta, x, call)
+    planned = call.planned(x, theta.dim() - 1)
+    return planned.product(theta, x, planned.plan)
+
+
 def apply_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
     """dθ, with g on W's rows and x on its columns. The first `batch_ndim` axes are kept."""
-    if only_reverse_mode() and not torch.is_grad_enabled() and are_plain(g, x):
+    if runs_plainly(g, x):
+        if torch.is_grad_enabled() and (g.requires_grad or x.requires_grad):
+            return _apply_eager_outer(g, x, call, batch_ndim)
         return calls.run_outer(g, x, call, batch_ndim)
     if is_grads_batched(g) or is_grads_batched(x):
         return ops.outer_op(g, x, batch_ndim, *call.numbers())
     return _Outer.apply(g, x, call, batch_ndim)
 
 
-def save_factors(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
-    """Each factor is needed only for the other's gradient."""
+def save_factors(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> bool:
+    """Each factor is needed only for the other's gradient. It tells whether both are."""
     ctx.call, ctx.batch_ndim = call, batch_ndim
     needs = ctx.needs_input_grad
     ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
+    return needs[0] and needs[1]
 
 
-def product_grads(ctx: Any, g: Tensor, plans: dict[Plan, Plan] | None = None) -> Grads:
-    (theta, x), call = ctx.saved_tensors, ctx.call
+def product_grads(ctx: Any, g: Tensor) -> Grads:
+    return _product_grads(ctx, g, *ctx.saved_tensors)
+
+
+def _product_grads(ctx: Any, g: Tensor, theta: Any, x: Any) -> Grads:
+    call = ctx.call
     if theta is not None and x is not None and not torch.is_grad_enabled() and only_reverse_mode():
         if are_plain(theta, g, x):
-            return calls.run_backward(theta, g, x, call, plans)
+            return calls.run_backward(theta, g, x, call)
         if not is_grads_batched(g):
             return ops.backward_op(theta, g, x, *call.numbers())
     on_rows, on_cols = (x, g) if call.transpose else (g, x)
@@ -89,19 +107,38 @@ class _EagerProduct(Function):
 
     @staticmethod
     def forward(ctx: Any, theta: Tensor, x: Tensor, call: Call) -> Tensor:
-        save_factors(ctx, theta, x, call, theta.ndim - 1)
-        ctx.plans = {} if ctx.needs_input_grad == (True, True, False) else None
-        return calls.run_product(theta, x, call, ctx.plans, True)
+        batch_ndim = theta.dim() - 1
+        planned = call.planned(x, batch_ndim)
+        plan, both = planned.plan, save_factors(ctx, theta, x, call, batch_ndim)
+        if both and plan.keeps_values and not saved_tensors_are_hooked():
+            plan = plan.prepared()
+        ctx.planned = (planned, plan) if both else None
+        return planned.product(theta, x, plan)
 
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
-        plans, ctx.plans = ctx.plans, None
-        return *product_grads(ctx, g, plans), None
+        (theta, x), known, ctx.planned = ctx.saved_tensors, ctx.planned, None
+        if known is None or torch.is_grad_enabled() or not runs_plainly(theta, g, x):
+            return *_product_grads(ctx, g, theta, x), None
+        return *known[0].backward(theta, g, x, known[1]), None
+
+
+class _EagerOuter(Function):
+    @staticmethod
+    def forward(ctx: Any, g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
+        save_factors(ctx, g, x, call, batch_ndim)
+        return calls.run_outer(g, x, call, batch_ndim)
+
+    @staticmethod
+    @outside_graphs
+    def backward(ctx: Any, h: Tensor) -> Any:
+        return *_outer_grads(ctx, h), None, None
 
 
 # `Function.apply` only adds what `torch.func` needs, which does not come this way.
 _apply_eager = super(Function, _EagerProduct).apply
+_apply_eager_outer = super(Function, _EagerOuter).apply
 
 
 class _Product(Function):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._util.modes import is_exporting
+from .._util.torch_private import runs_plainly
 from ..pattern.structure import Structure
 from . import derivatives
 from .calls import Call
@@ -35,6 +36,8 @@ def product(
         return torch.complex(a[0] - b[1], a[1] + b[0])
     if structure.mirror is not None:
         structure, transpose = structure.mirror, not transpose
+    if runs_plainly(theta, x):
+        return derivatives.eager_product(theta, x, Call(structure, backend, dim, transpose, constants))
     if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         return derivatives.apply_product(theta, x, Call(structure, backend, dim, transpose, constants))
     if is_exporting() or torch.jit.is_tracing():

@@ -16,8 +16,8 @@ from .._util import registry
 from .._util.arrays import offsets_of, sort_order
 from .._util.cache import cached
 from .._util.memory import empty
-from .._util.modes import are_plain, in_memory, is_exporting, outside_graphs
-from .._util.torch_private import only_reverse_mode
+from .._util.modes import in_memory, is_exporting, outside_graphs
+from .._util.torch_private import runs_plainly
 from ..pattern.structure import Structure
 from .backends import kernels_for
 from .derivatives import batch_first
@@ -33,7 +33,7 @@ def extreme(structure: Structure, backend: str, theta: Tensor, x: Tensor, sign: 
     """
     if torch.jit.is_tracing() or (torch.compiler.is_compiling() and is_exporting()):
         winners = cached(structure, _row_tensors, x.device).winners(theta.detach(), x.detach(), sign, None)[1]
-    elif not torch.compiler.is_compiling() and only_reverse_mode() and are_plain(theta, x):
+    elif runs_plainly(theta, x):
         return _Fused.apply(theta, x, structure, backend, sign)
     else:
         key, n_rows = structure._cache.handle.shape[1:3]
@@ -100,7 +100,7 @@ class _Fused(Function):
     def backward(ctx: Any, g: Tensor) -> Any:
         (theta, x, winners), structure, needs = ctx.saved_tensors, ctx.structure, ctx.needs_input_grad[:2]
         plan = cached(structure, _plan, ctx.backend, x.device)
-        if plan.has_backward and not torch.is_grad_enabled() and only_reverse_mode() and are_plain(g):
+        if plan.has_backward and not torch.is_grad_enabled() and runs_plainly(g):
             theta, x, sizes = _ready(structure, theta, x)
             grads = [
                 empty(t.shape, t).zero_() if needed else None

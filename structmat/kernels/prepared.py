@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._util.cache import cached
-from .._util.modes import are_plain, outside_graphs
-from .._util.torch_private import backward_pass_id, only_reverse_mode, will_run
+from .._util.modes import outside_graphs
+from .._util.torch_private import backward_pass_id, runs_plainly, will_run
 from ..pattern.structure import Structure
-from . import calls, dispatch
+from . import dispatch
 from .calls import Call
 from .choice import SMALL
 from .derivatives import product_grads, save_factors
@@ -49,7 +49,9 @@ class DeferredGradient:
         while self.waiting:
             (structure, backend, dim, batch_ndim, _), pairs = self.waiting.popitem()
             gs, xs = zip(*pairs, strict=True)
-            part = calls.run_outers(gs, xs, Call(structure, backend, dim, False, True), batch_ndim).view(-1)
+            part = (
+                Call(structure, backend, dim, False, True).planned(xs[0], batch_ndim).outers(gs, xs).view(-1)
+            )
             self.total = part if self.total is None else self.total.add_(part)
         self.elements = 0
         return self.total
@@ -73,6 +75,16 @@ class GatherGradient(Function):
         return total.view(ctx.shape) if given is None else given + total.view(ctx.shape)
 
 
+def _prepared(plan: Plan, plans: dict[Plan, Plan]) -> Plan:
+    """`plans` holds those that are prepared for this θ."""
+    return plans.get(plan) or plans.setdefault(plan, plan.prepared())
+
+
+def _run_product(theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan]) -> Tensor:
+    planned = call.planned(x, theta.dim() - 1)
+    return planned.product(theta, x, _prepared(planned.plan, plans))
+
+
 class _Product(Function):
     @staticmethod
     def forward(
@@ -80,21 +92,22 @@ class _Product(Function):
     ) -> Tensor:
         save_factors(ctx, theta, x, call, theta.ndim - 1)
         ctx.plans, ctx.collector = plans, collector
-        return calls.run_product(theta, x, call, plans)
+        return _run_product(theta, x, call, plans)
 
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
-        if torch.is_grad_enabled() or not (only_reverse_mode() and are_plain(g)):
+        if torch.is_grad_enabled() or not runs_plainly(g):
             return *product_grads(ctx, g), None, None, None
         (theta, x), call = ctx.saved_tensors, ctx.call
         x = x if x is not None and g.numel() and x.numel() and will_run(ctx.collector) else None
         size = 0 if x is None else call.structure.n_params * math.prod(x.shape[: ctx.batch_ndim])
         dtheta = dx = None
         if theta is not None and x is not None and g.numel() + x.numel() > size:  # θ is the lesser part
-            return *calls.run_backward(theta, g, x, call, ctx.plans), None, None, None
+            planned = call.planned(x, ctx.batch_ndim)
+            return *planned.backward(theta, g, x, _prepared(planned.plan, ctx.plans)), None, None, None
         if theta is not None:
-            dx = calls.run_product(theta, g, call.but(not call.transpose, True), ctx.plans)
+            dx = _run_product(theta, g, call.but(not call.transpose, True), ctx.plans)
         if x is not None:
             deferred = ctx.collector.deferred[backward_pass_id()]
             pair = (x.detach(), g) if call.transpose else (g, x.detach())
@@ -141,7 +154,7 @@ class Prepared:
         self, structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
     ) -> Tensor:
         """As `kernels.product`. `theta` is this θ, perhaps with other axes of size 1 or after autocast."""
-        if x.is_complex() or torch.jit.is_tracing() or not (only_reverse_mode() and are_plain(theta, x)):
+        if x.is_complex() or not runs_plainly(theta, x):
             return dispatch.product(structure, backend, theta, x, dim, transpose)
         if structure.mirror is not None:
             structure, transpose = structure.mirror, not transpose
@@ -173,4 +186,4 @@ class Prepared:
         call = Call(structure, backend, dim, transpose, True)
         if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
             return _Product.apply(theta, x, call, plans, theta.grad_fn)
-        return calls.run_product(theta, x, call, plans)
+        return _run_product(theta, x, call, plans)

@@ -58,7 +58,8 @@ class Operator(TracedMatmul):
         if not isinstance(pattern, Pattern):
             raise TypeError(f"pattern must be a Pattern, but is a {type(pattern).__name__}. Use a builder.")
         check_theta(pattern, theta)
-        resolve(backend, "cpu" if theta.is_cpu else theta.device.type)
+        if backend != "auto":
+            resolve(backend, theta.device.type)
         self._pattern, self._theta, self._backend = pattern, theta, backend
         self._sources: Sources | Snapshots | None = None
         self._origin = theta  # the tensor that θ follows
@@ -187,8 +188,9 @@ class Operator(TracedMatmul):
 
     def _values(self) -> Tensor:
         """θ, checked again: a parameter's data can be replaced after the operator was made."""
-        theta = self.theta
-        if theta.shape[-1:] != (self._pattern._structure.n_params,) or theta.dtype not in DTYPES:
+        theta = self._unmoved() if self._sources is None else self.theta
+        shape = theta.shape
+        if not shape or shape[-1] != self._pattern._structure.n_params or theta.dtype not in DTYPES:
             check_theta(self._pattern, theta)
         return theta
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from .._util import registry
 from .._util.cache import cached
-from .._util.modes import are_plain
-from .._util.torch_private import only_reverse_mode, version
+from .._util.torch_private import runs_plainly, version
 from ..kernels.prepared import RowSums
 from ..pattern import Pattern, derived
 from ..pattern.structure import Structure
@@ -70,7 +69,7 @@ class DegreeCache:
     kept: tuple[Any, Tensor] | None = None
 
     def __call__(self, pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
-        if torch.jit.is_tracing() or not (only_reverse_mode() and are_plain(theta)):
+        if not runs_plainly(theta):
             return with_degrees(pattern, theta, backend)
         changes = None if theta.is_inference() else version(theta)
         key = changes, theta.requires_grad, theta.data_ptr(), torch.is_inference_mode_enabled()

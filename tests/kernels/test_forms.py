@@ -203,7 +203,7 @@ def test_prepared_in_every_kind_of_backward_pass(n, monkeypatch):
         W @ x
     loss = recur(W, x).sum()
     with monkeypatch.context() as patch:
-        patch.setattr(calls, "run_outers", None)
+        patch.setattr(calls.PlannedCall, "outers", None)
         torch.autograd.grad(loss, x, retain_graph=True)
     for _ in range(2):
         close(torch.autograd.grad(loss, W.theta, retain_graph=True), want)

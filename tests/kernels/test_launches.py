@@ -45,7 +45,8 @@ def counted(monkeypatch):
     )
     monkeypatch.setitem(backends._resolved, ("auto", "meta"), "triton")
     # Its code is replaced, since many modules hold the function under its own name.
-    monkeypatch.setattr(modes.are_plain, "__code__", (lambda *tensors: True).__code__)
+    for function in (modes.are_plain, modes.runs_plainly):
+        monkeypatch.setattr(function, "__code__", (lambda *tensors: True).__code__)
 
     def count(f, shapes, dtype):
         leaves = [torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes]
