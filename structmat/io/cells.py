@@ -20,7 +20,7 @@ from .request import Request, quoted
 _is_integer = re.compile("0|-?[1-9][0-9]{0,17}").fullmatch
 _is_digits = re.compile("[-+]?[0-9]{1,100}").fullmatch
 _is_float = re.compile(r"-?[0-9]+\.0+|-?[0-9](?:\.[0-9]+)?[eE]\+[0-9]{2}").fullmatch
-_is_missing = re.compile(r"(?i)#?n/?a|<na>|nan|null|none|\\N|[-.?]").fullmatch
+_is_missing = re.compile(r"(?i)#?n/?a|<na>|nan|null|none|#[a-z/0]+[!?]|\\N|[-.?]").fullmatch
 is_total = re.compile(r"(?i)(?:grand |row |column )?(?:totals?|sum|all|summe|gesamt)\W*").fullmatch
 # An apostrophe goes before a cell that could pass for a formula, a comment or a label in JSON.
 _needs_guard = re.compile("'*(?:'~|[-=+@#%`＝＋－＠])").match

@@ -16,9 +16,12 @@ _WEIGHT = (
     "weight|wt|w|value|val|score|count|strength|distance|dist|cost|rating|flow|capacity|freq|frequency|amount"
 )
 _END = re.compile(f"((?:{_NODE})*)(?:({_SOURCE})|{_TARGET})((?:{_NODE})*)")
+_VAGUE = re.compile("u|v|col|row|start|end").fullmatch  # so `row,from,to` runs from `from` to `to`
 _OF_NODES = re.compile(f"({_NODE}|{_SOURCE}|{_TARGET}|var|person|author|city|term|pathway)+").fullmatch
 _OF_WEIGHTS = re.compile(f"(edge|combined|syn)?({_WEIGHT})s?").fullmatch
-_TAG = re.compile("id|index|key|type|label|class|group|layer|category|year|date|timestamp").fullmatch
+_TAG = re.compile(
+    "id|index|key|type|label|class|group|layer|category|year|month|day|date|timestamp"
+).fullmatch
 _LIKE_A_WEIGHT = re.compile(r"(?i)[-+−($€£ ]*\.?\d(?!\d*[-/:.]\d+[-/:.]\d|\d*:\d)|-?(?:nan|inf)$").match
 # A year, a date such as 20240131, or Unix time.
 _TIME = re.compile(r"((18|19|20)\d\d((0[1-9]|1[012])[0-3]\d)?|([6-9]|1\d)\d{8}(\d{3})?)(\.0)?").fullmatch
@@ -65,7 +68,8 @@ def _pairs(names: list[str], numbered: bool = True) -> list[tuple[int, int]]:
 
     def rank(pair: tuple[int, int]) -> tuple[int, ...]:
         a, b = (names[i] for i in pair)
-        return (_key(a), _key(b)) != ("source", "target"), _end(a)[1] != _end(b)[1], max(pair), -min(pair)
+        unlike = _end(a)[1] != _end(b)[1] or bool(_VAGUE(_key(a))) != bool(_VAGUE(_key(b)))
+        return (_key(a), _key(b)) != ("source", "target"), unlike, max(pair), -min(pair)
 
     return sorted(pairs, key=rank)
 
@@ -121,8 +125,10 @@ def _same_range(a: list[str], b: list[str]) -> float:
 def find_columns(header: list[str], body: list[list[str]], width: int, request: Request) -> Roles:
     """The column of each role, from the header, if there is one, and the first rows."""
     names, asked = header or [""] * width, request.given("source", "target", "weight")
+    named = names_columns(header) or names_ends(header, False)
     square = len(body) == width > 2 and all(sum(map(is_number, row)) == width for row in body)
-    if square and not (asked or request.given("format", "bipartite", "nodes") or names_columns(header)):
+    mask = len(body) > 3 and {cell for row in body for cell in row} <= {"0", "1"}
+    if (square or mask) and not (asked or request.given("format", "bipartite", "nodes") or named):
         raise ValueError("These numbers could be edges or a matrix. Pass format='edges' or format='table'.")
     given = {role: getattr(request, role) for role in asked if getattr(request, role) is not False}
     chosen = {role: _given(column, role, header, width) for role, column in given.items()}
@@ -147,7 +153,10 @@ def find_columns(header: list[str], body: list[list[str]], width: int, request: 
             )
         chosen |= ends
     others = {i: free[i] for i in free if i not in chosen.values()}
-    if request.weight is None and (weight := find_weight(names, others, request)) is not None:
+    if (
+        request.weight is None
+        and (weight := find_weight(names, others, request, min(chosen.values()))) is not None
+    ):
         chosen["weight"] = weight
     for i in others if not request.given("symmetric", "bipartite") else []:
         if _key(names[i]) == "type" and {"directed", "undirected"} & set(map(str.lower, cells[i])):
@@ -217,7 +226,7 @@ def _are_serial(cells: list[str]) -> bool:
     return bool(ids) and (ids == sorted(ids) or len(ids) ** 2 > 8 * (max(ids) - min(ids)))
 
 
-def find_weight(names: list[str], columns: Columns, request: Request) -> int | None:
+def find_weight(names: list[str], columns: Columns, request: Request, first_end: int = 0) -> int | None:
     """The column that is given or named so, or else the only one of numbers. An id that counts the rows is none."""
     if request.weight is not None:
         return None if request.weight is False else _given(request.weight, "weight", names, len(names))
@@ -230,14 +239,19 @@ def find_weight(names: list[str], columns: Columns, request: Request) -> int | N
             "pick one, weight=False for none, or format='table' if this is a matrix."
         )
     for i in found if not named else []:
-        suspect = "time" in _words(names[i]) or _key(names[i]).endswith("id")
-        suspect = suspect or any(re.match(r"0\d", cell) for cell in columns[i])  # as in a postal code
-        if is_tag(names[i]) or all(map(_TIME, columns[i])) or (suspect and "".join(columns[i]).isdigit()):
+        if _are_ids_or_times(names[i], columns[i], i < first_end):
             raise ValueError(
                 f"The column {names[i] or i!r} could hold weights, or else ids, kinds or times. Pass "
                 f"weight={names[i] or i!r} or weight=False."
             )
     return found[0] if found else None
+
+
+def _are_ids_or_times(name: str, cells: list[str], before_the_ends: bool) -> bool:
+    numbering = len(set(cells)) == len(cells) if before_the_ends else len(cells) > 9 and counts(cells)
+    padded = any(re.match(r"0\d", cell) for cell in cells)  # as in a postal code
+    suspect = numbering or padded or "time" in _words(name) or _key(name).endswith("id")
+    return is_tag(name) or all(map(_TIME, cells)) or (suspect and "".join(cells).isdigit())
 
 
 def _given(column: str | int, role: str, names: list[str], width: int) -> int:

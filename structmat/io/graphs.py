@@ -15,6 +15,7 @@ from .edges import from_edges
 from .request import Request, parsing, quoted
 from .sheet import SPACES, ragged_rows
 
+_OWN = {"graph", "node", "edge", "id", "key", "source", "target", "sourceport", "targetport", "directed"}
 _IN_A_LITERAL = re.compile(r"\{['}]|(-?\d+|'\w*')\)$").match
 Edge = tuple[str, str, bool, dict[str, str]]  # the ends' ids, whether it is directed, and its attributes
 
@@ -22,21 +23,15 @@ Edge = tuple[str, str, bool, dict[str, str]]  # the ends' ids, whether it is dir
 def read_graphml(data: bytes, request: Request) -> Operator:
     if declared := re.match(rb"<\?xml[^>]*encoding=.([\w-]+)", data):
         request.encoding = request.encoding or declared[1].decode()
-    text, names, usual = decode(data, request), {}, {}
+    text = decode(data, request)
     with parsing("GraphML file"):
         root = fromstring(text.lstrip())
-    for key in root.iterfind("{*}key"):
-        if key.get("for", "all") in ("edge", "all"):
-            names[key.get("id")] = name = key.get("attr.name", key.get("id", ""))
-            usual[name] = key.findtext("{*}default", "")
-    nodes, edges = _nodes_and_edges(root, "GraphML file")
-    values = [
-        {names.get(d.get("key"), d.get("key")): d.text or "" for d in edge.iterfind("{*}data[@key]")}
-        for *_, edge in edges
-    ]
-    nodes |= {end: None for edge in edges for end in edge[:2] if end not in nodes}
-    edges = [(*edge[:3], own) for edge, own in zip(edges, values, strict=True)]
-    return _from_graph({node: node for node in nodes}, edges, usual, request)
+    keys = [key for key in root.iterfind("{*}key[@id]") if key.get("for", "all") in ("edge", "all")]
+    names = {key.attrib["id"]: key.get("attr.name", key.attrib["id"]) for key in keys}
+    usual = {names[key.attrib["id"]]: key.findtext("{*}default", "") for key in keys}
+    nodes, edges = _nodes_and_edges(root, "GraphML file", names)
+    ids = [*nodes, *(end for edge in edges for end in edge[:2])]
+    return _from_graph({node: node for node in ids}, edges, usual, request)
 
 
 def read_gml(data: bytes, request: Request) -> Operator:
@@ -46,10 +41,11 @@ def read_gml(data: bytes, request: Request) -> Operator:
     tokens = filter(None, re.findall(r'#.*|("[^"]*"|[\[\]"]|[^\s\[\]"]+)', decode(data, request)))
     path = [root := Element("gml")]
     with parsing("GML file"):
-        for key in tokens:
+        for token in tokens:
+            key = token.lower() if token.lower() in _OWN else token
             if key == "]" and len(path) > 1:
                 path.pop()
-            elif not key.isidentifier() or (value := next(tokens, "]")) in ("]", '"'):
+            elif not key[0].isidentifier() or (value := next(tokens, "]")) in ("]", '"'):
                 raise ValueError(f"a key and a value are expected at {quoted(key)}")
             elif value == "[":
                 path.append(SubElement(path[-1], key))
@@ -57,18 +53,18 @@ def read_gml(data: bytes, request: Request) -> Operator:
                 path[-1].set(key, f"{path[-1].get(key, ''):.40}; {value}".removeprefix("; "))
         if len(path) > 1:
             raise ValueError("a list does not close")
-    nodes, edges = _nodes_and_edges(root, "GML file")
+    nodes, edges = _nodes_and_edges(root, "GML file", {})
     for end in (end for edge in edges for end in edge[:2] if end not in nodes):
         raise ValueError(f"An edge names the id {quoted(end)}, which no node has. Correct it.")
     cells = {node: tidy(unescape(element.get("label", "").strip('"'))) for node, element in nodes.items()}
     cells = cells if len(set(cells.values()) - {""}) == len(cells) else {node: node for node in nodes}
-    own = ("source", "target", "directed", "id", "key")
-    edges = [(*edge[:3], {k: v.strip('"') for k, v in edge[3].items() if k not in own}) for edge in edges]
     return _from_graph(cells, edges, {}, request)
 
 
-def _nodes_and_edges(root: Element, kind: str) -> tuple[dict, list]:
-    """The elements of the only graph and of the graphs inside its nodes, which networkx's readers would lose."""
+def _nodes_and_edges(
+    root: Element, kind: str, names: dict[str, str]
+) -> tuple[dict[str, Element], list[Edge]]:
+    """Of the only graph and the graphs inside its nodes, which networkx would lose. `names` is for GraphML's keys."""
     if (count := len(root.findall("{*}graph"))) != 1:
         raise ValueError(f"One graph is read, but the file has {count}. Save each in a file of its own.")
     for tag in (tag for tag in ("hyperedge", "locator") if root.find(f".//{{*}}{tag}") is not None):
@@ -83,7 +79,10 @@ def _nodes_and_edges(root: Element, kind: str) -> tuple[dict, list]:
             for edge in graph.iterfind("{*}edge"):
                 mark = edge.get("directed") or graph.get("directed") or graph.get("edgedefault", "")
                 u, v = (edge.attrib[end].strip('"') for end in ("source", "target"))
-                edges.append((u, v, mark.lower() in ("1", "true", "directed"), edge))
+                values = {key: text.strip('"') for key, text in edge.items() if key not in _OWN}
+                for data in edge.iterfind("{*}data"):
+                    values[names.get(key := data.attrib["key"], key)] = data.text or ""
+                edges.append((u, v, mark.lower() in ("1", "true", "directed"), values))
     return nodes, edges
 
 

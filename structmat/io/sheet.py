@@ -21,6 +21,7 @@ from .request import Request, line_at, quoted
 SPACES = " "  # as a separator: any run of spaces and tabs
 SAMPLE = 200
 _PIECE = 2**21
+_RULE = r"(?m)^[ |+:]*+---[-+|: \t]*+$"  # as Markdown and database shells draw under a header
 _QUOTED = r'"(?>[^"]++|"")*+"'  # before Python 3.11.5, `*+` is right only on a group that is atomic
 
 
@@ -170,6 +171,7 @@ def open_sheet(text: str, request: Request) -> Sheet:
     comment = rf"[ \t]*+(?:{'|'.join(map(re.escape, marks)) or '(?!)'}).*"
     sep = sep or _separator(_without_lines(text, skip), comment)
     text = _without_lines(_on_single_lines(text, sep, comment) if '"' in text else text, skip)
+    text = re.sub(_RULE, "", text) if "---" in text[: 2**14] else text
     filled = (found for found in re.finditer(r".+", text) if found[0].strip())
     sample = list(itertools.islice((found for found in filled if not re.match(comment, found[0])), SAMPLE))
     if not sample:
@@ -190,13 +192,12 @@ def open_sheet(text: str, request: Request) -> Sheet:
 
 
 def ragged_rows(text: str, sep: str, request: Request) -> list[list[str]]:
-    """The cells that hold anything, of rows that may have any length."""
+    """The cells that hold anything, of rows of any length. Where spaces separate, a lone # starts a remark."""
     text = _without_lines(_on_single_lines(text, sep, "#.*"), request.skip_rows)
     _require_closed_quotes(text)
-    lines = [
-        line.partition(" # ")[0] if sep == SPACES and '"' not in line else line for line in text.split("\n")
-    ]
-    return [row for line in lines if (row := list(filter(None, _values(line, sep))))]
+    rows = (list(filter(None, _values(line, sep))) for line in text.split("\n"))
+    rows = (row[: row.index("#")] if sep == SPACES and "#" in row else row for row in rows)
+    return list(filter(None, rows))
 
 
 def _require_closed_quotes(text: str) -> None:

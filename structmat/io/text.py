@@ -168,26 +168,30 @@ def _count_titles(rows: list[Row], request: Request) -> int:
 
 
 def _with_corner(sheet: Sheet, request: Request) -> Row:
-    """R writes no name above the row names. A row's extra cell could also be its last, or half of a number."""
-    (line, cells), labels = sheet.rows[0], [row.cells[0] for row in sheet.rows[1:]]
+    """R writes no name above the row names, so that its header is one cell short."""
+    (line, cells), labels = sheet.rows[0], [row[0] for row in sheet.body[1:]]
     longer = [row for row in sheet.body if len(row) == len(cells) + 1]
-    if not cells[0] or 2 * len(longer) <= len(labels) or not any(row[-1] for row in longer):
+    short = cells[0] and 2 * len(longer) > len(labels) and any(row[-1] for row in longer)
+    if not short or request.index is False:
         return sheet.rows[0]
+    if request.index or set(labels) == set(cells) or _start_with_names(cells, longer, sheet):
+        return Row(line, ["", *cells])
+    return sheet.rows[0]
+
+
+def _start_with_names(header: list[str], rows: list[list[str]], sheet: Sheet) -> bool:
+    """Whether the extra cell of these rows is surely their first, and not their last or half of a number."""
+    labels, *columns = map(list, zip(*rows, strict=True))
     in_quotes = f'\n"{labels[0]}"' in sheet.text
-    halves = all(any(is_number(sheet.sep.join(pair)) for pair in pairwise(row[1:])) for row in longer)
-    numeric = [mostly_numbers(list(column)) for column in zip(*longer, strict=True)]
-    of_a_table = all(numeric[1:2] + numeric[-1:]) and not names_columns(cells)
-    if "".join(labels).isdigit():
-        shifted = any(is_weight(name) and not numeric[i] for i, name in enumerate(cells))
-        likely = (
-            in_quotes or shifted or (len(labels) > 2 and counts(labels)) or (of_a_table and len(cells) > 3)
-        )
-    else:
-        likely = of_a_table
-    sizes = len(cells) < 4 and all(map(is_number, cells))  # of nodes and edges
-    row_names = likely and len(set(labels)) == len(labels) and not sizes and (in_quotes or not halves)
-    indexed = row_names or set(labels) == set(cells) if request.index is None else request.index
-    return Row(line, ["", *cells]) if indexed else sheet.rows[0]
+    halves = all(any(is_number(sheet.sep.join(pair)) for pair in pairwise(row[1:])) for row in rows)
+    sizes = len(header) < 4 and all(map(is_number, header))  # of nodes and edges
+    if sizes or len(set(labels)) < len(labels) or (halves and not in_quotes):
+        return False
+    of_a_table = mostly_numbers(columns[0]) and mostly_numbers(columns[-1]) and not names_columns(header)
+    if not "".join(labels).isdigit():
+        return of_a_table
+    shifted = any(is_weight(a) and not mostly_numbers(b) for a, b in zip(header[1:], columns, strict=False))
+    return in_quotes or shifted or (len(labels) > 2 and counts(labels)) or (of_a_table and len(header) > 3)
 
 
 def _is_header(cells: list[str], body: list[list[str]], request: Request) -> bool:

@@ -75,6 +75,10 @@ REFUSED = [
     ("gene,s1\nx,0,5\ny,1,5\n", {}, "Line 2 has 3 cells", [({"index": True}, "s1 x 5, gene y, s1 y 5")]),
     ("buyer seller\nann bob 7\ncy bob 6\n", {}, "Line 1 has 2 cells", [({"skip_rows": [1]}, "ann bob 7, cy bob 6")]),
     # Which is the weight
+    ("Nr,from,to\n1,a,b\n2,b,c\n", {}, "ids", [({"weight": False}, "a b, b c")]),
+    ("row,from,to\n4,a,b\n7,b,c\n", {}, "ids", [({"weight": False}, "a b, b c")]),
+    (",Unnamed: 0,source,target\n0,4,x,y\n1,7,y,z\n", {}, "ids", [({"weight": False}, "x y, y z")]),
+    ("from,to,month\na,b,3\n", {}, "times", [({"weight": False}, "a b")]),
     ("source,target,key\na,b,0\nb,c,0\n", {}, "ids", [({"weight": False}, "a b, b c")]),
     ("from,to,zip\na,b,02134\nb,c,10001\n", {}, "ids", [({"weight": False}, "a b, b c")]),
     ("a,b,20200101\nb,c,20201231\n", {}, "times", [({"weight": False}, "a b, b c")]),
@@ -99,6 +103,7 @@ REFUSED = [
     ("from,to\na,b\nTotal,\n", {}, "line 3 has no target", [({"skip_rows": [3]}, "a b")]),
     ('"Roads" of Oslo\nfrom,to\na,b\n', {}, "Line 1 has a quote", [({"skip_rows": [1]}, "a b")]),
     # Edges or a matrix
+    ("1 0\n0 1\n0 0\n0 1\n", {}, "or a matrix", [({"format": "table"}, "0 0, 1 1, 1 3")]),
     ("0,2,0\n2,0,1\n0,1,0\n", {}, "or a matrix",
      [({"format": "table"}, "1 0 2, 0 1 2, 2 1, 1 2"), ({"format": "edges"}, "0 2 0, 2 0, 0 1 0")]),
     (",x,y\n3,5,6\n8,6,7\n", {}, "edges or a table",
@@ -111,6 +116,7 @@ REFUSED = [
      [({"format": "edges"}, "1.0 2.0, 2.0 3.0"),
       ({"format": "table"}, "source 0, target 0 2, source 1 2, target 1 3")]),
     # Labels
+    ("from,to\n1,2\n2,#REF!\n", {}, "'#REF!' among integers", [({"missing": ["#REF!"]}, "1 2")]),
     ("La Paz,Lima\nLima,La Paz\n", {"format": "adjlist"}, "piece of a label",
      [({"sep": ","}, "La_Paz Lima, Lima La_Paz")]),
     ("Ann Bob Cy\nBob Cy\n", {"format": "adjlist", "symmetric": False}, "'Cy' could be a node",

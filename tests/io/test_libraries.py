@@ -65,6 +65,10 @@ def test_a_dataframe_in_memory():
     assert (W.shape, W.theta.tolist(), W.dtype) == ((4, 4), [1, 1, 1], torch.float32)
     sm.as_operator(frame := FRAME.copy()).theta.zero_()
     assert frame.equals(FRAME)
+    counted = (
+        pd.DataFrame({"source": [1, 2, 3, 3], "target": [2, 3, 1, 1]}).groupby(["source", "target"]).size()
+    )
+    assert sm.as_operator(counted.reset_index()).theta.tolist() == [1, 1, 2]
     assert sm.as_operator(pd.DataFrame({"u": [(0, 1)], "v": [(1, 1)]})).pattern.row_labels == ((0, 1), (1, 1))
     assert sm.as_operator(pd.DataFrame({"u": [2**60 + 1], "v": [2.0]})).pattern.row_labels == (2, 2**60 + 1)
     assert sm.as_operator(pd.DataFrame({"u": [0.5, 1], "v": [2.5, 3]})).theta.tolist() == [0.5, 2.5, 1, 3]
@@ -182,6 +186,8 @@ PAIR = '<node id="1"/><node id="2"/>'
             [[1, 1], [0, 0]],
         ),
         (graphml(PAIR + '<edge source="1" target="2"><data key="weight">3</data></edge>'), [[0, 0], [3, 0]]),
+        (graphml(PAIR + '<edge source="1" target="2" sourceport="4" weight="3"/>'), [[0, 0], [3, 0]]),
+        (f"Graph [ Directed 1 {NODES} Edge [ Source 1 Target 2 edge-weight 3 ] ]", [[0, 0], [3, 0]]),
         ("graph [ node [ id 1 graph [ node [ id 2 ] edge [ source 1 target 2 ] ] ] ]", [[0, 1], [1, 0]]),
         (graphml(PAIR + '<edge id="e" source="1" target="2"/>' * 2, KEY), [[0, 0], [14, 0]]),
         (

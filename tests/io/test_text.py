@@ -138,6 +138,8 @@ def test_an_ordinary_variation_gives_the_same_matrix(read, text, saved):
         "node1,node2,start,end,weight\n1,2,5,6,0.5\n10,1,7,8,3\n",
         "1 2 {'capacity': 0.5}\n10 1 {'capacity': 3}\n",
         "1 2 {'km': '0.5'}\n10 1 {'km': '3'}\n",
+        "| from | to | w |\n|---|:--|---|\n| 1 | 2 | 0.5 |\n| 10 | 1 | 3 |\n",
+        "from to km\n---- -- ---\n1    2  0.5\n10   1  3\n",
         "1,2,road,0.5\n10,1,rail,3\n",
         "1,2,0.5,2021-03-04\n10,1,3,2021-03-05\n",
         "1 2 {'weight': 0.5, 'kind': 'x'}\n10 1 {'weight': 3}\n",
