@@ -19,9 +19,7 @@ _END = re.compile(f"((?:{_NODE})*)(?:({_SOURCE})|{_TARGET})((?:{_NODE})*)")
 _VAGUE = re.compile("u|v|col|row|start|end").fullmatch  # so `row,from,to` runs from `from` to `to`
 _OF_NODES = re.compile(f"({_NODE}|{_SOURCE}|{_TARGET}|var|person|author|city|term|pathway)+").fullmatch
 _OF_WEIGHTS = re.compile(f"(edge|combined|syn)?({_WEIGHT})s?").fullmatch
-_TAG = re.compile(
-    "id|index|key|type|label|class|group|layer|category|year|month|day|date|timestamp"
-).fullmatch
+_TAG = re.compile("id|index|key|type|label|class|group|layer|category|year|date|timestamp").fullmatch
 _LIKE_A_WEIGHT = re.compile(r"(?i)[-+−($€£ ]*\.?\d(?!\d*[-/:.]\d+[-/:.]\d|\d*:\d)|-?(?:nan|inf)$").match
 # A year, a date such as 20240131, or Unix time.
 _TIME = re.compile(r"((18|19|20)\d\d((0[1-9]|1[012])[0-3]\d)?|([6-9]|1\d)\d{8}(\d{3})?)(\.0)?").fullmatch
@@ -91,7 +89,7 @@ def is_weight(name: str) -> bool:
 
 def is_tag(name: str) -> bool:
     """Whether numbers under this name sort the edges, and do not weigh them."""
-    return _words(name) == ["time"] or any(map(_TAG, _words(name)[-1:]))
+    return _key(name) in ("time", "day", "month") or any(map(_TAG, _words(name)[-1:]))
 
 
 def is_index(name: str) -> bool:
@@ -153,10 +151,7 @@ def find_columns(header: list[str], body: list[list[str]], width: int, request: 
             )
         chosen |= ends
     others = {i: free[i] for i in free if i not in chosen.values()}
-    if (
-        request.weight is None
-        and (weight := find_weight(names, others, request, min(chosen.values()))) is not None
-    ):
+    if (weight := find_weight(names, others, request, min(chosen.values()))) is not None:
         chosen["weight"] = weight
     for i in others if not request.given("symmetric", "bipartite") else []:
         if _key(names[i]) == "type" and {"directed", "undirected"} & set(map(str.lower, cells[i])):
@@ -204,17 +199,17 @@ def _first_ends(names: list[str], free: Columns, chosen: Roles) -> tuple[Roles, 
 def _could_be_an_end(names: list[str], free: Columns, first: list[int], other: int) -> bool:
     """Whether another column could take the place of one of the `first` two."""
     (u, v), w = (free[i] for i in first), free[other]
-    if are_measures(w) or (
-        all(_OF_NODES(_key(names[i])) for i in first) and not _OF_NODES(_key(names[other]))
-    ):
+    named = [_OF_NODES(_key(names[i])) for i in (*first, other)]
+    if are_measures(w) or (all(named[:2]) and not named[2]):
         return False
     if not any(map(_LIKE_A_WEIGHT, w)):  # names, which are no nodes if the first two are one set without them
         return _overlap(u + v, w) > 0 or not (_overlap(u, v) > 0 or all(map(is_number, u + v)))
     if len(u) < 3 or not all(map(str.isdigit, v + w)):
         return False
-    if _overlap(v, w) > max(_overlap(u, v), 0.5) or (all(map(_TIME, u)) and not all(map(_TIME, v))):
-        return _overlap(u, v) < max(_overlap(v, w), 0.5)
-    path = len(set(v)) == len(v) and _overlap(u, v) >= 0.5 and _overlap(u, v) > _overlap(v, w)
+    linked, rival = _overlap(u, v), _overlap(v, w)
+    if rival > max(linked, 0.5) or (linked < 0.5 and all(map(_TIME, u)) and not all(map(_TIME, v))):
+        return True
+    path = len(set(v)) == len(v) and linked >= 0.5 and linked > rival
     like_nodes = max(_same_range(v, w), _same_range(u + v, w)) > 0.5
     numbering = is_tag(names[first[0]]) or (counts(u) and any(names)) or _are_serial(u)
     return len(set(u)) == len(u) and (like_nodes or numbering) and not path
