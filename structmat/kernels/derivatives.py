@@ -20,6 +20,7 @@ from .._util.torch_private import (
     runs_plainly,
     saved_tensors_are_hooked,
 )
+from ..pattern.structure import Structure
 from . import calls, ops
 from .calls import Call
 
@@ -82,6 +83,8 @@ def _product_grads(ctx: Any, g: Tensor, theta: Any, x: Any) -> Grads:
 def _outer_grads(ctx: Any, h: Tensor) -> Grads:
     (g, x), call = ctx.saved_tensors, ctx.call
     dg = None if x is None else apply_product(h, x, call.but(False, False))
+    if g is x and isinstance(call.structure, Structure) and call.structure.terms.is_symmetric:
+        return dg, dg
     return dg, None if g is None else apply_product(h, g, call.but(True, False))
 
 

@@ -187,7 +187,7 @@ class Rates(NamedTuple):
 class Kernels(ABC):
     """A backend on one device: the layouts that it has kernels for. The table in `layouts/` picks among them.
 
-    Only `rows` and `on_theta` are required. A backend that gives `rates` supplies the rest too.
+    Only `rows`, `differences` and `on_theta` are required. A backend that gives `rates` supplies the rest too.
     """
 
     panel_style = PanelStyle()
@@ -203,6 +203,14 @@ class Kernels(ABC):
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
         """A plan for one value a node that needs no tables. It is used up to `most_listed` terms."""
         raise NotImplementedError
+
+    @abstractmethod
+    def differences(self, terms: Storage, shape: tuple[int, int], n_params: int, in_runs: bool) -> Plan:
+        """A plan that reads each value as its difference from the value at the term's other end.
+
+        So a product adds θ (x[row] − x[col]) to each row, its transpose adds the negative to each column, and
+        `outer` multiplies two differences. Coefficients are 1, and `in_runs` promises long diagonal runs.
+        """
 
     def extremes(self, table: RowTable) -> Extremes | None:
         """A fused kernel for `reduce` with max and min. Without one, plain torch does it in chunks."""

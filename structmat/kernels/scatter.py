@@ -76,13 +76,17 @@ def _on_device(stored: Storage, n_params: int, device: torch.device) -> TermTens
 
 
 class ScatterPlan(Plan):
-    def __init__(self, terms: TermTensors) -> None:
-        self.terms = terms
+    def __init__(self, terms: TermTensors, subtracts: bool = False) -> None:
+        self.terms, self.subtracts = terms, subtracts
         self.budget = CHUNK_ELEMENTS.get(terms.rows.device.type, DEVICE_CHUNK_ELEMENTS)
 
     def _chunks(self, start: int, stop: int, sizes: Sizes) -> Iterator[slice]:
         step = max(1, self.budget // (sizes.matrices * sizes.batch * sizes.features))
         return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+    def _read(self, data: Tensor, nodes: Tensor, other_ends: Tensor, part: slice) -> Tensor:
+        values = data.index_select(2, nodes[part])
+        return data.index_select(2, other_ends[part]).sub_(values) if self.subtracts else values
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
@@ -93,7 +97,7 @@ class ScatterPlan(Plan):
         ends = [(0, terms.n_trainable), (terms.n_trainable, len(rows) if constants else 0)]
         for trainable, (start, stop) in zip((True, False), ends, strict=True):
             for part in self._chunks(start, stop, sizes):
-                summands = x.index_select(2, cols[part])
+                summands = self._read(x, cols, rows, part)
                 if trainable:
                     summands *= theta.index_select(1, terms.params[part])[:, None, :, None]
                 if terms.coefs is not None:
@@ -105,12 +109,9 @@ class ScatterPlan(Plan):
         # One parameter may collect millions of terms, which float32 would add up poorly.
         sums = out.new_zeros((sizes.matrices, out.shape[-1]), dtype=widest(out.device))
         for part in self._chunks(0, terms.n_trainable, sizes):
-            dots = (
-                g.index_select(2, terms.rows[part])
-                .mul_(x.index_select(2, terms.cols[part]))
-                .sum((1, 3))
-                .to(sums.dtype)
-            )
+            on_rows = self._read(g, terms.rows, terms.cols, part)
+            dots = on_rows.mul_(self._read(x, terms.cols, terms.rows, part)).sum((1, 3)).to(sums.dtype)
+            dots = -dots if self.subtracts else dots  # the two differences run in opposite directions
             sums.index_add_(1, terms.params[part], dots if terms.coefs is None else dots * terms.coefs[part])
         out.view(sums.shape).copy_(sums)
 
@@ -146,6 +147,9 @@ def check(device_type: str) -> None:
 class ScatterKernels(Kernels):
     def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
         return ScatterPlan(_on_device(terms, n_params, self.device))
+
+    def differences(self, terms: Storage, shape: tuple[int, int], n_params: int, in_runs: bool) -> Plan:
+        return ScatterPlan(_on_device(terms, n_params, self.device), subtracts=True)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         return GatherPlan(inner, IndexedValues(slots, n_params, self.device))

@@ -18,7 +18,7 @@ from ..kernels.prepared import Prepared
 from ..pattern import Pattern
 from ..pattern.entries import has_own_params, is_one_to_one
 from ..pattern.geometry import Offset
-from . import arithmetic, composition, conversions, history, products, torch_function
+from . import arithmetic, composition, conversions, edges, history, products, torch_function
 from . import normalization as normalizations
 from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
 from .degrees import DegreeCache, with_degrees
@@ -498,4 +498,4 @@ def _check_summand(other: Any) -> None:
         )
 
 
-Pattern._dot = staticmethod(products.dot)
+Pattern._edges = edges

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._util.cache import cached
 from .._util.modes import without_autocast
-from ..kernels import outer, product, resolve
+from ..kernels import product, resolve
 from ..kernels.extremes import extreme
 from ..kernels.plan import accumulator
 from ..pattern import Pattern
@@ -37,9 +37,7 @@ def check_tensor(x: Any, name: str = "x") -> None:
         )
 
 
-def _agreeing(
-    theta: Tensor, x: Tensor, names: tuple[str, str] = ("theta", "x")
-) -> tuple[Tensor, Tensor, str]:
+def agreeing(theta: Tensor, x: Tensor, names: tuple[str, str] = ("theta", "x")) -> tuple[Tensor, Tensor, str]:
     """Both after autocast, and their kind of device."""
     if x.device != theta.device:
         raise ValueError(
@@ -78,7 +76,7 @@ def apply(
     needed = structure.shape[0 if transpose else 1]
     if x.shape[dim] != needed:
         raise _misfit(x, structure.shape, needed, dim)
-    theta, x, device_type = _agreeing(theta, x)
+    theta, x, device_type = agreeing(theta, x)
     backend = resolve(backend, device_type)
     if theta.dim() == 1:
         return run(structure, backend, theta, x, dim, transpose)
@@ -101,26 +99,6 @@ def apply(
     )
 
 
-def dot(structure: Structure, a: Tensor, b: Tensor, backend: str) -> Tensor:
-    for name, data, axis in (("a", a, 0), ("b", b, 1)):
-        check_tensor(data, name)
-        if data.dim() < 2 or data.shape[-2] != structure.shape[axis] or data.shape[-1] != a.shape[-1]:
-            raise ValueError(
-                f"dot on a pattern of shape {structure.shape} needs a as (..., {structure.shape[0]}, F) and b as "
-                f"(..., {structure.shape[1]}, F), but {name} has shape {tuple(data.shape)}. Pass (nodes, heads, F) "
-                "with .transpose(0, 1), and a vector with [:, None]."
-            )
-    a, b, device_type = _agreeing(a, b, ("a", "b"))
-    if a.dtype not in DTYPES:
-        raise TypeError(
-            f"dot needs floating-point or complex tensors, but a has dtype {a.dtype}. Use .float()."
-        )
-    batch = broadcast_batches(a.shape[:-2], b.shape[:-2])
-    if a.shape[:-2] != b.shape[:-2]:
-        a, b = a.expand((*batch, *a.shape[-2:])), b.expand((*batch, *b.shape[-2:]))
-    return outer(structure, resolve(backend, device_type), a, b, -2, len(batch))
-
-
 def reduce(pattern: Pattern, theta: Tensor, backend: str, x: Tensor, kind: str) -> Tensor:
     dim = -1 if x.dim() == 1 else -2
     if kind in ("max", "min"):
@@ -133,7 +111,7 @@ def reduce(pattern: Pattern, theta: Tensor, backend: str, x: Tensor, kind: str) 
     if kind == "sum":
         return apply(pattern._structure, backend, theta, x, dim, -dim, False)
     # Half precision is widened: the sum may overflow where the mean does not.
-    theta, x, _ = _agreeing(theta, x)
+    theta, x, _ = agreeing(theta, x)
     wide = accumulator(x.dtype)
     counts = cached(pattern._structure, _entry_counts, x.device)
     with without_autocast(x):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -67,7 +67,7 @@ class Pattern(OnGrid, Owner):
     """
 
     _structure: Structure
-    _dot: ClassVar[Callable[..., Tensor]]  # supplied by the operator package, which may use the kernels
+    _edges: ClassVar[Any]  # `operator.edges`, which that package supplies, since it uses the kernels
 
     @outside_graphs
     def __init__(
@@ -195,7 +195,25 @@ class Pattern(OnGrid, Owner):
             >>> sm.graph([(2, 0), (0, 1)]).dot(x, x)
             tensor([100.,  10.])
         """
-        return Pattern._dot(self._structure, a, b, backend)
+        return Pattern._edges.dot(self._structure, a, b, backend)
+
+    def squared_distance(self, h: Tensor, *, backend: str = "auto") -> Tensor:
+        """Each parameter's ‖h[row] − h[col]‖² at its `endpoints`, as `(..., n_params)`, with no edges × F tensor.
+
+        It subtracts first, so nothing cancels, in the gradient either. A pattern that is not square, or has a
+        parameter that is not one entry or one symmetric pair, raises `ValueError`.
+
+        Args:
+            h: `(..., nodes, F)`. Images `(..., F, H, W)` are read where they lie as `grid.flatten(images).mT`.
+            backend: as for `Operator`.
+
+        Examples:
+            >>> points = torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
+            >>> sm.graph([(0, 1), (2, 1)]).squared_distance(points)
+            tensor([25.,  1.])
+        """
+        require_square(self.shape, "squared_distance")
+        return Pattern._edges.squared_distance(self._structure, h, backend)
 
     def incidence(self) -> Pattern:
         """Constants `(n_params, nodes)`: −1 at each parameter's row and +1 at its column, as in `endpoints`.

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from .._util.arrays import Array, find_pairs, number_groups, to_tensor
+from .._util.cache import cached
 from .._util.checks import as_array, require_constant
 from .._util.memory import require_memory
+from .entries import has_own_params
 from .matrices import entries_of, is_sparse
 from .structure import Structure
-from .terms import CONSTANT, require_terms
+from .terms import CONSTANT, PARAM, Listed, Runs, Storage, require_terms
 
 
 def endpoints(s: Structure) -> tuple[Array, Array]:
@@ -37,6 +39,20 @@ def endpoints(s: Structure) -> tuple[Array, Array]:
             "Use .terms, or .untie() first."
         )
     return rows, cols
+
+
+def pairs(s: Structure) -> Storage:
+    """One term per parameter at its endpoints, either way round. Runs stay runs, and a graph stays on its device."""
+    if cached(s, has_own_params) and s.n_terms == s.n_params:
+        return s.terms
+    runs = s.terms.as_runs()
+    if runs and runs.is_diagonal and not s.has_constants and runs.step[PARAM].all():
+        ends = np.sort(runs.start[:PARAM], 0)
+        first = number_groups(runs.params, runs.length, *ends)[1]
+        upper = Runs.of((*ends[:, first], runs.params[first]), (1, 1, 1), runs.length[first])
+        if upper.n_terms == s.n_params and upper.has_own_params():
+            return upper
+    return Listed.untied(*endpoints(s))
 
 
 def index_map(s: Structure) -> Array:

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 import structmat as sm
 from structmat.kernels import triton_backend
 from structmat.kernels.plan import Sizes
+from structmat.operator import edges
 from tests.helpers import LAYOUTS, chooser, pattern_named
 from tests.kernels.triton_helpers import extremes_of, in_layout
 
@@ -111,6 +112,17 @@ def test_sizes_of_one(compiled):
     step(sm.Pattern(1, [0], [0], coefs=[2.0]), "rows", torch.float32, 1, 1, 1)
     extremes_step(sm.Pattern(1, [0], [0]), torch.float32, 1, 1, 1)
     assert names(compiled) == all_kernels()
+
+
+@on_one
+def test_differences(compiled):
+    for pattern in (sm.grid((40, 600)), sm.random(50, fan_in=20, seed=0)):
+        differences, sizes = sm.Pattern._of(edges._differences(pattern._structure)), Sizes(1, 1, 16)
+        theta, y, x = tensors(differences, torch.float32, sizes)
+        chooser(differences, "triton", "meta").plan(sizes, x).backward(
+            theta, y, x, theta, x, sizes, False, True
+        )
+    assert names(compiled) == {"sum_pieces", "term_dots", "sweep_product", "sweep_outer"}
 
 
 def test_64_bit_offsets_with_odd_sizes(compiled):

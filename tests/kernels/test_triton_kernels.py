@@ -16,6 +16,7 @@ from structmat.pattern.terms import Resident
 from tests.helpers import LAYOUTS, PATTERNS, check_step, close, dense, leaf, path
 from tests.kernels.test_contract import FORMS, check_form, products
 from tests.kernels.triton_helpers import in_layout, plan_of
+from tests.operator.test_distances import check_distances
 
 
 class Memory:
@@ -430,3 +431,8 @@ def test_a_graph_on_the_device_is_planned_there(device, large_tiles, monkeypatch
         leaf(152, device=device),
         leaf(150, 8, device=device),
     )
+
+
+@pytest.mark.parametrize("make", [lambda: sm.grid((3, 9)), lambda: sm.graph(nx.star_graph(70))])
+def test_squared_distances(make, device):
+    check_distances(make(), "triton", device)

@@ -57,13 +57,16 @@ def _search(chooser: Chooser) -> Diagonals | None:
     return found if chooser.kernels.sweeps_well(found.runs, n_values) else None
 
 
+def are_long_diagonals(runs: Runs) -> bool:
+    return runs.is_diagonal and (runs.n_terms < SMALL or runs.n_terms >= MIN_RUN_LENGTH * len(runs.length))
+
+
 def _find_diagonals(stored: Explicit) -> Diagonals | None:
     """The terms as long diagonal runs, if they are such, however they are stored."""
     n_terms = stored.n_terms
     if runs := stored.as_runs():
         if runs.is_diagonal:
-            worthwhile = n_terms < SMALL or n_terms >= MIN_RUN_LENGTH * len(runs.length)
-            return Diagonals(runs, None) if worthwhile else None
+            return Diagonals(runs, None) if are_long_diagonals(runs) else None
         if runs.length[runs.step[ROW] == 0].sum() > n_terms / 4:
             return None
     terms = stored.listed()

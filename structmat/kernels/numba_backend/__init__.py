@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numba
 import torch
 
@@ -11,6 +13,7 @@ from ..gathered import GatherPlan
 from ..layouts.panels import PanelPlan
 from ..plan import Extremes, Kernels, Panels, Plan, Rates, RowTable, Slots
 from .extremes import CpuExtremes
+from .pairs import PairPlan
 from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan
 from .terms import TermPlan
@@ -52,6 +55,11 @@ class CpuKernels(Kernels):
 
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
         return TermPlan(terms, shape, n_params)
+
+    def differences(self, terms: Storage, shape: tuple[int, int], n_params: int, in_runs: bool) -> Plan:
+        if in_runs:
+            return SweepPlan(cast(Runs, terms), shape, n_params, subtracts=True)
+        return PairPlan(terms.listed(), shape[0])
 
     def extremes(self, table: RowTable) -> Extremes:
         return CpuExtremes(table)

@@ -14,6 +14,7 @@ from ...simd.vectors import (
     limit,
     load,
     masked,
+    minus,
     narrow,
     register,
     single,
@@ -28,6 +29,8 @@ from ...simd.widths import cover, tile
 from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
 
 _OVERWRITE = np.False_  # for a literal False, Numba would compile the callee a second time
+# What a tap multiplies: its two arrays, θ and x's difference from the output's own node, or two differences.
+_VALUES, _ONE_DIFFERENCE, _TWO_DIFFERENCES = range(3)
 
 
 @inline
@@ -37,16 +40,24 @@ def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, leng
     A vector steps back over the one before it to align its store, or to end with the segment: a masked
     store is slow on some CPUs.
     """
-    taps, coefs, constants = table
+    taps, coefs, constants, reads = table
     start, first, fixed, stop = record
     done = 0
     while done < length:
         aligned = done - ((out[1] + start + done) & (width(register(lanes)) - 1))
         i, sums = min(max(aligned, 0), length - width(lanes)), zeros(lanes)
+        own = load(v[0], v[1] + start + i, lanes) if reads == _ONE_DIFFERENCE else sums
         for k in range(first, fixed):
-            weights = times(coefs[k], load(u[0], u[1] + taps[2 * k] + i, lanes))
-            sums = add(sums, times(weights, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
-        for k in range(fixed, stop):
+            here, there = taps[2 * k] + i, taps[2 * k + 1] + i
+            a, b = load(u[0], u[1] + here, lanes), load(v[0], v[1] + there, lanes)
+            if reads == _VALUES:
+                a = times(coefs[k], a)
+            elif reads == _ONE_DIFFERENCE:
+                b = minus(own, b)
+            else:
+                a, b = minus(a, load(u[0], u[1] + there, lanes)), minus(load(v[0], v[1] + here, lanes), b)
+            sums = add(sums, times(a, b))
+        for k in range(fixed, stop if reads == _VALUES else 0):
             if taps[2 * k] >= 0 or constants:
                 weight = coefs[k] * u[0][u[1] + taps[2 * k]] if taps[2 * k] >= 0 else coefs[k]
                 sums = add(sums, times(weight, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
@@ -80,20 +91,20 @@ def _sweep_features(
     out: Any, theta: Any, x: Any, work: Any, table: Any, _: Any, features: int, lanes: Any
 ) -> None:
     """A product in which a vector spans one node's features."""
-    (segments, first, stop), (taps, coefs, constants), tiles = work, table, cover(features, lanes)
+    (segments, first, stop), (taps, coefs, constants, reads), tiles = work, table, cover(features, lanes)
     for s in range(first * RECORD, stop * RECORD, RECORD):
         for i in range(segments[s + LENGTH]):
             place = out[1] + (segments[s + START] + i) * features
             for t in range(tiles[0]):
                 f, part = tile(tiles, t, lanes)
                 sums = load(out[0], place + f, part) if segments[s + ADD] else zeros(lanes)
+                own = load(x[0], x[1] - out[1] + place + f, part) if reads != _VALUES else sums
                 for k in range(segments[s + FIRST], segments[s + STOP]):
                     param = taps[2 * k] + (i if k < segments[s + FIXED] else 0)
                     if param >= 0 or constants:
                         weight = coefs[k] * theta[0][theta[1] + param] if param >= 0 else coefs[k]
-                        sums = add(
-                            sums, times(weight, load(x[0], x[1] + (taps[2 * k + 1] + i) * features + f, part))
-                        )
+                        node = load(x[0], x[1] + (taps[2 * k + 1] + i) * features + f, part)
+                        sums = add(sums, times(weight, node if reads == _VALUES else minus(own, node)))
                 store(out[0], place + f, sums, part)
 
 
@@ -112,16 +123,19 @@ def _dot_features(
     out: Any, g: Any, x: Any, work: Any, table: Any, again: Any, features: int, lanes: Any
 ) -> None:
     """dθ, where each tap is a dot product over features."""
-    (segments, first, stop), (taps, coefs, _), tiles = work, table, cover(features, lanes)
+    (segments, first, stop), (taps, coefs, _, reads), tiles = work, table, cover(features, lanes)
     for s in range(first * RECORD, stop * RECORD, RECORD):
         for i in range(segments[s + LENGTH]):
             sums = zeros(register(lanes))
             for k in range(segments[s + FIRST], segments[s + STOP]):
-                g_at, x_at = g[1] + (taps[2 * k] + i) * features, x[1] + (taps[2 * k + 1] + i) * features
+                row, col = (taps[2 * k] + i) * features, (taps[2 * k + 1] + i) * features
                 for t in range(tiles[0]):
                     f, part = tile(tiles, t, lanes)
-                    dot = folded_dot(load(g[0], g_at + f, part), load(x[0], x_at + f, part))
-                    sums = add(sums, times(coefs[k], dot))
+                    a, b = load(g[0], g[1] + row + f, part), load(x[0], x[1] + col + f, part)
+                    if reads != _VALUES:
+                        a = minus(a, load(g[0], g[1] + col + f, part))
+                        b = minus(load(x[0], x[1] + row + f, part), b)
+                    sums = add(sums, times(coefs[k], folded_dot(a, b)))
             place = out[1] + segments[s + START] + i
             out[0][place] = out[0][place] + total(sums) if again or segments[s + ADD] else total(sums)
 
@@ -166,8 +180,10 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
         shared: Table,
         dots: Doubles,
         lanes: Lanes,
+        subtracts: bool,
     ) -> None:
-        table, d_table = (taps, coefs, constants), (d_taps, d_coefs, constants)
+        table = (taps, coefs, constants, _ONE_DIFFERENCE if subtracts else _VALUES)
+        d_table = (d_taps, d_coefs, constants, _TWO_DIFFERENCES if subtracts else _VALUES)
         for task in range(begin, end):
             copy, block = divmod(task, n_blocks)
             matrix, chunk = divmod(copy, n_chunks)

@@ -57,8 +57,8 @@ class _Blocks:
 
 
 class SweepPlan(Plan):
-    def __init__(self, runs: Runs, shape: tuple[int, int], n_params: int) -> None:
-        self.shape, self.n_params, self.n_terms = shape, n_params, runs.n_terms
+    def __init__(self, runs: Runs, shape: tuple[int, int], n_params: int, subtracts: bool = False) -> None:
+        self.shape, self.n_params, self.n_terms, self.subtracts = shape, n_params, runs.n_terms, subtracts
         self.runs, self.blocks = runs, dict[int, _Blocks]()
 
     def split(self, sizes: Sizes) -> tuple[_Blocks, int, int]:
@@ -159,9 +159,9 @@ class SweepPlan(Plan):
                 address(dots) if dots.size else 0,
             )
         if features == 1:
-            launch = sweep_nodes(x.dtype, tile_width(x.dtype))
+            launch = sweep_nodes(x.dtype, tile_width(x.dtype), subtracts=self.subtracts)
         else:
-            launch = sweep_features(x.dtype, *lanes_for(features, x.dtype))
+            launch = sweep_features(x.dtype, *lanes_for(features, x.dtype), subtracts=self.subtracts)
         n_tasks = matrices * chunks * blocks.count
         launch(
             n_tasks, work, chunks, blocks.count, batch, features, self.n_params, *product_args, *outer_args

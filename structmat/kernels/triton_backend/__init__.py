@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
@@ -74,6 +75,11 @@ class GpuKernels(Kernels):
         if isinstance(terms, Resident):
             return ResidentRows(self.tables, terms, shape, n_params)
         return RowPlan(self.tables, terms.listed(), shape, n_params)
+
+    def differences(self, terms: Storage, shape: tuple[int, int], n_params: int, in_runs: bool) -> Plan:
+        plan = self.runs(cast(Runs, terms), shape, n_params) if in_runs else self.rows(terms, shape, n_params)
+        cast(SweepPlan | RowPlan, plan).subtracts = True
+        return plan
 
     def runs(self, runs: Runs, shape: tuple[int, int], n_params: int) -> Plan:
         return SweepPlan(self.tables, runs, shape, n_params)

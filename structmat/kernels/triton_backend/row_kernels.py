@@ -46,6 +46,7 @@ def sum_pieces(
     batch: tl.tensor,
     features: tl.tensor,
     ADD: tl.constexpr,
+    SUBTRACT: tl.constexpr,
     ALIGN: tl.constexpr,
     PIECES: tl.constexpr,
     STEP: tl.constexpr,
@@ -63,6 +64,8 @@ def sum_pieces(
 
     With `winners`, which is laid out as `source`, an item counts only in the lanes where it is the winner of
     its row: where `winners[index[k]]` is `numbers[k] - starts[index[k]]`.
+
+    With `SUBTRACT`, the piece's own node of `source`, less `source[index[k]]`, stands in the latter's place.
     """
     features = features // ALIGN * ALIGN
     width = batch.to(INDEX) * features
@@ -80,8 +83,11 @@ def sum_pieces(
     left = tl.load(pieces + n_pieces + piece, exists, 0) - slot % STEP
     if source is not None:
         lanes = sample * n_source * features + feature
-    if dots is not None:
+    if dots is not None or SUBTRACT:
         node = tl.load(pieces + n_pieces + n_pieces + piece, exists, 0)
+    if SUBTRACT:
+        centre = tl.load(source + (lanes + node * features), exists & in_width, 0.0).to(SUM)
+    if dots is not None:
         own = tl.load(other + ((sample * n_out + node) * features + feature), exists & in_width, 0.0).to(SUM)
         dots += program // tiles * n_dots
     sums = tl.full((PIECES * STEP, LANES), 0, SUM)
@@ -101,6 +107,8 @@ def sum_pieces(
             term *= tl.load(coefs + item, live, 0).to(SUM)
         if source is not None:
             value = tl.load(source + (lanes + read * features), live & in_width, 0.0).to(SUM)
+            if SUBTRACT:
+                value = tl.where(live, centre - value, 0.0)
             term *= value
             if dots is not None or winners is not None:
                 number = param if numbers is None else tl.load(numbers + item, left > done, -1)
@@ -144,6 +152,7 @@ def term_dots(
     span: tl.tensor,
     batch: tl.tensor,
     features: tl.tensor,
+    SUBTRACT: tl.constexpr,
     ALIGN: tl.constexpr,
     TERMS: tl.constexpr,
     LANES: tl.constexpr,
@@ -153,6 +162,7 @@ def term_dots(
     """`out[matrix, chunk, k]` = Σ g[rows[k]] · x[cols[k]], over that chunk's `span` blocks of lanes.
 
     A block lies within one sample, so that the loop divides no lane. `winners` is as in `sum_pieces`.
+    With `SUBTRACT`, each factor is its value at the row less its value at the column.
     """
     features = features // ALIGN * ALIGN
     program = tl.program_id(0).to(INDEX)
@@ -164,8 +174,9 @@ def term_dots(
     exists = term < n_terms
     lane = tl.arange(0, LANES)[None, :]
     row = tl.load(rows + term, exists, 0).to(INDEX)
+    col = tl.load(cols + term, exists, 0).to(INDEX)
     g += row * features + lane
-    x += tl.load(cols + term, exists, 0).to(INDEX) * features + lane
+    x += col * features + lane
     if winners is not None:
         winners += row * features + lane
         place = term - tl.load(starts + row, exists, 0)
@@ -173,8 +184,12 @@ def term_dots(
     for block in range(first_block, tl.minimum(first_block + span, batch.to(INDEX) * per_sample)):
         sample, start = first_sample + block // per_sample, block % per_sample * LANES
         live = exists & (start + lane < features)
-        value = tl.load(g + (sample * n_rows * features + start), live, 0.0).to(SUM)
-        value *= tl.load(x + (sample * n_cols * features + start), live, 0.0).to(SUM)
+        at_row, at_col = g + (sample * n_rows * features + start), x + (sample * n_cols * features + start)
+        value, factor = tl.load(at_row, live, 0.0).to(SUM), tl.load(at_col, live, 0.0).to(SUM)
+        if SUBTRACT:
+            value -= tl.load(at_row + (col - row) * features, live, 0.0).to(SUM)
+            factor = tl.load(at_col + (row - col) * features, live, 0.0).to(SUM) - factor
+        value *= factor
         if winners is not None:
             won = tl.load(winners + (sample * n_rows * features + start), live, -2) == place
             value = tl.where(won, value, 0.0)

@@ -78,7 +78,7 @@ def filled(out: Tensor, sizes: Sizes) -> Iterator[Tensor]:
 class RowPlan(Plan):
     """dθ comes from one *dot* for each term that has a parameter, numbered in row-major order."""
 
-    takes_half = True
+    takes_half, subtracts = True, False
 
     def __init__(self, tables: Tables, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
         self.shape = shape
@@ -107,7 +107,9 @@ class RowPlan(Plan):
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
         with filled(out, sizes) as y:
-            self.sides[transpose](y, coalesced(sizes), packed(x, sizes), theta, constants)
+            self.sides[transpose](
+                y, coalesced(sizes), packed(x, sizes), theta, constants, subtracts=self.subtracts
+            )
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
         self.dots(packed(g, sizes), packed(x, sizes), out, coalesced(sizes))
@@ -158,6 +160,7 @@ class RowPlan(Plan):
                 part.matrices * chunks * tiles,
                 terms * lanes,
                 *(dots, g_, x_, *self.ends, *won, self.n_dots, *self.shape, chunks, span, *sizes[1:]),
+                SUBTRACT=self.subtracts,
                 ALIGN=vector_size(sizes.features, x),
                 TERMS=terms,
                 LANES=lanes,

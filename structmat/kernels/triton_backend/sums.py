@@ -149,6 +149,7 @@ class Sums:
         constants: bool = True,
         dots: Dots | None = None,
         won: Winners = ALL,
+        subtracts: bool = False,
     ) -> None:
         width, items, n_source = sizes.batch * sizes.features, self.items, self.n_source
         vector = vector_size(sizes.features, out)
@@ -171,13 +172,14 @@ class Sums:
                 int(constants) if self.has_constants and theta is not None else None,
                 *sizes[1:],
                 ADD=self.add,
+                SUBTRACT=subtracts,
                 ALIGN=vector,
                 PIECES=rows,
                 STEP=step,
                 LANES=lanes,
             )
             source, items, n_source = partial, (None, None, None), level.n_partial
-            theta, dots, won = None, None, ALL
+            theta, dots, won, subtracts = None, None, ALL, False
 
 
 class VectorSums:

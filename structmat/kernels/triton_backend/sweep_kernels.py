@@ -4,7 +4,8 @@ The output is cut into *cells* of `SPLIT` tiles. A cell's record in `cells` is i
 tap and its end tap. A *tap* is the part of one run that lies in the cell. Its record in `taps` is its
 first output, its length, its first places in the two arrays that it multiplies, and its step in the
 first of them. A program adds up all taps of one tile in registers, and writes the tile once.
-`ALIGN` divides `features`, and lets Triton load that many at once.
+`ALIGN` divides `features`, and lets Triton load that many at once. With `SUBTRACT`, values are read as
+differences, as `Kernels.differences` describes.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ def sweep_product(
     constants: tl.tensor,
     width: tl.tensor,
     features: tl.tensor,
+    SUBTRACT: tl.constexpr,
     ALIGN: tl.constexpr,
     SPLIT: tl.constexpr,
     NODES: tl.constexpr,
@@ -48,6 +50,8 @@ def sweep_product(
     theta += matrix * n_params
     source += sample * n_source * features + feature
     sums = tl.full((NODES, LANES), 0, SUM)
+    if SUBTRACT:
+        own = tl.load(source + node * features, (node < n_out) & in_width, 0.0).to(SUM)
     for number in range(tl.load(cell + 1).to(INDEX), tl.load(cell + 2).to(INDEX)):
         tap = taps + number * 5
         k = node - tl.load(tap)
@@ -57,7 +61,10 @@ def sweep_product(
         weight = tl.load(theta + param, live & (param >= 0), 1.0).to(SUM)
         if coefs is not None:
             weight *= tl.where(live, tl.load(coefs + number).to(SUM), 0.0)
-        sums += weight * tl.load(source + (tl.load(tap + 3) + k) * features, live & in_width, 0.0).to(SUM)
+        value = tl.load(source + (tl.load(tap + 3) + k) * features, live & in_width, 0.0).to(SUM)
+        if SUBTRACT:
+            value = tl.where(live, own - value, 0.0)
+        sums += weight * value
     tl.store(out + ((sample * n_out + node) * features + feature), sums, (node < n_out) & in_width)
 
 
@@ -78,6 +85,7 @@ def sweep_outer(
     width: tl.tensor,
     features: tl.tensor,
     TOTAL: tl.constexpr,
+    SUBTRACT: tl.constexpr,
     ALIGN: tl.constexpr,
     SPLIT: tl.constexpr,
     NODES: tl.constexpr,
@@ -106,8 +114,12 @@ def sweep_outer(
             tap = taps + number * 5
             k = place - tl.load(tap)
             live = (k >= 0) & (k < tl.load(tap + 1)) & in_width
-            term = tl.load(g_lanes + (tl.load(tap + 2) + k) * features, live, 0.0).to(SUM)
-            term *= tl.load(x_lanes + (tl.load(tap + 3) + k) * features, live, 0.0).to(SUM)
+            row, col = (tl.load(tap + 2) + k) * features, (tl.load(tap + 3) + k) * features
+            term, value = tl.load(g_lanes + row, live, 0.0).to(SUM), tl.load(x_lanes + col, live, 0.0).to(SUM)
+            if SUBTRACT:
+                term -= tl.load(g_lanes + col, live, 0.0).to(SUM)
+                value = tl.load(x_lanes + row, live, 0.0).to(SUM) - value
+            term *= value
             if coefs is not None:
                 term = tl.where(live, term * tl.load(coefs + number).to(SUM), 0.0)
             sums += term

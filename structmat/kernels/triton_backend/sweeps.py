@@ -62,7 +62,14 @@ class Sweep:
         return self.cell // nodes, nodes, lanes
 
     def product(
-        self, out: Tensor, theta: Tensor, x: Tensor, n_source: int, sizes: Sizes, constants: bool
+        self,
+        out: Tensor,
+        theta: Tensor,
+        x: Tensor,
+        n_source: int,
+        sizes: Sizes,
+        constants: bool,
+        subtracts: bool = False,
     ) -> None:
         (split, nodes, lanes), width = self._tile(sizes), sizes.batch * sizes.features
         launch(
@@ -71,13 +78,16 @@ class Sweep:
             nodes * lanes // 4,
             *(out, theta, x, *self.table, self.n_out, n_source, theta.shape[-1]),
             *(int(constants), width, sizes.features),
+            SUBTRACT=subtracts,
             ALIGN=vector_size(sizes.features, x),
             SPLIT=split,
             NODES=nodes,
             LANES=lanes,
         )
 
-    def _dots(self, out: Tensor | None, g: Tensor, x: Tensor, shape: tuple[int, int], sizes: Sizes) -> Tensor:
+    def _dots(
+        self, out: Tensor | None, g: Tensor, x: Tensor, shape: tuple[int, int], sizes: Sizes, subtracts: bool
+    ) -> Tensor:
         """Sums for each chunk of lanes: of each place, in `out` if one chunk will do, or else of each tile."""
         split, nodes, lanes = self._tile(sizes)
         blocks = ceil_div(sizes.batch * sizes.features, lanes)
@@ -93,6 +103,7 @@ class Sweep:
             *(dots, g, x, *self.table, self.n_out, *shape, chunks, span),
             *(sizes.batch * sizes.features, sizes.features),
             TOTAL=out is None,
+            SUBTRACT=subtracts,
             ALIGN=vector_size(sizes.features, x),
             SPLIT=split,
             NODES=nodes,
@@ -100,14 +111,16 @@ class Sweep:
         )
         return dots
 
-    def outer(self, out: Tensor, g: Tensor, x: Tensor, shape: tuple[int, int], sizes: Sizes) -> None:
-        dots = self._dots(out, g, x, shape, sizes)
+    def outer(
+        self, out: Tensor, g: Tensor, x: Tensor, shape: tuple[int, int], sizes: Sizes, subtracts: bool
+    ) -> None:
+        dots = self._dots(out, g, x, shape, sizes, subtracts)
         if dots is not out:
             out.view(sizes.matrices, -1).copy_(dots.sum(1))
 
     def totals(self, g: Tensor, x: Tensor, shape: tuple[int, int], sizes: Sizes) -> Tensor:
         """`(matrices, cells)`: what `outer` would give, summed over each cell."""
-        return self._dots(None, g, x, shape, sizes).sum((1, 3))
+        return self._dots(None, g, x, shape, sizes, False).sum((1, 3))
 
 
 def sweep_along(tables: Tables, runs: Runs, axes: tuple[int, int, int], n_out: int) -> Sweep:
@@ -132,7 +145,7 @@ class _SharedRuns:
 
 
 class SweepPlan(Plan):
-    takes_half = True
+    takes_half, subtracts = True, False
 
     def __init__(self, tables: Tables, runs: Runs, shape: tuple[int, int], n_params: int) -> None:
         self.shape = shape
@@ -142,20 +155,21 @@ class SweepPlan(Plan):
         ]
         moving = runs.take(runs.step[PARAM] == 1)
         shared = runs.take((runs.step[PARAM] == 0) & (runs.params != CONSTANT))
-        #: The first writes all of dθ, and the second adds to it.
-        self.gradients: list[Sweep | _SharedRuns] = []
-        if moving.n_terms:
-            self.gradients.append(sweep_along(tables, moving, (PARAM, ROW, COL), n_params))
-        if shared.n_terms:
-            self.gradients.append(_SharedRuns(tables, shared, n_params, add=bool(self.gradients)))
+        self.moving = sweep_along(tables, moving, (PARAM, ROW, COL), n_params) if moving.n_terms else None
+        self.shared = _SharedRuns(tables, shared, n_params, add=bool(self.moving)) if shared.n_terms else None
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
-        self.sides[transpose].product(out, theta, x, self.shape[not transpose], sizes, constants)
+        self.sides[transpose].product(
+            out, theta, x, self.shape[not transpose], sizes, constants, self.subtracts
+        )
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        if not self.gradients:
+        """The moving runs write all of dθ, and the shared ones add to it."""
+        if self.moving:
+            self.moving.outer(out, g, x, self.shape, sizes, self.subtracts)
+        if self.shared:
+            self.shared.outer(out, g, x, self.shape, sizes)
+        if not (self.moving or self.shared):
             out.zero_()
-        for part in self.gradients:
-            part.outer(out, g, x, self.shape, sizes)

@@ -59,6 +59,8 @@ class Storage(ABC):
     source: Structure | None = None
     #: Whether that map sums a Laplacian's degrees. Operators then compute on the source.
     has_degrees = False
+    #: Whether W is known to equal its transpose for every θ.
+    is_symmetric = False
 
     @property
     @abstractmethod
