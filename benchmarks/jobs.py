@@ -11,8 +11,16 @@ import structmat as sm
 from . import timing
 
 
-def steps(ways, *leaves):
-    """Each way's step: its result, and the gradients of half its squared norm."""
+def steps(ways, *leaves, eager=()):
+    """Each way's step: its result, and the gradients of half its squared norm.
+
+    Each peer also races under `torch.compile`, except those in `eager`, which are not plain tensor code.
+    """
+    peers = [name for name in ways if name not in ("structmat", *eager) and not name.startswith("compiled")]
+    ways = {name: f for name, f in ways.items() if name != "structmat"} | {
+        **{f"compiled {name}": torch.compile(ways[name], dynamic=False) for name in peers},
+        "structmat": ways["structmat"],
+    }
 
     def step(f):
         y = f()
@@ -88,7 +96,7 @@ def neighbour_max(device, dtype, toy):
                 0, rows, x[edges[0]], "amax", include_self=False
             )
         }
-    return steps({**peer, "structmat": lambda: W.reduce(x, "max")}, x)
+    return steps({**peer, "structmat": lambda: W.reduce(x, "max")}, x, eager=["torch CSR"])
 
 
 def new_graphs(device, dtype, toy, n=3000):
@@ -110,7 +118,7 @@ def new_graphs(device, dtype, toy, n=3000):
 
     def with_loops():
         index = torch.cat([edges, torch.arange(n, device=device).repeat(2, 1)], 1)
-        scale = index[1].bincount(minlength=n).to(dtype).rsqrt()
+        scale = x.new_zeros(n).index_add_(0, index[1], x.new_ones(index.shape[1])).rsqrt()
         return index, scale[index[0]] * scale[index[1]]
 
     def messages():
@@ -127,7 +135,8 @@ def new_graphs(device, dtype, toy, n=3000):
         W = sm.Operator(sm.graph(edges, n_nodes=n), x.new_ones(edges.shape[1]))
         return layers(W.add_diagonal(1.0).normalize("sym").__matmul__)
 
-    return steps({"gather and index_add": messages, "torch CSR": csr, "structmat": ours}, *weights)
+    ways = {"gather and index_add": messages, "torch CSR": csr, "structmat": ours}
+    return steps(ways, *weights, eager=["torch CSR"])
 
 
 def circulant(device, dtype, toy):
@@ -247,8 +256,35 @@ def propagation(device, dtype, toy):
             x = W.matvec(x)
         return grid.unflatten(x)
 
-    once = spread if toy else torch.compile(spread)
+    once = torch.compile(spread)
     return steps({"compiled slices": lambda: slices(once), "structmat": ours}, fields, image)
+
+
+def affinities(device, dtype, toy):
+    """A bilateral filter of 5 × 5 on 2 images of 192² with 8 channels, whose weights come from 16 features."""
+    side, reach = (6, 1) if toy else (192, 2)
+    guide, image = (
+        normal(device, dtype, 2, 16, side, side, scale=0.15),
+        normal(device, dtype, 2, 8, side, side),
+    )
+    grid = sm.grid((side, side), radius=reach, connectivity=2, symmetric=False, self_loops=True)
+
+    def slices():
+        padded = [F.pad(t, [reach] * 4) for t in (guide, image, image.new_ones(side, side))]
+        weighted = total = 0
+        for i, j in grid.offsets:
+            near, values, inside = (t.narrow(-2, reach + i, side).narrow(-1, reach + j, side) for t in padded)
+            weight = inside * (near - guide).square().sum(1, keepdim=True).neg().exp()
+            weighted, total = weighted + weight * values, total + weight
+        return weighted / total
+
+    def ours():
+        weights = grid.squared_distance(grid.flatten(guide).mT).neg().exp()
+        return grid.unflatten(
+            sm.Operator(grid, weights[:, None]).normalize("row").matvec(grid.flatten(image))
+        )
+
+    return steps({"shifted slices": slices, "structmat": ours}, guide, image)
 
 
 JOBS = {
@@ -264,30 +300,49 @@ JOBS = {
     "blocks": blocks,
     "recurrent": recurrent,
     "propagation": propagation,
+    "affinities": affinities,
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
+def checked(name, ways):
+    """The ways that run. All must agree with the first, and only a compiled peer may fail to run."""
+    results = {}
+    for way, step in ways.items():
+        try:
+            results[way] = step()
+        except Exception as error:  # whatever the compiler raises
+            if not way.startswith("compiled"):
+                raise
+            print(f"{name}: {way} is left out: {type(error).__name__}")
+    want = next(iter(results.values()))
+    for way, got in results.items():
+        if any((a - b).norm() > 1e-3 * b.norm() for a, b in zip(got, want, strict=True)):
+            raise SystemExit(f"{name}: {way} disagrees with the first contender")
+    return {way: ways[way] for way in results}
+
+
+def main(jobs=JOBS, description=__doc__):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(jobs)}; by default all")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=8, help="timing budget for each job")
+    parser.add_argument("--no-compile", action="store_true", help="leave out the peers that need a compiler")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "Sparse")
     print(timing.describe(args.device))
-    for name in args.names or JOBS:
+    for name in args.names or jobs:
         torch.manual_seed(0)
-        ways = JOBS[name](args.device, torch.float32, False)
-        want, *others = (step() for step in ways.values())
-        if any((a - b).norm() > 1e-3 * b.norm() for got in others for a, b in zip(got, want, strict=True)):
-            raise SystemExit(f"{name}: the contenders disagree")
+        torch.compiler.reset()
+        ways = jobs[name](args.device, torch.float32, False)
+        ways = {
+            way: step for way, step in ways.items() if not (args.no_compile and way.startswith("compiled"))
+        }
+        ways = checked(name, ways)
         times = timing.medians(ways, args.seconds, args.device)
         ours, peer = times.pop("structmat"), min(times, key=times.get)
         peaks = [timing.peak_bytes(ways[way], args.device) / 1e6 for way in ("structmat", peer)]
-        print(
-            f"{name:18}{ours * 1e3:9.2f} ms{times[peer] / ours:7.2f}x {peer}; {peaks[0]:.0f} and {peaks[1]:.0f} MB",
-            flush=True,
-        )
+        ratios = ", ".join(f"{times[way] / ours:.2f}x {way}" for way in sorted(times, key=times.get))
+        print(f"{name:18}{ours * 1e3:9.2f} ms; {ratios}; {peaks[0]:.0f} and {peaks[1]:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

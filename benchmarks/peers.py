@@ -90,8 +90,14 @@ def slices(work, entries):
     return f
 
 
-def compiled_slices(work, entries):
-    return work.image and torch.compile(slices(work, entries), dynamic=False)
+def compiled(peer):
+    """The same tensor code under `torch.compile`."""
+
+    def make(work, entries):
+        f = peer(work, entries)
+        return f and torch.compile(f, dynamic=False)  # it keeps f's attributes
+
+    return make
 
 
 def csr(work, entries):
@@ -183,7 +189,9 @@ def sparse_grad_utils(work, entries):
 PEERS = {
     "gather and index_add": gather_scatter,
     "shifted slices": slices,
-    "compiled slices": compiled_slices,
+    "compiled slices": compiled(slices),
+    "compiled gather": compiled(gather_scatter),
+    "compiled masked dense": compiled(masked_dense),
     "CSR by hand": csr,
     "dense from theta": dense_from_theta,
     "masked dense": masked_dense,

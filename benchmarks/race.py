@@ -112,11 +112,11 @@ def main():
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(workloads.CPU)}; by default all")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=12, help="timing budget for each workload")
-    parser.add_argument("--no-compile", action="store_true", help="leave out the peer that needs a compiler")
+    parser.add_argument("--no-compile", action="store_true", help="leave out the peers that need a compiler")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "Sparse")
     table = workloads.GPU if torch.device(args.device).type == "cuda" else workloads.CPU
-    peers = [name for name in PEERS if not (args.no_compile and name == "compiled slices")]
+    peers = [name for name in PEERS if not (args.no_compile and name.startswith("compiled"))]
     bandwidth, speed = timing.machine_limits(args.device)
     print(
         f"{timing.describe(args.device)}; copy {bandwidth / 1e9:.0f} GB/s, matmul {speed / 1e9:.0f} Gflop/s"
