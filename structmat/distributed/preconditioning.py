@@ -17,7 +17,8 @@ from ..linalg.singular import require_anchored
 from ..linalg.solver import Preconditioner
 from ..linalg.solvers.auto import make_factors
 from ..linalg.system import System
-from ..pattern import Pattern, algebra
+from ..pattern import Pattern
+from ..pattern.submatrix import submatrix
 from .ranks import Ranks
 
 # Up to this many nodes, messages cost more than a block's exact factors.
@@ -56,7 +57,7 @@ def _together(ranks: Ranks, function: Callable[..., Any], *arguments: Any) -> An
 
 def _own_columns(pattern: Pattern) -> Pattern:
     nodes = np.arange(pattern.shape[0])
-    return Pattern._of(algebra.select(pattern._structure, nodes, nodes))
+    return Pattern._of(submatrix(pattern._structure, nodes, nodes))
 
 
 def _on_block(system: System, choice: str) -> Preconditioner:

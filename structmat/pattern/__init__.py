@@ -23,13 +23,12 @@ from .._util.checks import (
 )
 from .._util.modes import outside_graphs
 from .._util.torch_private import version
-from . import algebra, index_maps, picture, transfer
+from . import algebra, index_maps, overlap, picture, selection, transfer
 from .checksum import have_equal_terms
 from .generators import as_generators
 from .matrices import aligned, is_table
 from .on_grid import OnGrid
 from .orbits import tie_orbits
-from .selection import KEPT_SELECTIONS, as_literal, as_selection, from_literal, is_literal, picked_labels
 from .state import Metadata, common_labels, from_state, to_pickle
 from .structure import Structure
 from .terms import CONSTANT, Listed, ones
@@ -256,13 +255,16 @@ class Pattern(OnGrid, Owner):
         return cached(self, derived, algebra.laplacian_terms, True)
 
     def select(self, rows: Any, cols: Any) -> Pattern:
-        """A submatrix, on the same θ. Each argument is indices, a bool mask, a slice, or `None` for all.
+        """A submatrix, on the same θ. Each argument is positions, labels, a bool mask, a slice, or `None` for all.
 
-        The last few selections are kept with their plans, so repeating one on each step is cheap.
+        An integer is always a position. After the first call, a few rows or columns take time only for their own
+        terms. The last few selections are kept with their plans.
+
+        Examples:
+            >>> sm.graph([("a", "b"), ("b", "c")]).select(["c", "b"], None).index_map().tolist()
+            [[-1, 1, -1], [0, -1, -1]]
         """
-        if torch.compiler.is_dynamo_compiling() and is_literal(rows) and is_literal(cols):
-            return cached(self, _literal_selection, as_literal(rows), as_literal(cols))
-        return _selected(self, rows, cols)
+        return selection.select(self, rows, cols)
 
     @outside_graphs
     def scale(self, factors: Any) -> Pattern:
@@ -347,10 +349,24 @@ class Pattern(OnGrid, Owner):
         return Pattern._of(structure, metadata)
 
     def __add__(self, other: Pattern) -> Pattern:
-        """The sum. θ is this pattern's followed by the other's."""
-        if not isinstance(other, Pattern):
-            return NotImplemented
-        return cached_pair(self, _sum, other)
+        """The sum. θ is this pattern's followed by the other's.
+
+        An entry that both have counts twice. To join masks, as for attention, use `|`.
+        """
+        return cached_pair(self, _sum, other) if isinstance(other, Pattern) else NotImplemented
+
+    def __or__(self, other: Pattern) -> Pattern:
+        """The entries of either pattern, each with a parameter of its own, row-major.
+
+        Examples:
+            >>> (sm.banded(3, 1, 0) | sm.banded(3, 0, 1)).index_map().tolist()
+            [[0, 1, -1], [2, 3, 4], [-1, 5, 6]]
+        """
+        return cached_pair(self, _union, other) if isinstance(other, Pattern) else NotImplemented
+
+    def __and__(self, other: Pattern) -> Pattern:
+        """The entries of both patterns, each with a parameter of its own, row-major."""
+        return cached_pair(self, _intersection, other) if isinstance(other, Pattern) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Pattern):
@@ -416,12 +432,26 @@ def _incidence(pattern: Pattern) -> Pattern:
     return Pattern._of(structure, Metadata(None, metadata.col_labels, sides=(None, metadata.grid)))
 
 
-def _sum(a: Pattern, b: Pattern) -> Pattern:
+def _common_nodes(a: Pattern, b: Pattern, what: str) -> Metadata:
     if a.shape != b.shape:
-        raise ValueError(f"A sum needs equal shapes, but they are {a.shape} and {b.shape}. Use sm.block.")
+        raise ValueError(f"{what} needs equal shapes, but they are {a.shape} and {b.shape}. Use sm.block.")
     rows, cols = common_labels(a.row_labels, b.row_labels), common_labels(a.col_labels, b.col_labels)
-    structure = algebra.assemble(a.shape, [(a._structure, 0, 0), (b._structure, 0, 0)], disjoint=False)
-    return Pattern._of(structure, Metadata(rows, cols, a._metadata.grid or b._metadata.grid))
+    return Metadata(rows, cols, a._metadata.grid or b._metadata.grid)
+
+
+def _sum(a: Pattern, b: Pattern) -> Pattern:
+    metadata, parts = _common_nodes(a, b, "A sum"), [(a._structure, 0, 0), (b._structure, 0, 0)]
+    return Pattern._of(algebra.assemble(a.shape, parts, disjoint=False), metadata)
+
+
+def _union(a: Pattern, b: Pattern) -> Pattern:
+    metadata = _common_nodes(a, b, "A union")
+    return Pattern._of(overlap.combined(a._structure, b._structure, np.logical_or), metadata)
+
+
+def _intersection(a: Pattern, b: Pattern) -> Pattern:
+    metadata = _common_nodes(a, b, "An intersection")
+    return Pattern._of(overlap.combined(a._structure, b._structure, np.logical_and), metadata)
 
 
 def _sources(new: Pattern, old: Pattern) -> Tensor:
@@ -432,33 +462,3 @@ def _sources(new: Pattern, old: Pattern) -> Tensor:
 def _endpoints(pattern: Pattern, device: torch.device) -> tuple[Tensor, Tensor, int]:
     rows, cols = (to_tensor(index, device) for index in index_maps.endpoints(pattern._structure))
     return rows, cols, version(rows) + version(cols)
-
-
-def _literal_selection(pattern: Pattern, *literals: tuple[Any, ...]) -> Pattern:
-    return _selected(pattern, *map(from_literal, literals))
-
-
-def _recent_selections(_: Pattern) -> dict[tuple[bytes, bytes], Pattern]:
-    return {}
-
-
-@outside_graphs
-def _selected(pattern: Pattern, rows: Any, cols: Any) -> Pattern:
-    rows, cols = as_selection(rows, "rows", pattern.shape[0]), as_selection(cols, "cols", pattern.shape[1])
-    recent, key = cached(pattern, _recent_selections), (rows.tobytes(), cols.tobytes())
-    found = recent.pop(key, None)
-    if found is None:
-        labels = picked_labels(pattern.row_labels, rows), picked_labels(pattern.col_labels, cols)
-        metadata = replace(
-            pattern._metadata,
-            row_labels=labels[0],
-            col_labels=labels[1],
-            grid=None,
-            has_fields=False,
-            sides=(None, None),
-        )
-        found = Pattern._of(algebra.select(pattern._structure, rows, cols), metadata)
-    recent[key] = found
-    for old in list(recent)[:-KEPT_SELECTIONS]:
-        recent.pop(old, None)
-    return found

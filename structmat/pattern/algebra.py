@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from .._util.arrays import Array, pairs_in_ranges
+from .._util.arrays import Array
 from .._util.checks import as_int
 from .structure import Structure
-from .terms import COL, CONSTANT, PARAM, ROW, Explicit, Listed, Runs, compacted, concatenate, require_terms
+from .terms import CONSTANT, PARAM, ROW, Listed, Runs, compacted, concatenate, require_terms
 from .terms.degrees import ThetaSlice, WithDegrees
 from .terms.parts import Part, assembled
 from .terms.renumbered import renumbered_together
@@ -79,40 +78,6 @@ def incidence(rows: Array, cols: Array, n_nodes: int, in_runs: bool) -> Structur
     ]
     terms = concatenate([Runs.down_diagonals(side, 0) for side in sides] if in_runs else sides)
     return Structure((len(edges), n_nodes), 0, terms, bool((rows != cols).all()))
-
-
-def select(s: Structure, rows: Array, cols: Array) -> Structure:
-    """`W[rows][:, cols]`. Indices may repeat."""
-    if s.terms.source is not None:
-        return s.terms.derived(select(s.terms.source, rows, cols), s.n_params)
-    terms = s.terms.explicit()
-    require_terms(_selected_count(terms, rows, cols), "This selection", 100)
-    terms = _select_rows(_select_rows(terms, rows).transposed(), cols).transposed()
-    return Structure((len(rows), len(cols)), s.n_params, terms, s.distinct)
-
-
-def _selected_count(terms: Explicit, rows: Array, cols: Array) -> float:
-    """The terms that repeated indices make. Without repeats, a selection is no larger than its source."""
-    tallies = [np.unique(indices, return_counts=True) for indices in (rows, cols)]
-    if not (len(rows) and len(cols)) or max(counts.max() for _, counts in tallies) == 1:
-        return 0
-    near = terms.clipped(ROW, rows.min(), rows.max() + 1).clipped(COL, cols.min(), cols.max() + 1).listed()
-    copies = []
-    for (values, counts), index in zip(tallies, (near.rows, near.cols), strict=True):
-        place = np.searchsorted(values, index).clip(max=len(values) - 1)
-        copies.append(counts[place] * (values[place] == index).astype(np.float64))
-    return float(max(copies[0].sum(), copies[0] @ copies[1]))
-
-
-def _select_rows(terms: Explicit, wanted: Array) -> Explicit:
-    low, high = (int(wanted.min()), int(wanted.max()) + 1) if len(wanted) else (0, 0)
-    terms = terms.clipped(ROW, low, high)
-    if (np.diff(wanted) == 1).all():
-        return terms.shifted(-low, 0, 0)
-    require_terms(terms.n_terms, "This selection", 120)
-    listed = terms.listed()
-    term, place = pairs_in_ranges(listed.rows, 1, wanted)
-    return replace(listed.take(term), rows=place)
 
 
 def diagonal(s: Structure) -> Structure:

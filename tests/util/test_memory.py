@@ -106,7 +106,7 @@ def test_requests_that_cannot_fit():
         small, wide = sm.random(1000, fan_in=100, seed=0), sm.circulant(30_000)
         for request in [
             lambda: sm.triangular(3).select([2] * 15000, [0] * 15000),
-            lambda: sm.Pattern(10**12, [], []).select(None, [0]),
+            lambda: sm.Pattern(10**12, [], []).select(slice(None, None, 2), [0]),
             lambda: sm.block_diag(*[small] * 5000),
             lambda: sm.block_diag(small, wide),
             lambda: sm.Operator(sm.circulant(10**5), torch.ones(10**5)).normalize("row"),

@@ -12,8 +12,9 @@ from ..._util.cache import cached
 from ..._util.memory import memory_size
 from ...kernels import resolve
 from ...operator import Operator
-from ...pattern import Pattern, algebra
+from ...pattern import Pattern
 from ...pattern.structure import Structure
+from ...pattern.submatrix import submatrix
 from ...pattern.terms import COL, ROW
 from ..entries import indices_of
 from ..solver import Info, Method, Options, Solver
@@ -70,7 +71,7 @@ def _ranks(pattern: Pattern) -> Array | None:
 
 def _reordered(pattern: Pattern) -> Pattern:
     order = np.argsort(cached(pattern, _ranks))  # type: ignore[arg-type]
-    return Pattern._of(algebra.select(pattern._structure, order, order))
+    return Pattern._of(submatrix(pattern._structure, order, order))
 
 
 def zero_pivot(which: str, node: int) -> LinAlgError:

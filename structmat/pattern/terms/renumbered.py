@@ -83,9 +83,10 @@ class Renumbered(Mapped):
         return Listed(places, places, self.params, self.scales)
 
     def derived(self, source: Structure, n_params: int) -> Structure:
-        if _runs_along_theta(self.source.terms) and not _runs_along_theta(source.terms):
+        has_few_terms = 8 * source.n_terms < source.n_params  # mapping all of θ for them would not pay
+        if _runs_along_theta(self.source.terms) and (has_few_terms or not _runs_along_theta(source.terms)):
             # `normalize` orders its θ by how the terms are spelt out, and a derived pattern's are listed as ours are.
-            source = Structure(source.shape, source.n_params, source.terms.listed(), source.distinct)
+            return Structure(source.shape, n_params, self._applied(source.terms.listed()), source.distinct)
         return renumbered(source, self.params, self.scales, n_params)
 
     def in_one_map(self, exactly: bool = False) -> Renumbered:
