@@ -21,6 +21,7 @@ from ..pattern.geometry import Offset
 from . import arithmetic, composition, conversions, edges, history, products, torch_function
 from . import normalization as normalizations
 from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
+from .coarsening import Coarsening, coarse_values, coarsening_of
 from .degrees import DegreeCache, with_degrees
 from .freshness import Snapshots, Sources, moves
 from .history import History, recorded
@@ -380,6 +381,37 @@ class Operator(TracedMatmul):
                 as_factors(factors, name, pattern.shape[axis], theta)
                 pattern, theta = arithmetic.rescale(pattern, theta, factors, axis, backend)
         return self._derive((pattern, theta), rows, cols)
+
+    def coarsen(self, labels: Any, *, self_loops: bool = True) -> Operator:
+        """The matrix between groups of nodes: P W Pᵀ, where P sums each group.
+
+        Passing the same `labels` object again, with the same values, reuses the pattern and its plans.
+
+        Args:
+            labels: `(n,)` integers, each node's group. A negative one leaves the node out.
+            self_loops: keep the diagonal, which sums the entries inside each group.
+
+        Returns:
+            An operator with `labels.max() + 1` rows and columns, and one parameter per entry, row-major.
+
+        Raises:
+            ValueError: if W is not square, or there is not one label per node.
+
+        Examples:
+            >>> sm.Operator(sm.grid(4), torch.tensor([1.0, 2.0, 3.0])).coarsen([0, 0, 1, 1]).to_dense()
+            tensor([[2., 2.],
+                    [2., 6.]])
+        """
+        return self._coarsened(coarsening_of(self._pattern, labels, self_loops, self.device))
+
+    def _coarsened(self, coarsening: Coarsening) -> Operator:
+        """A Laplacian's degrees cancel against the weights inside a group, so they must not be rounded first."""
+        cancels = self._pattern._structure.has_degrees
+        theta = coarse_values(coarsening, (self._in_double() if cancels else self._matrix())[1])
+        result = self._derive((coarsening.pattern, theta.to(self.dtype)))
+        if self._history is not None or (cancels and self.dtype in history.SINGLE):
+            history.record(result, self, Operator._coarsened, (coarsening,), {})
+        return result
 
     @recorded
     def add_diagonal(self, d: Scalar) -> Operator:
