@@ -32,6 +32,7 @@ _DIGESTS: dict[int, Callable[[Structure], bytes]] = {
     1: lambda s: s.fingerprint,
     2: lambda s: cached(s, checksum),
     fingerprint.VERSION: fingerprint.digest,
+    fingerprint.VERSION_WITH_BIAS: fingerprint.half_digest,
 }
 
 
@@ -54,29 +55,39 @@ def was_left_dense(state: Mapping[str, Any], prefix: str) -> bool:
     return is_matrix and any(key.endswith(OLD_PACKED) for key in state)
 
 
-def stored_pattern(state: Mapping[str, Any], prefix: str, shape: tuple[int, int] | None) -> Pattern | None:
-    """The pattern that the checkpoint holds, if any, validated for a `Linear` of this shape if that is given."""
+def stored_patterns(
+    state: Mapping[str, Any], prefix: str, shape: tuple[int, int] | None
+) -> tuple[Pattern | None, Pattern | None]:
+    """The weight's and the bias's, if the checkpoint holds them, validated for a `Linear` of this shape if given."""
     key = next((key for key in (PACKED, OLD_PACKED) if prefix + key in state), None)
     if key is None:
-        return None
+        return None, None
     try:
-        pattern = stored.read(state[prefix + key], key == PACKED)
+        pattern, bias = stored.read(state[prefix + key], key == PACKED)
     except ValueError as error:
         raise ValueError(f"{subject(prefix)} has a stored pattern that cannot be read. {error}") from None
     if shape is None:
-        return pattern
+        return pattern, bias
     if pattern.shape != shape:
         raise ValueError(
             f"{subject(prefix)} has a pattern of shape {pattern.shape}, but the layer's shape is {shape}. Build "
             "the model with the sizes that it was saved with."
         )
-    for theta in (state.get(prefix + "theta"), state.get(prefix + "weight")):
-        if isinstance(theta, Tensor) and theta.shape != (pattern.n_params,):
+    if bias is not None and bias.shape != (shape[0], 1):
+        raise ValueError(
+            f"{subject(prefix)} has a bias pattern of shape {bias.shape}. Get the checkpoint again."
+        )
+    for key, own in (("theta", pattern), ("weight", pattern), ("bias", bias)):
+        if (
+            own is not None
+            and isinstance(theta := state.get(prefix + key), Tensor)
+            and theta.shape != (own.n_params,)
+        ):
             raise ValueError(
-                f"{subject(prefix)} has a theta of shape {tuple(theta.shape)} for a pattern of "
-                f"{pattern.n_params} parameters. Get the checkpoint again."
+                f"{subject(prefix)} has a {renamed(key)} of shape {tuple(theta.shape)} for a pattern of "
+                f"{own.n_params} parameters. Get the checkpoint again."
             )
-    return pattern
+    return pattern, bias
 
 
 class Match(NamedTuple):
@@ -86,8 +97,8 @@ class Match(NamedTuple):
     order: Array | None = None
 
 
-def match(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> Match:
-    """For a layer that has `pattern`. Weights of another pattern are refused."""
+def match(pattern: Pattern, state: Mapping[str, Any], prefix: str, bias: Pattern | None = None) -> Match:
+    """For a layer that has `pattern`, and a bias that has `bias`. Weights of other patterns are refused."""
     if (saved := _saved_fingerprint(state, prefix)) is None:
         return Match(pattern)
     version, digest = saved[0], saved[1:]
@@ -96,9 +107,21 @@ def match(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> Match:
             f"{subject(prefix)} has a pattern fingerprint that is damaged or of version {version}, and this release "
             f"reads versions {list(_DIGESTS)}. Upgrade structmat."
         )
-    for structure, found in _candidates(pattern, version):
-        if digest == list(_DIGESTS[version](structure)):
-            return found
+    of_bias = None
+    if version == fingerprint.VERSION_WITH_BIAS:
+        digest, of_bias = digest[: len(digest) // 2], digest[len(digest) // 2 :]
+    candidates = _candidates(pattern, version)
+    found = next(
+        (found for structure, found in candidates if digest == list(_DIGESTS[version](structure))), None
+    )
+    if found is None:
+        difference = f"another pattern than {pattern!r}"
+    elif of_bias == (bias and list(fingerprint.half_digest(bias._structure))):
+        return found
+    elif bias is None:
+        difference = "a bias that is a pattern, which this layer lacks"
+    else:
+        difference = f"another bias than the pattern {bias!r}"
     advice = (
         "It holds its own pattern, so restore it with sm.nn.load(model, state_dict)."
         if prefix + PACKED in state or prefix + OLD_PACKED in state
@@ -106,8 +129,8 @@ def match(pattern: Pattern, state: Mapping[str, Any], prefix: str) -> Match:
         "pattern.params_from."
     )
     raise RuntimeError(
-        f"{subject(prefix)} was saved with another pattern than {pattern!r}: the fingerprints differ, so its "
-        f"weights would land on other entries. {advice}"
+        f"{subject(prefix)} was saved with {difference}: the fingerprints differ, so its weights would land on other "
+        f"entries. {advice}"
     )
 
 

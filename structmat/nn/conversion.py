@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from .checkpoint import FINGERPRINT, PACKED
 from .linear import Linear, current
 from .tables import Parameters, buffers
 
-_OF_A_SPARSE_LAYER = ("pattern", "dim", "backend", "_transposed_class")
+_OF_A_SPARSE_LAYER = ("pattern", "bias_pattern", "dim", "backend", "_transposed_class")
 
 
 def dense_class(module: Module) -> type[Module] | None:
@@ -126,17 +127,22 @@ def excess(pattern: Pattern, sparsity: float) -> int:
     return max(0, pattern.nnz - size + round(sparsity * size))
 
 
+def _spread(pattern: Pattern, shape: tuple[int, ...], values: Tensor, fill: Any) -> Tensor:
+    """Each entry's parameter's value."""
+    rows, cols, params, _ = (index.to(values.device) for index in pattern.terms)
+    padded = torch.cat([values, values.new_full((1,), fill)])
+    return values.new_full(pattern.shape, fill).index_put_((rows, cols), padded[params]).view(shape)
+
+
 def make_dense(layer: Linear, changes: Changes) -> None:
     """An entry takes the gradient and the optimiser's state of its parameter."""
     pattern, kind = layer.pattern, layer._transposed_class
     pattern = pattern if kind is None else pattern.T
-
-    def carry(values: Tensor, fill: Any) -> Tensor:
-        rows, cols, params, _ = (index.to(values.device) for index in pattern.terms)
-        padded = torch.cat([values, values.new_full((1,), fill)])
-        return values.new_full(pattern.shape, fill).index_put_((rows, cols), padded[params])
-
-    changes.move(layer.theta, carry, Operator(pattern, layer.operator().theta.detach()).to_dense())
+    matrix = Operator(pattern, layer.operator().theta.detach()).to_dense()
+    changes.move(layer.theta, partial(_spread, pattern, pattern.shape), matrix)
+    if layer.bias_pattern is not None and layer.bias is not None:
+        vector = Operator(layer.bias_pattern, layer.bias.detach()).to_dense().flatten()
+        changes.move(layer.bias, partial(_spread, layer.bias_pattern, vector.shape), vector)
     attributes = {name: value for name, value in vars(layer).items() if name not in _OF_A_SPARSE_LAYER}
     attributes |= {
         "_parameters": {"weight" if name == "theta" else name: p for name, p in layer._parameters.items()},

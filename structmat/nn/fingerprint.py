@@ -23,10 +23,12 @@ from ..pattern.checksum import checksum
 from ..pattern.structure import Structure
 
 VERSION, DIGEST_BYTES = 3, 16
+#: With a bias that is a pattern. The first half of the digest is the weight's, and the second half the bias's.
+VERSION_WITH_BIAS = 4
 LENGTH = 8 * (1 + DIGEST_BYTES)
 _CALLS_PER_WAIT = 1000
 _FOREIGN = (
-    "This layer's theta belongs to another pattern than the layer's: its pattern_fingerprint differs, so the "
+    "This layer's theta or bias belongs to another pattern: its pattern_fingerprint differs, so the "
     "weights would land on other entries. Each member of an ensemble or an average needs the same pattern. After "
     "rewire, make the average anew; to take over a checkpoint's pattern, use sm.nn.load."
 )
@@ -36,20 +38,43 @@ def digest(structure: Structure) -> bytes:
     return cached(structure, checksum)[:DIGEST_BYTES]
 
 
+def half_digest(structure: Structure) -> bytes:
+    return digest(structure)[: DIGEST_BYTES // 2]
+
+
+def _unpacked(data: bytes, device: torch.device) -> Tensor:
+    return to_tensor(np.unpackbits(np.frombuffer(data, np.uint8)), device, torch.float32)
+
+
 def _bits(structure: Structure, device: torch.device) -> Tensor:
-    data = np.frombuffer(bytes([VERSION]) + digest(structure), np.uint8)
-    return to_tensor(np.unpackbits(data), device, torch.float32)
+    return _unpacked(bytes([VERSION]) + digest(structure), device)
 
 
-def new_buffer(pattern: Pattern, device: torch.device) -> Tensor:
+def _half_bits(structure: Structure, device: torch.device, is_first: bool) -> Tensor:
+    return _unpacked(bytes([VERSION_WITH_BIAS] * is_first) + half_digest(structure), device)
+
+
+def _expected(pattern: Pattern, bias: Pattern | None, device: torch.device) -> Tensor:
+    """Each pattern keeps its own half, so that one compiled graph serves any pair."""
+    if bias is None:
+        return cached(pattern._structure, _bits, device)
+    return torch.cat(
+        [
+            cached(pattern._structure, _half_bits, device, True),
+            cached(bias._structure, _half_bits, device, False),
+        ]
+    )
+
+
+def new_buffer(pattern: Pattern, bias: Pattern | None, device: torch.device) -> Tensor:
     if device.type == "meta":
         return torch.empty(LENGTH, dtype=torch.float32, device=device)
-    return cached(pattern._structure, _bits, device).clone()
+    return _expected(pattern, bias, device).clone()
 
 
-def matches(pattern: Pattern, found: Tensor) -> bool:
+def matches(pattern: Pattern, found: Tensor, bias: Pattern | None) -> bool:
     """It waits for the device. Under `vmap`, all of the batch must match."""
-    return _matches(found, cached(pattern._structure, _bits, found.device))
+    return _matches(found, _expected(pattern, bias, found.device))
 
 
 def _matches(found: Tensor, expected: Tensor) -> bool:
@@ -62,8 +87,8 @@ def _differs(found: Tensor, expected: Tensor) -> Tensor:
     return ((found != 0) != (expected != 0)).any()
 
 
-def require_match(pattern: Pattern, found: Tensor) -> None:
-    if not found.is_meta and not matches(pattern, found):
+def require_match(pattern: Pattern, found: Tensor, bias: Pattern | None = None) -> None:
+    if not found.is_meta and not matches(pattern, found, bias):
         raise RuntimeError(_FOREIGN)
 
 
@@ -84,7 +109,7 @@ def forget_checks() -> None:
     _checked.clear()
 
 
-def guard(pattern: Pattern, found: Tensor) -> Tensor | None:
+def guard(pattern: Pattern, found: Tensor, bias: Pattern | None = None) -> Tensor | None:
     """Raise if the fingerprint is not the pattern's, or give a factor for the result that is then NaN.
 
     The factor is for exported programs, and for a GPU, which must not wait on each step: in a compiled graph, and
@@ -95,15 +120,20 @@ def guard(pattern: Pattern, found: Tensor) -> Tensor | None:
         if found.is_meta:
             return None
         can_raise = found.is_cpu and not (is_exporting() or torch.jit.is_tracing())
-        expected = cached(pattern._structure, _bits, found.device)
+        expected = _expected(pattern, bias, found.device)
         return _one_if_same_op(found, expected) if can_raise else _one_or_nan(found, expected)
     if not are_plain(values := torch.func.debug_unwrap(found)):
         return None
     if _is_at_hand(values):
-        require_match(pattern, found)
+        require_match(pattern, found, bias)
         return None
     place, count = (
-        (pattern._structure._cache.key, values.storage_offset(), values.shape),
+        (
+            pattern._structure._cache.key,
+            bias and bias._structure._cache.key,
+            values.storage_offset(),
+            values.shape,
+        ),
         changes(values) or 0,
     )
     known = _checked.get(values.untyped_storage())
@@ -113,8 +143,8 @@ def guard(pattern: Pattern, found: Tensor) -> Tensor | None:
         return None
     known.calls += 1
     if known.calls <= _CALLS_PER_WAIT or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return _one_or_nan(found, cached(pattern._structure, _bits, found.device))
-    require_match(pattern, found)
+        return _one_or_nan(found, _expected(pattern, bias, found.device))
+    require_match(pattern, found, bias)
     known.changes, known.calls = count, 0 if count else _CALLS_PER_WAIT  # the first change is read at once
     return None
 

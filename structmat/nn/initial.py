@@ -40,7 +40,12 @@ def half_widths(structure: Structure) -> tuple[Array, Array]:
     return reduce(np.multiply.outer, of_theta).ravel(), reduce(np.multiply.outer, of_bias).ravel()
 
 
-def _half_widths(structure: Structure) -> tuple[Array, Array]:
+def bias_half_widths(bias: Structure, of_rows: Array) -> Array:
+    """For the θ of a bias that is a pattern, so that its rows are spread as with the half-widths `of_rows`."""
+    return _half_widths(bias, of_rows**2)[0]
+
+
+def _half_widths(structure: Structure, variances: Array | float = 1.0) -> tuple[Array, Array]:
     n_rows = structure.shape[0]
     fan_in, count = np.zeros(n_rows), np.zeros(n_rows)
     for terms, tied in _split(structure):
@@ -51,6 +56,8 @@ def _half_widths(structure: Structure) -> tuple[Array, Array]:
             fan_in += _spread(runs, runs.coefs**2, n_rows)
             count += _spread(runs, np.ones(len(runs.coefs)), n_rows)
     fan_in[fan_in == 0] = count[count == 0] = np.inf
+    with np.errstate(divide="ignore"):
+        fan_in /= variances
     share, weight = np.zeros(structure.n_params), np.zeros(structure.n_params)
     for terms, tied in _split(structure):
         for rows, params, squares, repeats in _stretches(terms):

@@ -26,6 +26,8 @@ class Layer(torch.nn.Module):
     """A subclass makes its parameters, and then calls `_fill_buffers`."""
 
     pattern: Pattern
+    #: The bias's pattern, or `None` if the bias is a plain vector or absent.
+    bias_pattern: Pattern | None = None
     pattern_fingerprint: Tensor
     #: The name of the parameter whose last axis follows the pattern's parameters.
     _trained_name: ClassVar[str]
@@ -41,9 +43,14 @@ class Layer(torch.nn.Module):
         self.backend = backend
 
     def _take_pattern(self, pattern: Pattern, stores: bool, changes: Changes) -> None:
-        attributes = vars(self) | buffers(self, pattern, stores, self.pattern_fingerprint.device)
+        attributes = vars(self) | buffers(
+            self, pattern, stores, self.pattern_fingerprint.device, self.bias_pattern
+        )
         changes.become(self, type(self), attributes | {"pattern": pattern})
         changes.call(self._register)
+
+    def _require_match(self) -> None:
+        fingerprint.require_match(self.pattern, self.pattern_fingerprint, self.bias_pattern)
 
     def _register(self) -> None:
         """After its pattern has changed."""
@@ -52,7 +59,7 @@ class Layer(torch.nn.Module):
 
     @outside_graphs
     def _fill_buffers(self, device: torch.device, stores: bool) -> None:
-        vars(self).update(buffers(self, self.pattern, stores, device))
+        vars(self).update(buffers(self, self.pattern, stores, device, self.bias_pattern))
         LAYERS.add(self)
 
     @property
@@ -62,7 +69,7 @@ class Layer(torch.nn.Module):
 
     @store_pattern.setter
     def store_pattern(self, stores: bool) -> None:
-        fingerprint.require_match(self.pattern, self.pattern_fingerprint)
+        self._require_match()
         self._fill_buffers(self.pattern_fingerprint.device, as_flag(stores, "store_pattern"))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -87,7 +94,7 @@ class Layer(torch.nn.Module):
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Weights that were mixed with another pattern's must not pass for that pattern's."""
-        fingerprint.guard(self.pattern, self.pattern_fingerprint)
+        fingerprint.guard(self.pattern, self.pattern_fingerprint, self.bias_pattern)
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(
@@ -101,7 +108,7 @@ class Layer(torch.nn.Module):
         device = getattr(
             state_dict.get(prefix + self._trained_name), "device", self.pattern_fingerprint.device
         )
-        own = buffers(self, self.pattern, self.store_pattern, device)["_buffers"]
+        own = buffers(self, self.pattern, self.store_pattern, device, self.bias_pattern)["_buffers"]
         names = [FINGERPRINT] * is_vouched_for + [PACKED] * self.store_pattern
         state_dict.update({prefix + name: own[name] for name in names})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -17,14 +18,14 @@ from ..pattern import Pattern
 from . import checkpoint, fingerprint, holders
 from .changes import Changes
 from .checkpoint import FINGERPRINT
-from .initial import draw, half_widths
+from .initial import bias_half_widths, draw, half_widths
 from .layer import LAYERS, Layer, require_pattern
 from .obstacles import has_hooks, has_own_forward
-from .tables import Parameters, with_theta_renamed
+from .tables import Parameters, buffers, with_theta_renamed
 from .weight import READ_ONLY, ReadOnly, weight_of
 
-#: Version 1 calls θ `weight`, and has no buffers.
-STATE_VERSION = 2
+#: Version 1 calls θ `weight`, and has no buffers. Version 3 adds `bias_pattern`, and is written only with it.
+STATE_VERSION = 3
 
 
 class Linear(Layer):
@@ -35,10 +36,11 @@ class Linear(Layer):
 
     Args:
         pattern: the structure, of shape `(out_features, in_features)`.
-        bias: add a trained bias.
+        bias: add a trained bias, with one value per row. Or a pattern of shape `(out_features, 1)`: then
+            `layer.bias` is that pattern's θ, and `layer.bias_vector()` is b.
         dim: the axis of x that holds the nodes.
         backend: as for `Operator`.
-        store_pattern: put the pattern itself in the `state_dict`, so that `sm.nn.load` can restore it.
+        store_pattern: put the patterns themselves in the `state_dict`, so that `sm.nn.load` can restore them.
         device: the parameters' device.
         dtype: the parameters' dtype.
 
@@ -58,7 +60,7 @@ class Linear(Layer):
     def __init__(
         self,
         pattern: Pattern,
-        bias: bool = True,
+        bias: bool | Pattern = True,
         *,
         dim: int = -1,
         backend: str = "auto",
@@ -71,10 +73,23 @@ class Linear(Layer):
         self.dim = as_int(dim, "dim")
         self.out_features, self.in_features = pattern.shape
         self.theta = Parameter(torch.empty(pattern.n_params, device=device, dtype=dtype))
-        values = torch.empty(self.out_features, device=device, dtype=dtype)
-        self.register_parameter("bias", Parameter(values) if as_flag(bias, "bias") else None)
-        self._fill_buffers(values.device, as_flag(store_pattern, "store_pattern"))
+        self._add_bias(bias)
+        self._fill_buffers(self.theta.device, as_flag(store_pattern, "store_pattern"))
         self.reset_parameters()
+
+    def _add_bias(self, bias: bool | Pattern) -> None:
+        """It starts at 0."""
+        if not isinstance(bias, Pattern | bool | np.bool_):
+            raise TypeError(f"bias must be True or False, or a Pattern, but is {bias!r}. Pass one of those.")
+        if isinstance(bias, Pattern):
+            if bias.shape != (self.out_features, 1):
+                raise ValueError(
+                    f"A bias pattern must be one column, of shape {(self.out_features, 1)}, but has shape "
+                    f"{bias.shape}. Start from sm.dense(({self.out_features}, 1))."
+                )
+            vars(self).update(bias_pattern=bias)
+        size = bias.n_params if isinstance(bias, Pattern) else self.out_features
+        self.register_parameter("bias", Parameter(self.theta.new_zeros(size)) if bias else None)
 
     @classmethod
     def from_dense(
@@ -113,17 +128,25 @@ class Linear(Layer):
         return layer.train(linear.training)
 
     @classmethod
-    def _holding(cls, pattern: Pattern, theta: Tensor, store_pattern: bool, **options: Any) -> Linear:
+    def _holding(
+        cls,
+        pattern: Pattern,
+        theta: Tensor,
+        store_pattern: bool,
+        bias: bool | Pattern = False,
+        **options: Any,
+    ) -> Linear:
         layer = cls(pattern, False, device="meta", **options)
         layer.theta = Parameter(theta)
+        layer._add_bias(bias)
         layer._fill_buffers(theta.device, as_flag(store_pattern, "store_pattern"))
         return layer
 
     @classmethod
     def from_operator(
-        cls, W: Operator, bias: bool = False, *, dim: int = -1, store_pattern: bool = False
+        cls, W: Operator, bias: bool | Pattern = False, *, dim: int = -1, store_pattern: bool = False
     ) -> Linear:
-        """A layer with W's pattern and backend, and a copy of its values. A bias starts at 0.
+        """A layer with W's pattern and backend, and a copy of its values. A bias, or its θ, starts at 0.
 
         After `.requires_grad_(False)` it holds a fixed matrix that moves, casts and saves with its module.
 
@@ -142,20 +165,17 @@ class Linear(Layer):
                 f"A layer holds one matrix, but W has shape {tuple(W.shape)}. Pass one of the batch."
             )
         theta = theta.clone(memory_format=torch.contiguous_format)
-        layer = cls._holding(W.pattern, theta, store_pattern, dim=dim, backend=W._backend)
-        if as_flag(bias, "bias"):
-            layer.bias = Parameter(theta.new_zeros(layer.out_features))
-        return layer
+        return cls._holding(W.pattern, theta, store_pattern, bias, dim=dim, backend=W._backend)
 
     @outside_graphs
     def reset_parameters(self) -> None:
         """Draw as `torch.nn.Linear` does, from each row's real fan-in, for the same output variance."""
         if self.theta.is_meta:
             return
-        for parameter, width in zip(
-            (self.theta, self.bias), half_widths(self.pattern._structure), strict=True
-        ):
-            draw(parameter, width)
+        of_theta, of_rows = half_widths(self.pattern._structure)
+        draw(self.theta, of_theta)
+        bias = self.bias_pattern
+        draw(self.bias, of_rows if bias is None else bias_half_widths(bias._structure, of_rows))
 
     @outside_graphs
     def rewire(self, pattern: Pattern, optimizer: torch.optim.Optimizer | None) -> None:
@@ -163,6 +183,7 @@ class Linear(Layer):
 
         Kept entries keep their weight and gradient, and new ones start at 0. `theta` stays the same `Parameter`,
         and `store_pattern` is turned on. A layer that shares `theta`, with this pattern or its transpose, follows.
+        The bias stays as it is.
 
         Args:
             pattern: the new pattern, which may have more parameters or fewer.
@@ -176,7 +197,7 @@ class Linear(Layer):
         """
         self._require_shape(pattern)
         old, theta = self.pattern, self.theta
-        fingerprint.require_match(old, self.pattern_fingerprint)
+        self._require_match()
         changes = Changes(holders.given(optimizer, theta), is_strict=True)
         changes.move(theta, lambda values, fill: pattern.transfer(old, values, fill))
         self._take_pattern(pattern, True, changes)
@@ -188,6 +209,10 @@ class Linear(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             raise RuntimeError(READ_ONLY)
+        if name == "bias_pattern":
+            raise AttributeError(
+                "A layer's bias_pattern cannot be assigned. Make a new layer with bias=pattern."
+            )
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
@@ -214,9 +239,23 @@ class Linear(Layer):
 
     def operator(self) -> Operator:
         """W as an `Operator` that follows `theta`, until the layer is rewired."""
-        factor = fingerprint.guard(self.pattern, self.pattern_fingerprint)
+        factor = fingerprint.guard(self.pattern, self.pattern_fingerprint, self.bias_pattern)
         theta = self.theta if factor is None else self.theta * factor
         return Operator(self.pattern, theta, backend=self.backend)
+
+    def bias_vector(self) -> Tensor | None:
+        """b, `(out,)`, or `None` without a bias. It is `bias` itself, unless that is the θ of a pattern.
+
+        Examples:
+            >>> odd = sm.dense((3, 1)).tie_orbits([[2, 1, 0]], cols=[[[-1]]])
+            >>> layer = sm.nn.Linear(sm.dense(3), bias=odd)
+            >>> layer.bias.shape, layer.bias_vector().shape
+            (torch.Size([1]), torch.Size([3]))
+        """
+        bias = self.bias
+        if bias is None or self.bias_pattern is None:
+            return bias
+        return Operator(self.bias_pattern, bias, backend=self.backend).matvec(bias.new_ones(1))
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested and self.dim == -1:
@@ -225,11 +264,11 @@ class Linear(Layer):
         if not -x.dim() <= self.dim < x.dim():
             raise ValueError(f"dim is {self.dim} but x has shape {tuple(x.shape)}. Pass x with that axis.")
         dim = self.dim - x.dim() if self.dim >= 0 else self.dim
-        factor = fingerprint.guard(self.pattern, self._buffers[FINGERPRINT])  # type: ignore[arg-type]
+        factor = fingerprint.guard(self.pattern, self._buffers[FINGERPRINT], self.bias_pattern)  # type: ignore[arg-type]
         W = Operator(self.pattern, self.theta, backend=self.backend)
         y = W.matvec(x) if dim == -1 else W._apply(x, dim, -dim, False)
         y = y if factor is None else y * factor
-        bias = self.bias
+        bias = self.bias if self.bias_pattern is None else self.bias_vector()
         if bias is None:
             return y
         return y + (bias if dim == -1 else bias.reshape(-1, *[1] * (-dim - 1))).to(y.dtype)
@@ -249,10 +288,12 @@ class Linear(Layer):
 
     def extra_repr(self) -> str:
         options = f", dim={self.dim}" * (self.dim != -1)
-        return f"{self.pattern!r}, theta=({self.pattern.n_params},), bias={self.bias is not None}{options}"
+        bias = self.bias is not None and (self.bias_pattern or True)
+        return f"{self.pattern!r}, theta=({self.pattern.n_params},), bias={bias!r}{options}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_parameters": dict(self._parameters), "version": STATE_VERSION}
+        version = 2 if self.bias_pattern is None else STATE_VERSION
+        return {**super().__getstate__(), "_parameters": dict(self._parameters), "version": version}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version(state, STATE_VERSION, "layer")
@@ -264,8 +305,17 @@ class Linear(Layer):
         if is_old:
             self._fill_buffers(self.theta.device, stores)
 
+    def _take_blank_bias(self, pattern: Pattern | None, changes: Changes) -> None:
+        """A stored pattern, or none, for a bias that is about to be loaded."""
+        size = self.out_features if pattern is None else pattern.n_params
+        if self.bias is not None:
+            changes.move(self.bias, lambda old, fill: old.new_full((size,), fill))
+        attributes = vars(self) | buffers(self, self.pattern, True, self.pattern_fingerprint.device, pattern)
+        changes.become(self, type(self), attributes | {"bias_pattern": pattern})
+        changes.call(self._register)
+
     def _accept(self, state_dict: dict[str, Any], prefix: str) -> None:
-        pattern, order = checkpoint.match(self.pattern, state_dict, prefix)
+        pattern, order = checkpoint.match(self.pattern, state_dict, prefix, self.bias_pattern)
         if pattern is not self.pattern:
             changes = Changes(holders.Holders())
             self._take_blank(pattern, changes, self.operator()._matrix()[1].detach())

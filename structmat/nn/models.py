@@ -92,7 +92,7 @@ def _prune(layer: Any, sparsity: float | None, obstacles: Obstacles, changes: Ch
         reason = obstacles.of(layer, Linear) or _without_values(layer.theta)
         reason = reason or (None if is_one_to_one(layer.pattern._structure) else "ties or fixes its entries")
         if reason is None:
-            fingerprint.require_match(layer.pattern, layer.pattern_fingerprint)
+            layer._require_match()
             conversion.prune_sparse(layer, sparsity, changes)
         return None if sparsity is None else reason
     if reason := _dense_obstacle(layer, obstacles):
@@ -129,7 +129,8 @@ def densify(model: M) -> M:
     for layer, names in modules.items():
         if not isinstance(layer, Linear):
             continue
-        if reason := obstacles.of(layer, Linear) or (layer.dim != -1 and f"has dim={layer.dim}"):
+        of_bias = None if layer.bias_pattern is None else obstacles.of_bias(layer)
+        if reason := obstacles.of(layer, Linear) or of_bias or (layer.dim != -1 and f"has dim={layer.dim}"):
             left[reason] += names
         else:
             conversion.make_dense(layer, changes)
@@ -162,13 +163,23 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
             "model.to_empty(device=...) first."
         )
     obstacles, changes, masked = Obstacles(model, shared_outside(model)), Changes(Holders()), []
+    biases: list[tuple[Linear, Pattern | None]] = []
     for layer, names in modules.items():
         if isinstance(layer, Linear | Conv) or conversion.dense_class(layer):
             prefix = next((p for n in names if checkpoint.is_sparse(state_dict, p := n and n + ".")), None)
             prefix = (names[0] and names[0] + ".") if prefix is None else prefix
-            _prepare(layer, state_dict, prefix, obstacles, changes)
+            shape = None if isinstance(layer, Conv) else conversion.shape_of(layer)
+            pattern, bias = checkpoint.stored_patterns(state_dict, prefix, shape)
+            _prepare(layer, pattern, state_dict, prefix, obstacles, changes)
+            if pattern is not None and shape is not None and _needs_bias(layer, bias, prefix, obstacles):
+                biases.append((layer, bias))
             masked += [layer] * (prefix + "bias_mask" in state_dict and not hasattr(layer, "bias_mask"))
     with contextlib.ExitStack() as undo:
+        undo.callback(changes.undo)
+        changes.make()
+        changes = Changes(changes.holders)  # each of those layers is sparse by now
+        for layer, bias in biases:
+            layer._take_blank_bias(bias, changes)
         undo.callback(changes.undo)
         changes.make()
         for layer in masked:
@@ -181,18 +192,21 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
 
 
 def _prepare(
-    layer: Any, state: Mapping[str, Any], prefix: str, obstacles: Obstacles, changes: Changes
+    layer: Any,
+    pattern: Pattern | None,
+    state: Mapping[str, Any],
+    prefix: str,
+    obstacles: Obstacles,
+    changes: Changes,
 ) -> None:
-    """Give the layer the pattern that the checkpoint's weights belong to."""
-    shape = None if isinstance(layer, Conv) else conversion.shape_of(layer)
-    pattern = checkpoint.stored_pattern(state, prefix, shape)
+    """Give the layer the pattern that the checkpoint's weights belong to. `pattern` is the stored one."""
     if isinstance(layer, Linear | Conv):
         own = layer.pattern
         was_dense = layer.store_pattern and checkpoint.was_left_dense(state, prefix)
         if was_dense and isinstance(layer, Linear) and layer.dim == -1 and not obstacles.of(layer, Linear):
             conversion.make_dense(layer, changes)
         elif pattern is None:
-            if (found := checkpoint.match(own, state, prefix).pattern) is not own:
+            if (found := checkpoint.match(own, state, prefix, layer.bias_pattern).pattern) is not own:
                 layer._take_blank(found, changes)
         elif fingerprint.digest(pattern._structure) != fingerprint.digest(own._structure):
             if getattr(layer, layer._trained_name) in obstacles.shared:
@@ -217,6 +231,19 @@ def _prepare(
             f"{checkpoint.subject(prefix)} is sparse, but does not hold its pattern. Build that layer with the "
             "pattern it was trained with, and save it with store_pattern=True in future."
         )
+
+
+def _needs_bias(layer: Any, stored: Pattern | None, prefix: str, obstacles: Obstacles) -> bool:
+    """Whether the checkpoint's bias has another pattern than the layer's."""
+    own = layer.bias_pattern if isinstance(layer, Linear) else None
+    if (own and fingerprint.digest(own._structure)) == (stored and fingerprint.digest(stored._structure)):
+        return False
+    if reason := obstacles.of_bias(layer):
+        raise ValueError(
+            f"{checkpoint.subject(prefix)} has another pattern for its bias, but the model's layer {reason}. Build "
+            "that layer with the bias that it was trained with."
+        )
+    return True
 
 
 def _with_labels_of(pattern: Pattern, other: Pattern, replaces: bool = False) -> Pattern:

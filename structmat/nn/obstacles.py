@@ -70,6 +70,14 @@ class Obstacles:
             return "has a tied weight"
         return "holds more than a weight and a bias" if _holds_more(layer, plain) else None
 
+    def of_bias(self, layer: Any) -> str | None:
+        """The reason why a layer's bias cannot change its length, if there is one."""
+        if layer.bias is None:
+            return None
+        if type(layer.bias) is not torch.nn.Parameter:
+            return "has a bias that is no plain Parameter"
+        return "has a tied bias" if layer.bias in self.shared or self._is_tied(layer, layer.bias) else None
+
     def _is_tied(self, layer: Module, weight: Tensor) -> bool:
         memory, start, stop = _span(weight)
         spans = (_span(tensor) for module, tensor in self.holders[memory] if module is not layer)

@@ -21,19 +21,22 @@ from ..pattern.packing import MALFORMED, pack, unpack
 
 #: Version 3 is written only for a pattern that is stored as its `factors`.
 VERSION = 3
+#: Two stored patterns, of a weight and of its bias, after the length of the first.
+VERSION_WITH_BIAS = 4
 # Lengths are rounded up, so that torch's tools can mostly stack or copy the buffers of like patterns, and the
 # fingerprint then says what is wrong.
 _SHORTEST = 512
 _RUNGS = (np.exp2((np.arange(256) // 2 - 64) / 8) * (1 - 2 * (np.arange(256) % 2))).astype(np.float16)
 
 
-def new_buffer(pattern: Pattern | None, device: torch.device) -> Tensor:
+def new_buffer(pattern: Pattern | None, device: torch.device, bias: Pattern | None = None) -> Tensor:
     """Without a pattern it only keeps the place, so that a layer has the same buffers in either case."""
     if pattern is None:
         return torch.zeros(_SHORTEST, dtype=torch.float16, device=device)
-    return to_tensor(
-        np.append(np.float16(1), _RUNGS[np.frombuffer(cached(pattern, _to_bytes), np.uint8)]), device
-    )
+    data = cached(pattern, _to_bytes)
+    if bias is not None:
+        data = bytes([VERSION_WITH_BIAS]) + len(data).to_bytes(8, "little") + data + cached(bias, _to_bytes)
+    return to_tensor(np.append(np.float16(1), _RUNGS[np.frombuffer(data, np.uint8)]), device)
 
 
 def _to_bytes(pattern: Pattern) -> bytes:
@@ -49,18 +52,20 @@ def _crc(body: bytes) -> bytes:
     return zlib.crc32(body).to_bytes(4, "little")
 
 
-def read(saved: Tensor, on_ladder: bool) -> Pattern:
-    """The pattern, validated. Version 1 has each byte as its own number, and not on the ladder."""
+def read(saved: Tensor, on_ladder: bool) -> tuple[Pattern, Pattern | None]:
+    """The weight's pattern and the bias's, validated. Version 1 has each byte as its own number, off the ladder."""
     values = as_array(saved, "It").real.ravel().astype(np.float32)
     with np.errstate(all="ignore"):
         if on_ladder:
             values = values[1:] / values[:1]
             values = 2 * ((8 * np.log2(np.abs(values))).round() + 64) + (values < 0)
+    numbers = np.nan_to_num(values, nan=-1).clip(-1, 256).round().astype(np.int16)
+    versions = (2, VERSION) if on_ladder else (1,)
     try:
-        return _from_numbers(
-            np.nan_to_num(values, nan=-1).clip(-1, 256).round().astype(np.int16),
-            (2, VERSION) if on_ladder else (1,),
-        )
+        if not on_ladder or numbers[:1].tolist() != [VERSION_WITH_BIAS]:
+            return _from_numbers(numbers, versions), None
+        end = 9 + int.from_bytes(numbers[1:9].astype(np.uint8).tobytes(), "little")
+        return _from_numbers(numbers[9:end], versions), _from_numbers(numbers[end:], versions)
     except (MemoryError, *MALFORMED) as error:
         raise ValueError(str(error)) from None
 

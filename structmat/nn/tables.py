@@ -23,12 +23,14 @@ class Parameters(dict[str, Any]):
         super().__delitem__(name)
 
 
-def buffers(module: torch.nn.Module, pattern: Pattern, stores: bool, device: torch.device) -> dict[str, Any]:
-    """The module's tables of buffers, with those of a layer on this pattern."""
+def buffers(
+    module: torch.nn.Module, pattern: Pattern, stores: bool, device: torch.device, bias: Pattern | None = None
+) -> dict[str, Any]:
+    """The module's tables of buffers, with those of a layer on this pattern, whose bias may have one too."""
     with torch.inference_mode(False):
         own = {
-            FINGERPRINT: fingerprint.new_buffer(pattern, device),
-            PACKED: stored.new_buffer(pattern if stores else None, device),
+            FINGERPRINT: fingerprint.new_buffer(pattern, bias, device),
+            PACKED: stored.new_buffer(pattern if stores else None, device, bias),
         }
     unsaved = module._non_persistent_buffers_set - {PACKED} | (set() if stores else {PACKED})
     return {"_buffers": module._buffers | own, "_non_persistent_buffers_set": unsaved}
