@@ -64,6 +64,9 @@ def number_groups(*keys: Array) -> tuple[Array, Array]:
     order = sort_order(*keys)
     starts = group_starts(*(key[order] for key in keys))
     group = np.empty(len(order), dtype=np.int64)
+    if starts.all():
+        group[order] = np.arange(len(order))
+        return group, order
     group[order] = starts.cumsum() - 1
     return group, order[starts]
 

@@ -106,12 +106,13 @@ def _fill(owner: Owner, recipe: Recipe, make: Callable[..., Any], args: tuple[An
         entry = value = make(owner, *args)
     if isinstance(value, Owner):
         # Derivations reach a fixed point: what equals an owner that it came from is that owner.
-        earlier = next((link for link, _ in _lineage(owner) if link is value or link._equals(value)), None)
-        if earlier is not None:
-            entry = weakref.ref(value := earlier)
+        for earlier, _ in _lineage(owner):
+            if earlier is value or earlier._equals(value):
+                entry = weakref.ref(value := earlier)
+                break
         else:
             value._cache.origin = cache.owner, recipe
-            depth = max(source._cache.depth for source in (owner, *args) if isinstance(source, Owner))
+            depth = max([source._cache.depth for source in (owner, *args) if isinstance(source, Owner)])
             value._cache.depth = 0 if recipe in cache.entries else depth + 1
             entry = weakref.ref(value) if value._cache.depth > KEPT_DEPTH else value
     kept = cache.entries.setdefault(recipe, entry)  # another thread may have been first

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,24 +14,25 @@ from .torch_private import plain_tensors
 
 # Keys start above any usual size, because Dynamo assumes that sizes which are equal now stay equal.
 _keys = itertools.count(1_000_000_007)
-_alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_alive: dict[int, weakref.ref[Any]] = {}
+_META = torch.device("meta")
 
 
 def register(item: Any) -> int:
     """A key that names `item` for as long as something else keeps it alive."""
     key = next(_keys)
-    _alive[key] = item
+    _alive[key] = weakref.ref(item, partial(_alive.pop, key))
     return key
 
 
 def find(key: int) -> Any:
-    try:
-        return _alive[key]
-    except KeyError:
+    item = _alive[key]() if key in _alive else None
+    if item is None:
         raise RuntimeError(
             "A compiled graph uses a pattern or an operator that no longer exists in this process. Keep a "
             "reference to it while the graph is in use, and use torch.export to move a model elsewhere."
-        ) from None
+        )
+    return item
 
 
 def numbers_as_shape(*numbers: int) -> Tensor:
@@ -41,7 +43,7 @@ def numbers_as_shape(*numbers: int) -> Tensor:
     """
     shape, strides = (0, *numbers), (0,) * (1 + len(numbers))
     with plain_tensors():
-        return torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
+        return torch.empty_strided(shape, strides, dtype=torch.uint8, device=_META)
 
 
 def keeper(key: int, device: torch.device) -> Tensor:

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 T = TypeVar("T")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def only_reverse_mode() -> bool:
@@ -117,15 +118,16 @@ def stored_entries(coo: Tensor) -> tuple[Tensor, Tensor]:
 
 def plain_tensors() -> contextlib.AbstractContextManager[None]:
     """Tensors made here are fit to keep: not fake, traced, wrapped by `torch.func` or inference-only."""
+    C = torch._C
     watched = (
-        under_dispatch_mode()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        C._len_torch_dispatch_stack()
+        or C._is_torch_function_mode_enabled()
+        or C._are_functorch_transforms_active()
+        or C._is_tracing()
         or torch.is_inference_mode_enabled()
         or torch.compiler.is_compiling()
     )
-    return _unwatched() if watched else contextlib.nullcontext()
+    return _unwatched() if watched else _AS_IT_IS
 
 
 @contextlib.contextmanager

@@ -174,7 +174,11 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
         on_device = stays_on_device(index)
         ends: Any = index if on_device else index.numpy()
         cols, rows = ends
-        limits: list[int] = torch.cat(index.aminmax(dim=1)).tolist()
+        limits: list[int] = (
+            torch.cat(index.aminmax(dim=1)).tolist()
+            if on_device
+            else [*ends.min(1).tolist(), *ends.max(1).tolist()]
+        )
         low, highest = min(limits[:2]), limits[2:]
         n_cols, n_rows = (max(highest) + 1 if size is None else size for size in sizes)
         if (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import warnings
 from typing import NamedTuple
@@ -68,7 +69,12 @@ def _load(name: str, device_type: str) -> None:
 
 
 def kernels_for(backend: str, device: torch.device) -> Kernels:
-    return importlib.import_module(BACKENDS[backend].module, __package__).KERNELS(device)
+    return _kernels_class(backend)(device)
+
+
+@functools.cache
+def _kernels_class(backend: str) -> type[Kernels]:
+    return importlib.import_module(BACKENDS[backend].module, __package__).KERNELS
 
 
 def chooser_for(structure: Structure, backend: str, device: torch.device) -> Chooser:

@@ -169,7 +169,8 @@ class Call:
         structure = self.structure if type(self.structure) is Structure else self.found()
         where = x.is_cpu or (x.device, uses_tf32())
         key = (x.shape, x.dtype, where, batch_ndim, self.backend, self.dim, self.transpose, self.constants)
-        known = structure._cache.entries.get(_PLANNED_CALLS) or cached(structure, *_PLANNED_CALLS)
+        entries = structure._cache.entries
+        known = entries.get(_PLANNED_CALLS) or entries.setdefault(_PLANNED_CALLS, {})
         planned = known.get(key)
         if planned is None:
             if len(known) >= _KEPT_SHAPES:
@@ -178,11 +179,8 @@ class Call:
         return planned
 
 
-def _planned_calls(_: Structure) -> dict[tuple[Any, ...], PlannedCall]:
-    return {}
-
-
-_PLANNED_CALLS = (_planned_calls,)
+#: Where a structure's cache has them.
+_PLANNED_CALLS = (PlannedCall,)
 
 
 def run_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:

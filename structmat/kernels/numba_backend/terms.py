@@ -62,7 +62,7 @@ def _add_terms(
 
 class TermPlan(Plan):
     def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
-        self.sizes, self.n_terms, self.has_constants = (*shape, n_params), terms.n_terms, terms.has_constants
+        self.terms, self.sizes, self.n_terms = terms, (*shape, n_params), terms.n_terms
         self.indices = [np.ascontiguousarray(a, np.int64) for a in (terms.rows, terms.cols, terms.params)]
         self.coefs = None if are_ones(terms.coefs) else np.ascontiguousarray(terms.coefs)
         self.addresses = [address(index) for index in self.indices]
@@ -71,7 +71,7 @@ class TermPlan(Plan):
     def _permutes(self, axis: int) -> bool:
         """Whether each output on this axis has exactly one term."""
         if axis not in self.permutes:
-            fits = self.n_terms == self.sizes[axis] > _STRETCH * 2 and not self.has_constants
+            fits = self.n_terms == self.sizes[axis] > _STRETCH * 2 and not self.terms.has_constants
             self.permutes[axis] = fits and bool(np.bincount(self.indices[axis]).max() == 1)
         return self.permutes[axis]
 
