@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
-from .._util.arrays import Array, group_starts, pairs_in_ranges, ragged_range, sort_order
+from .._util.arrays import Array, group_starts, ragged_range, sort_order, within_ranges
 from .._util.cache import cached
 from .._util.memory import require_memory
 from .structure import Structure
-from .terms import CHUNK, COL, ROW, Explicit, require_terms
+from .terms import CHUNK, COL, ROW, Explicit, Listed, require_terms
 from .terms.storage import RowReader
 
 _FEW_LINES = 1 / 8  # a larger share of the rows or columns does not repay an index
@@ -71,13 +71,23 @@ def _rows_of(terms: Explicit, wanted: Array | range, size: int) -> Explicit:
         return terms if len(wanted) == size else terms.clipped(ROW, low, high).shifted(-low, 0, 0)
     if terms.as_runs():
         terms, distinct = terms.clipped(ROW, low, high), _distinct(wanted)
-        require_terms(terms.n_terms * len(distinct) / (high - low), "This selection", 120)
+        _require_room(terms.n_terms * len(distinct) / (high - low))
         terms = terms.row_reader()(distinct)
-    listed = terms.listed()
-    term, place = pairs_in_ranges(
-        listed.rows, 1, wanted, partial(require_terms, what="This selection", each=100)
-    )
-    return replace(listed.take(term), rows=place)
+    listed, order = terms.listed(), wanted.argsort()
+    ascending = wanted[order]
+    if (ascending[1:] == ascending[:-1]).any():
+        term, place = within_ranges(listed.rows, 1, ascending, _require_room)
+        return replace(listed.take(term), rows=order[place])
+    place = ascending.searchsorted(listed.rows)
+    is_wanted = ascending.take(place, mode="clip") == listed.rows
+    if not is_wanted.all():
+        term = is_wanted.nonzero()[0]
+        listed, place = listed.take(term), place[term]
+    return Listed(order[place], listed.cols, listed.params, listed.coefs)
+
+
+def _require_room(count: float) -> None:
+    require_terms(count, "This selection", 120)
 
 
 class _Lines:
@@ -95,7 +105,7 @@ class _Lines:
         """All terms of these distinct, ascending rows, and perhaps some others. Runs stay runs, in their order."""
         if self.runs is None:
             if self.terms.is_described:
-                require_terms(self.terms_per_line * len(wanted), "This selection", 120)
+                _require_room(self.terms_per_line * len(wanted))
             return self._read(wanted)
         near = np.zeros(0, np.int64)
         for reach, starts, numbers in self._by_reach:

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.arrays import Array
-from .._util.cache import cached
-from .._util.checks import as_flag, as_integers, require_square
-from .._util.modes import outside_graphs
-from .._util.torch_private import plain_tensors
-from ..kernels.scatter import added_at, widest
-from ..pattern import Pattern
-from ..pattern.coarsening import coarsened
-from ..pattern.terms import are_ones
-from .arithmetic import concatenated
+from ..._util.arrays import Array
+from ..._util.cache import cached
+from ..._util.checks import as_flag, as_integers, require_square
+from ..._util.modes import outside_graphs
+from ..._util.torch_private import plain_tensors
+from ...kernels.scatter import added_at, widest
+from ...pattern import Pattern
+from ...pattern.terms import are_ones
+from ..arithmetic import concatenated
+from .entries import coarsened
 
 
 class Coarsening(NamedTuple):
