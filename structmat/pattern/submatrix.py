@@ -2,41 +2,71 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from typing import cast
 
 import numpy as np
 
-from .._util.arrays import Array, group_starts, ragged_range, sort_order, within_ranges
+from .._util.arrays import Array, group_starts, within_ranges
 from .._util.cache import cached
 from .._util.memory import require_memory
 from .structure import Structure
-from .terms import CHUNK, COL, ROW, Explicit, Listed, require_terms
+from .terms import CHUNK, COL, ROW, Explicit, Listed, Runs, require_terms
 from .terms.storage import RowReader
 
-_FEW_LINES = 1 / 8  # a larger share of the rows or columns does not repay an index
+_FEW_LINES = 8  # an index pays for less than one in this many rows or columns
+_MOST_READ = 1 << 20  # beyond this many terms, runs are cut down on both axes before any is listed
 
 
 def submatrix(s: Structure, rows: Array | range, cols: Array | range) -> Structure:
-    """`W[rows][:, cols]`. Indices may repeat. A few rows or columns are found through an index that `s` keeps."""
-    shape, picks = (len(rows), len(cols)), [_as_range(rows), _as_range(cols)]
-    axis = ROW if shape[0] * s.shape[1] <= shape[1] * s.shape[0] else COL
-    share = shape[axis] / s.shape[axis] if s.shape[axis] else 1
+    """`W[rows][:, cols]`. Indices may repeat. Runs stay runs if both are consecutive."""
     if s.terms.source is not None:
-        return s.terms.derived(submatrix(s.terms.source, *picks), s.n_params)
-    is_window = all(isinstance(pick, range) for pick in picks)
-    # A window of a convolution is spelt out as runs, which keep a fast layout, unless it has few of many terms.
-    keeps_runs = s.terms.is_described and is_window and not share * s.n_terms <= CHUNK < s.n_terms
-    if share <= _FEW_LINES and not keeps_runs:
-        terms = cached(s, _Lines, axis).terms_near(_distinct(picks[axis]))
+        return s.terms.derived(submatrix(s.terms.source, rows, cols), s.n_params)
+    rows, cols = _as_range(rows), _as_range(cols)
+    terms = _terms_near(s, rows, cols)
+    if len(cols) < s.shape[1] and not isinstance(rows, range) and terms.as_runs():  # before rows are listed
+        terms = terms.clipped(COL, *_bounds(cols))
+    if not (isinstance(rows, range) and len(rows) == s.shape[0]):
+        terms = _rows_of(terms, rows)
+    if not (isinstance(cols, range) and len(cols) == s.shape[1]):
+        terms = _rows_of(terms.transposed(), cols).transposed()
+    return Structure((len(rows), len(cols)), s.n_params, terms, s.distinct)
+
+
+def _terms_near(s: Structure, rows: Array | range, cols: Array | range) -> Explicit:
+    """Terms that include those selected. A few rows or columns are read through an index that `s` keeps."""
+    axis = ROW if len(rows) * s.shape[1] <= len(cols) * s.shape[0] else COL
+    lines, is_window = (rows, cols)[axis], isinstance(rows, range) and isinstance(cols, range)
+    if _FEW_LINES * len(lines) >= s.shape[axis]:
+        return s.terms.explicit()
+    n_terms = cached(s, _count)
+    count = n_terms * len(lines) / s.shape[axis]
+    if s.terms.is_described:  # a window of a convolution is spelt out as runs, which keep a fast layout
+        reads = count <= CHUNK < n_terms if is_window else count <= _MOST_READ
+    elif runs := s.terms.explicit().as_runs():
+        if is_window and count <= len(runs.length):
+            return runs.take(_distinct(cached(s, _finder, axis)(_as_array(lines))[0]))
+        reads = not is_window and count <= _MOST_READ
     else:
-        terms, axis = s.terms.explicit(), ROW
-    own, other = picks[axis], picks[1 - axis]
-    if len(other) < s.shape[1 - axis] and terms.as_runs():  # before any are listed
-        terms = terms.clipped(COL, *_bounds(other))
-    terms = _rows_of(terms, own, s.shape[axis])
-    terms = _rows_of(terms.transposed(), other, s.shape[1 - axis])
-    return Structure(shape, s.n_params, terms.transposed() if axis == ROW else terms, s.distinct)
+        reads = True
+    if not reads:
+        return s.terms.explicit()
+    terms = cached(s, _reader, axis)(_distinct(lines))
+    return terms if axis == ROW else terms.transposed()
+
+
+def _count(s: Structure) -> int:
+    return s.n_terms
+
+
+def _reader(s: Structure, axis: int) -> RowReader:
+    return (s.terms if axis == ROW else s.terms.transposed()).row_reader()
+
+
+def _finder(s: Structure, axis: int) -> Callable[[Array], tuple[Array, Array]]:
+    runs = cast(Runs, s.terms.explicit())
+    return (runs if axis == ROW else runs.transposed()).row_finder()
 
 
 def _as_range(indices: Array | range) -> Array | range:
@@ -65,12 +95,12 @@ def _distinct(indices: Array | range) -> Array:
     return ascending[group_starts(ascending)]
 
 
-def _rows_of(terms: Explicit, wanted: Array | range, size: int) -> Explicit:
-    low, high = _bounds(wanted)
+def _rows_of(terms: Explicit, wanted: Array | range) -> Explicit:
     if isinstance(wanted, range):
-        return terms if len(wanted) == size else terms.clipped(ROW, low, high).shifted(-low, 0, 0)
+        return terms.clipped(ROW, *_bounds(wanted)).shifted(-wanted.start, 0, 0)
     if terms.as_runs():
-        terms, distinct = terms.clipped(ROW, low, high), _distinct(wanted)
+        (low, high), distinct = _bounds(wanted), _distinct(wanted)
+        terms = terms.clipped(ROW, low, high)
         _require_room(terms.n_terms * len(distinct) / (high - low))
         terms = terms.row_reader()(distinct)
     listed, order = terms.listed(), wanted.argsort()
@@ -88,43 +118,3 @@ def _rows_of(terms: Explicit, wanted: Array | range, size: int) -> Explicit:
 
 def _require_room(count: float) -> None:
     require_terms(count, "This selection", 120)
-
-
-class _Lines:
-    """An index of a structure's rows, or of its transpose's. It must not refer to the structure, which owns it."""
-
-    def __init__(self, s: Structure, axis: int) -> None:
-        terms = s.terms if s.terms.is_described else s.terms.explicit()
-        self.terms, self.terms_per_line = (
-            terms.transposed() if axis == COL else terms,
-            s.n_terms / s.shape[axis],
-        )
-        self.runs = None if terms.is_described else self.terms.as_runs()
-
-    def terms_near(self, wanted: Array) -> Explicit:
-        """All terms of these distinct, ascending rows, and perhaps some others. Runs stay runs, in their order."""
-        if self.runs is None:
-            if self.terms.is_described:
-                _require_room(self.terms_per_line * len(wanted))
-            return self._read(wanted)
-        near = np.zeros(0, np.int64)
-        for reach, starts, numbers in self._by_reach:
-            stops = starts.searchsorted(wanted, "right")
-            firsts = np.maximum(starts.searchsorted(wanted - reach), np.append(0, stops[:-1]))
-            row, k = ragged_range(stops - firsts)
-            near = np.append(near, numbers[firsts[row] + k])
-        return self.runs.take(np.sort(near))
-
-    @cached_property
-    def _read(self) -> RowReader:
-        return self.terms.row_reader()
-
-    @cached_property
-    def _by_reach(self) -> list[tuple[int, Array, Array]]:
-        """Groups of runs that reach about equally far down: how far at most, and their first rows and numbers."""
-        assert self.runs is not None
-        starts = self.runs.start[ROW]
-        reaches = self.runs.last[ROW] - starts
-        order, scales = sort_order(starts), np.frexp(reaches)[1] // 4
-        groups = [order[scales[order] == scale] for scale in np.unique(scales)]
-        return [(int(reaches[group].max()), starts[group], group) for group in groups]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..choice import CERTAIN, Chooser, Layout, Workload
+from ..choice import CERTAIN, SMALL, Chooser, Layout, Workload
 from .runs import SPARE_VALUES
 
 _VALUES_PER_TERM = 4  # planning compressed rows takes about as much memory as this many values
@@ -23,6 +23,8 @@ def _cost(chooser: Chooser, workload: Workload) -> float:
 
 
 def _cost_without_tables(chooser: Chooser, workload: Workload) -> float | None:
+    if workload.width == 1 == chooser.shape[0] and chooser.n_terms < min(SMALL, chooser.kernels.most_listed):
+        return CERTAIN  # one selected row, which is used once
     few = chooser.n_terms <= chooser.kernels.most_listed and chooser.n_terms < 16 * chooser.shape[0]
     return CERTAIN if workload.width == 1 and few and not chooser.explicit.as_runs() else None
 

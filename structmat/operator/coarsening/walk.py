@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ..._util.arrays import Array
 from ...pattern.terms import Explicit, Listed, are_ones, ones
@@ -13,6 +14,7 @@ from ...simd.launch import Table, address, inline, kernel
 
 _SCRAMBLE = 0x2545F4914F6CDD1D  # odd, with well mixed bits
 _PAIRS_PER_GROUP, _GROWTH = 16, 8
+_WORD = 32
 
 
 @inline
@@ -28,6 +30,15 @@ def _number(row: int, col: int, slots: Any, mask: int, pairs: Any, counts: Any) 
     pairs[2 * number], pairs[2 * number + 1] = row, col
     slots[slot] = counts[0] = number + 1
     return number
+
+
+@inline
+def _differing(labels: Any, first: int, second: int) -> int:
+    """A bit for each of `_WORD` pairs of labels. Most pairs of pixels lie in one region, and are passed in vectors."""
+    bits = 0
+    for k in range(_WORD):
+        bits |= (labels[first + k] != labels[second + k]) << k
+    return bits
 
 
 @kernel
@@ -59,16 +70,23 @@ def _walk(
             length, down, across = lengths[item], steps[item], steps[n_items + item]
             along = steps[2 * n_items + item]
         first_row, first_col, first_param = rows[item], cols[item], params[item]
-        for k in range(length):
-            row, col = labels[first_row + k * down], labels[first_col + k * across]
-            if (row == col and not self_loops) or row | col < 0:
-                continue
-            if row != last_row or col != last_col:
-                number, last_row, last_col = _number(row, col, slots, 2 * room - 1, pairs, counts), row, col
-                if counts[0] == room:
-                    return
-            kept_pairs[kept], kept_params[kept] = number, first_param + k * along
-            kept += 1
+        for low in range(0, length, _WORD):
+            count = min(_WORD, length - low)
+            chosen = (1 << count) - 1
+            if count == _WORD and down == across == 1 and not self_loops:
+                chosen = _differing(labels, first_row + low, first_col + low)
+            while chosen:
+                k = low + trailing_zeros(chosen)
+                chosen &= chosen - 1
+                row, col = labels[first_row + k * down], labels[first_col + k * across]
+                if (row == col and not self_loops) or row | col < 0:
+                    continue
+                if row != last_row or col != last_col:
+                    number, last_row, last_col = _number(row, col, slots, 2 * room - 1, pairs, counts), row, col
+                    if counts[0] == room:
+                        return
+                kept_pairs[kept], kept_params[kept] = number, first_param + k * along
+                kept += 1
         stops[item] = kept
     counts[1] = kept
 

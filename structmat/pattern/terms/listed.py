@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.arrays import Array, group_starts, number_groups, sort_order, within_ranges
+from ..._util.arrays import (
+    Array,
+    group_starts,
+    number_groups,
+    offsets_of,
+    ragged_range,
+    sort_order,
+    within_ranges,
+)
 from .storage import CHUNK, CONSTANT, Explicit, RowReader, are_ones, ones, require_terms
 
 
@@ -109,9 +117,24 @@ class Listed(Explicit):
             start = stop
 
     def row_reader(self) -> RowReader:
-        order = sort_order(self.rows)
-        rows = self.rows[order]
-        return lambda wanted: self.take(order[within_ranges(wanted, 1, rows)[1]])
+        terms = self.take(sort_order(self.rows))
+        if (n_rows := int(terms.rows.max(initial=0)) + 1) > 4 * self.n_terms:
+            return lambda wanted: terms.take(within_ranges(wanted, 1, terms.rows)[1])
+        starts, cols, params, coefs = (
+            offsets_of(terms.row_counts(n_rows)),
+            terms.cols,
+            terms.params,
+            terms.coefs,
+        )
+        is_unit = are_ones(coefs)
+
+        def read(wanted: Array) -> Listed:
+            first = starts.take(wanted, mode="clip")
+            row, k = ragged_range(starts.take(wanted + 1, mode="clip") - first)
+            k += first[row]
+            return Listed(wanted[row], cols[k], params[k], ones(len(k)) if is_unit else coefs[k])
+
+        return read
 
     def row_counts(self, n_rows: int) -> Array:
         return np.bincount(self.rows, minlength=n_rows)

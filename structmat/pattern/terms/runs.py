@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -213,15 +213,39 @@ class Runs(Explicit):
             yield from self.clipped(ROW, low, (low + high) // 2).row_blocks(n_rows)
             yield from self.clipped(ROW, (low + high) // 2, high).row_blocks(n_rows)
 
+    def row_finder(self) -> Callable[[Array], tuple[Array, Array]]:
+        """From rows to each pair of a run and one of them that lies between its first and last row.
+
+        Runs that reach about equally far are sorted together, so a row is sought only among those that start near it.
+        """
+        first, last = self.start[ROW], self.last[ROW]
+        order, scales = sort_order(first), np.frexp(last - first)[1] // 4
+        groups = [order[scales[order] == scale] for scale in np.unique(scales)]
+        tables = [(group, first[group], (last - first)[group].max()) for group in groups]
+
+        def find(wanted: Array) -> tuple[Array, Array]:
+            runs, rows = [wanted[:0]], [wanted[:0]]
+            for group, starts, reach in tables:
+                row, place = within_ranges(wanted - reach, reach + 1, starts)
+                runs.append(group[place])
+                rows.append(wanted[row])
+            run, row = np.concatenate(runs), np.concatenate(rows)
+            meets = last[run] >= row
+            return run[meets], row[meets]
+
+        return find
+
     def row_reader(self) -> RowReader:
-        along, down = self.take(self.step[ROW] == 0), self.take(self.step[ROW] > 0)
-        spans = (down.length - 1) * down.step[ROW] + 1
+        find = self.row_finder()
 
         def read(wanted: Array) -> Listed:
-            run, row = within_ranges(down.start[ROW], spans, wanted)
-            k, missed = np.divmod(wanted[row] - down.start[ROW][run], down.step[ROW][run])
-            whole = along.take(within_ranges(along.start[ROW], 1, wanted)[0])
-            return Listed.joined([down._terms(run[missed == 0], k[missed == 0]), whole.listed()])
+            run, row = find(wanted)
+            found = Runs(*(field.take(run, -1) for field in vars(self).values()))
+            is_along = found.step[ROW] == 0
+            k, missed = np.divmod(row - found.start[ROW], found.step[ROW] + is_along)
+            down = ((missed == 0) & ~is_along).nonzero()[0]
+            terms = found._terms(down, k[down])
+            return Listed.joined([terms, found.take(is_along).listed()]) if is_along.any() else terms
 
         return read
 
