@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._util.arrays import Array, offsets_of
+from .._util.cache import cached
 from ..pattern import Pattern
 from .entries import indices_of
 
@@ -21,6 +22,21 @@ def graph_of(pattern: Pattern, edges: Tensor) -> Any:
     kept, shape = edges.numpy(force=True).ravel()[places], [len(edges) * size for size in pattern.shape]
     starts = offsets_of(np.bincount(rows[kept], minlength=shape[0]))
     return csr_array((np.ones(starts[-1]), cols[kept], starts), tuple(shape))
+
+
+def components_in(pattern: Pattern, edges: Tensor, connection: str, like: Tensor) -> Components:
+    """Those of `graph_of`. Where no entry is missing they are the pattern's, and nothing goes to the host."""
+    if not edges.all():
+        return Components(*_search(pattern, connection, edges), like)
+    count, labels = cached(pattern, _search, connection)
+    return Components(len(edges) * count, (labels + count * np.arange(len(edges))[:, None]).ravel(), like)
+
+
+def _search(pattern: Pattern, connection: str, edges: Tensor | None = None) -> tuple[int, Array]:
+    from scipy.sparse.csgraph import connected_components
+
+    edges = torch.ones(1, pattern.nnz, dtype=torch.bool, device="cpu") if edges is None else edges
+    return connected_components(graph_of(pattern, edges), connection=connection)
 
 
 class Components:

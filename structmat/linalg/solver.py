@@ -122,7 +122,10 @@ class Factored(Solver):
 
     @abstractmethod
     def slogdet(self) -> tuple[Tensor, Tensor]:
-        """The determinants' signs, and the logarithms of their magnitudes."""
+        """The determinants' signs, and the logarithms of their magnitudes.
+
+        For the real form of a complex W, the signs are W's own, which are complex, and the magnitudes are |det W|².
+        """
 
     @abstractmethod
     def inverse_entries(self) -> Tensor:

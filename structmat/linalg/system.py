@@ -20,7 +20,7 @@ from ..kernels import outer, product
 from ..operator.arithmetic import diagonal, row_sums, scale_cols, scale_rows, split
 from ..pattern import Pattern
 from ..pattern.structure import Structure
-from .components import Components, graph_of
+from .components import Components, components_in
 from .entries import equal_their_mirror_images, mirror_places, take
 
 #: From this condition number on, a matrix counts as singular. Only a device without float64 works in float32.
@@ -76,8 +76,12 @@ class System:
         self.exact = exact
         #: The nodes in all processes together.
         self.size = self.n
-        #: Whether one value per entry takes little more room than θ. For a large Toeplitz matrix it does not.
-        self.is_listable = pattern._structure.n_terms <= max(1 << 22, 200 * (pattern.n_params + self.n))
+        terms = pattern._structure.terms
+        #: Whether one value per entry takes little more room than θ and the pattern do. For a large Toeplitz
+        #: matrix it does not.
+        self.is_listable = terms.n_terms <= max(1 << 22, 200 * (pattern.n_params + self.n)) or not (
+            terms.is_described or terms.as_runs()
+        )
         #: Each matrix's number in the caller's batch, if there is one.
         self.numbers = range(self.count) if self.count != 1 else None
 
@@ -103,11 +107,7 @@ class System:
 
     def components_of(self, edges: Tensor) -> Components:
         """The strongly connected ones of a graph, given by one bool per entry."""
-        from scipy.sparse.csgraph import connected_components
-
-        kind = "weak" if self.traits.symmetric else "strong"
-        count, labels = connected_components(graph_of(self.pattern, edges), connection=kind)
-        return Components(count, labels, self.ones)
+        return components_in(self.pattern, edges, "weak" if self.traits.symmetric else "strong", self.ones)
 
     def noise(self) -> Tensor:
         """The same normal draws for each matrix, on each device and on each call."""
@@ -276,7 +276,9 @@ class System:
         values, mirrors = self.values, mirror_places(self.pattern, self.device)
         if can_inspect(values) and equal_their_mirror_images(values, mirrors):
             return values, *values.new_ones(2, dtype=torch.bool).unbind()  # type: ignore[return-value]
-        gap = take(F.pad(values, (0, 1)), mirrors) - values
+        gap = take(F.pad(values, (0, 1)), mirrors).sub_(values)
+        if can_inspect(gap) and gap.numel() and gap.abs().max() > ASYMMETRY * self.eps * self.sizes.max():
+            return values, *values.new_zeros(2, dtype=torch.bool).unbind()  # type: ignore[return-value]
         norms = (
             self.sizes * self.line_sums((values / self.at_ends(self.sizes)[0]).nan_to_num(0).square()).sqrt()
         )
