@@ -189,23 +189,48 @@ def minus(typing: Any, a: Any, b: Vector) -> Any:
     return _arithmetic("fsub", a, b)
 
 
-def _extreme(comparison: str, kind: Vector) -> Any:
+def _on_bits(builder: Any, kind: Vector, operation: Any, *vectors: Any) -> Any:
+    """`operation` on each register of the vectors, as integers of the same size."""
+    whole = ir.VectorType(ir.IntType(kind.dtype.bitwidth), kind.register)
+    registers = zip(*(split(builder, vector) for vector in vectors), strict=True)
+    results = [operation(*(builder.bitcast(part, whole) for part in parts)) for parts in registers]
+    return join(builder, [builder.bitcast(result, kind.part) for result in results])
+
+
+@intrinsic
+def with_tag(typing: Any, value: Vector, tag: Any, mask: Any) -> Any:
+    """`value` with the bits of `mask` replaced by `tag`. Such a key is for `lower` and `higher`, not for arithmetic."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = zip(*(split(builder, arg) for arg in args), strict=True)
-        return join(builder, [builder.select(builder.fcmp_ordered(comparison, p, q), p, q) for p, q in pairs])
+        tags, masks = (
+            splat(builder, builder.trunc(arg, I32) if value.itemsize == 4 else arg, value.register)
+            for arg in args[1:]
+        )
+        return _on_bits(
+            builder, value, lambda p: builder.or_(builder.and_(p, builder.not_(masks)), tags), args[0]
+        )
+
+    return value(value, types.int64, types.int64), generate
+
+
+def _by_bits(comparison: str, kind: Vector) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _on_bits(
+            builder, kind, lambda p, q: builder.select(builder.icmp_signed(comparison, p, q), p, q), *args
+        )
 
     return kind(kind, kind), generate
 
 
 @intrinsic
-def minimum(typing: Any, a: Vector, b: Vector) -> Any:
-    """Lane by lane. Where either is NaN it gives `b`, as `maximum` does."""
-    return _extreme("<", a)
+def lower(typing: Any, a: Vector, b: Vector) -> Any:
+    """Lane by lane, by their bits. That is the order of numbers which are not negative."""
+    return _by_bits("<", a)
 
 
 @intrinsic
-def maximum(typing: Any, a: Vector, b: Vector) -> Any:
-    return _extreme(">", a)
+def higher(typing: Any, a: Vector, b: Vector) -> Any:
+    return _by_bits(">", a)
 
 
 @intrinsic

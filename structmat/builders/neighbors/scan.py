@@ -1,8 +1,8 @@
 """Small clouds, or many dimensions, on a CPU: a kernel that scans all pairs, with one query in each lane.
 
 It subtracts before it squares, so a distance in the points' own precision has a small relative error, however far
-they are from the origin. Those distances bound the last neighbour's. The few points within that bound, with its
-error, are measured again in float64.
+they are from the origin. Each point that is, within that error, as near as the last of a list is measured again in
+float64, and inserted. A first guess, which is sorted in vectors, leaves few of those and little to move.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ..._util.arrays import Array
-from ...simd.launch import Doubles, Lanes, Reals, Table, address, inline, kernel
-from ...simd.vectors import add, at_most, load, maximum, minimum, minus, store, times, width, zeros
+from ...simd.launch import Doubles, Indices, Lanes, Reals, Table, address, inline, kernel
+from ...simd.vectors import add, at_most, higher, load, lower, minus, store, times, width, with_tag, zeros
 from ...simd.widths import tile_width
 from .clouds import Clouds, Found
 
-_BLOCK = 1024  # points whose distances to a tile are held at a time
+_BLOCK = 1024  # points whose distances to a tile are held at a time; a power of two
+_GROUPS_PER_NEIGHBOUR = 4
 
 
 @inline
@@ -44,34 +45,44 @@ def _measure(
 
 
 @inline
-def _tighten(room: Any, block: int, count: int, n_groups: int, least: int, k: int, lanes: Any) -> None:
-    """Sort the minimum of each group of distances into the `k + 1` at `least`. As many points lie within the last."""
-    size = width(lanes)
-    for group in range(min(n_groups, count)):
-        value = load(room, block + group * size, lanes)
+def _guess(room: Any, block: int, count: int, guesses: int, k: int, lanes: Any) -> int:
+    """Sort the nearest point of each group to `guesses`, as distances with the point in their last bits.
+
+    It keeps `k + 1`, since one may be the query itself, and returns how many there are.
+    """
+    size, n_groups = width(lanes), min(_GROUPS_PER_NEIGHBOUR * (k + 1) | 1, count)  # odd, for rasters
+    for group in range(n_groups):
+        key = with_tag(load(room, block + group * size, lanes), group, _BLOCK - 1)
         for j in range(group + n_groups, count, n_groups):
-            value = minimum(value, load(room, block + j * size, lanes))
-        for place in range(least, least + (k + 1) * size, size):
-            held = load(room, place, lanes)
-            store(room, place, minimum(held, value), lanes)
-            value = maximum(held, value)
+            key = lower(key, with_tag(load(room, block + j * size, lanes), j, _BLOCK - 1))
+        for place in range(min(group, k + 1)):
+            held = load(room, guesses + place * size, lanes)
+            store(room, guesses + place * size, lower(held, key), lanes)
+            key = higher(held, key)
+        if group <= k:
+            store(room, guesses + group * size, key, lanes)
+    return min(n_groups, k + 1)
 
 
 @inline
 def _insert(
-    points: Any, row: int, j: int, dims: int, squares: Any, at: int, cols: Any, to: int, k: int
-) -> None:
-    """Put point `j` into a row's list, after those that are as near."""
+    points: Any, row: int, j: int, dims: int, squares: Any, at: int, cols: Any, to: int, end: int
+) -> int:
+    """Put point `j` into a row's list, all of whose points stand before place `end`, or at it if that is the last."""
     square = 0.0
     for axis in range(dims):
         difference = np.float64(points[row * dims + axis]) - np.float64(points[j * dims + axis])
         square += difference * difference
-    place = k - 1
-    if square < squares[at + place]:
-        while place > 0 and square < squares[at + place - 1]:
-            squares[at + place], cols[to + place] = squares[at + place - 1], cols[to + place - 1]
-            place -= 1
+    place = end + 1
+    while place and square <= squares[at + place - 1]:
+        if square == squares[at + place - 1] and j > cols[to + place - 1]:
+            break
+        place -= 1
+        if place < end:
+            squares[at + place + 1], cols[to + place + 1] = squares[at + place], cols[to + place]
+    if place <= end:
         squares[at + place], cols[to + place] = square, j
+    return place <= end
 
 
 @kernel
@@ -87,46 +98,62 @@ def _scan(
     points: Reals,
     dims: int,
     k: int,
-    n_groups: int,
     limits: Doubles,
     room: Reals,
+    room_bits: Indices,
+    filled: Table,
     squares: Doubles,
     cols: Table,
     lanes: Lanes,
 ) -> None:
     """`limits` has the first square beyond the radius, and the factor and the summand that cover rounding."""
-    size = width(lanes)
+    size, beyond, factor, summand = width(lanes), limits[0], limits[1], limits[2]
     for part in range(begin, end):
         block = part * (_BLOCK + dims + k + 2) * size
-        queries, least = block + _BLOCK * size, block + (_BLOCK + dims) * size
-        bound = least + (k + 1) * size
+        queries, guesses = block + _BLOCK * size, block + (_BLOCK + dims) * size
+        bounds = guesses + (k + 1) * size
         for tile in range(part, n_tiles, n_parts):
             first, height = offsets[tile], offsets[tile + 1] - offsets[tile]
             for lane in range(size):
                 row = rows[first + min(lane, height - 1)]
                 for axis in range(dims):
                     room[queries + axis * size + lane] = points[row * dims + axis]
-            for place in range(least, bound):
-                room[place] = limits[0]
+                room[bounds + lane], filled[part * size + lane] = -1, 0
             for place in range(height * k):
-                squares[part * size * k + place], cols[first * k + place] = limits[0], -1
+                squares[part * size * k + place], cols[first * k + place] = beyond, -1
             stop = starts[clouds[tile] + 1]
             for low in range(starts[clouds[tile]], stop, _BLOCK):
                 count = min(_BLOCK, stop - low)
                 _measure(points, low, low + count, dims, room, queries, block, lanes)
-                _tighten(room, block, count, n_groups, least, k, lanes)
-                for lane in range(size):
-                    widened = room[bound - size + lane] * limits[1] + limits[2]
-                    room[bound + lane] = widened if lane < height else -1
-                bounds = load(room, bound, lanes)
+                n_guesses = _guess(room, block, count, guesses, k, lanes)
+                for lane in range(height):
+                    row, at, to = rows[first + lane], (part * size + lane) * k, (first + lane) * k
+                    length = filled[part * size + lane]
+                    for guess in range(n_guesses):
+                        j = room_bits[guesses + guess * size + lane] & _BLOCK - 1
+                        if room[block + j * size + lane] > squares[at + k - 1] * factor + summand:
+                            break
+                        room[block + j * size + lane] = np.nan  # passed over below
+                        if low + j != row:
+                            length += _insert(
+                                points, row, low + j, dims, squares, at, cols, to, min(length, k - 1)
+                            )
+                    room[bounds + lane], filled[part * size + lane] = (
+                        squares[at + k - 1] * factor + summand,
+                        length,
+                    )
+                reach = load(room, bounds, lanes)
                 for j in range(count):
-                    hits = at_most(load(room, block + j * size, lanes), bounds)
+                    hits = at_most(load(room, block + j * size, lanes), reach)
                     while hits:
                         lane = trailing_zeros(hits)
                         hits &= hits - 1
-                        row, at = rows[first + lane], (part * size + lane) * k
-                        if row != low + j:
-                            _insert(points, row, low + j, dims, squares, at, cols, (first + lane) * k, k)
+                        row, own = rows[first + lane], part * size + lane
+                        if low + j != row:
+                            last = min(filled[own], k - 1)
+                            filled[own] += _insert(
+                                points, row, low + j, dims, squares, own * k, cols, (first + lane) * k, last
+                            )
 
 
 def scan(clouds: Clouds, rows: Array, count: int) -> Found:
@@ -140,8 +167,8 @@ def scan(clouds: Clouds, rows: Array, count: int) -> Found:
         points.new_empty(n_parts, _BLOCK + dims + count + 2, size),
         np.empty((n_parts, size, count)),
     )
-    cols = np.empty((len(rows), count), np.int64)
-    _scan(points.dtype, size)(
+    cols, filled = np.empty((len(rows), count), np.int64), np.empty((n_parts, size), np.int64)
+    _scan(points.dtype, size, wide=points.itemsize == 8)(
         n_parts,
         int(np.diff(clouds.starts)[numbers].sum()) * size * dims,
         n_parts,
@@ -150,9 +177,10 @@ def scan(clouds: Clouds, rows: Array, count: int) -> Found:
         points.data_ptr(),
         dims,
         count,
-        3 * count + 3 | 1,  # odd, so that a column of a raster does not fall into one group
         address(limits),
         room.data_ptr(),
+        room.data_ptr(),
+        address(filled),
         address(squares),
         address(cols),
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import Array
-from ..._util.memory import memory_size, require_memory
+from ..._util.memory import require_memory
 from ...kernels import resolve
 from .chunks import Chunks
 from .clouds import Clouds, Found
@@ -22,7 +22,8 @@ TREE_FROM = {1: 4000, 2: 5000, 3: 8000, 4: 12_000, 5: 20_000, 6: 40_000, 7: 80_0
 #: A scan sorts by insertion, which suits lists up to this length.
 LONGEST_SCAN = 256
 _FIRST_WIDTH, _GROWTH = 32, 4
-_SAMPLE, _BY_CHANCE = 256, 4
+_SAMPLE, _SAMPLED_FROM = 128, 4096
+_BY_CHANCE = 4  # so many points of a sample may have long lists that few others have
 _ENTRY_BYTES = 40
 
 
@@ -36,14 +37,9 @@ class Lists(NamedTuple):
 
 def all_neighbors(clouds: Clouds, places: Tensor | None, self_loops: bool) -> tuple[Tensor, Tensor]:
     """How many neighbours each point has, and those, point by point. Point `i` is called `places[i]` there."""
-    n, device, sizes = len(clouds.points), clouds.points.device, np.diff(clouds.starts)
-    searcher, most = _Searcher(clouds), float(sizes @ np.minimum(sizes - 1.0, clouds.k))
-    if clouds.radius == math.inf:
-        _require_room(most)
-    elif most * _ENTRY_BYTES > memory_size():  # a sample soon shows a radius that is far too large
-        sample = np.unique(np.random.default_rng(0).integers(n, size=_SAMPLE))
-        list(searcher.lists(sample, n / len(sample)))
-    pieces = list(searcher.lists(np.arange(n if clouds.k else 0), 1))
+    n, device = len(clouds.points), clouds.points.device
+    searcher = _Searcher(clouds)
+    pieces = list(searcher.lists(np.arange(n), searcher.first_width(), 1)) if clouds.k else []
     if places is not None:
         pieces = [Lists(places[rows], counts, places[cols]) for rows, counts, cols in pieces]
     if len(pieces) == 1 and not self_loops and bool((pieces[0].rows.diff() == 1).all()):
@@ -66,10 +62,24 @@ class _Searcher:
     def __init__(self, clouds: Clouds) -> None:
         self.clouds, self.trees, self.chunks = clouds, Trees(clouds), Chunks(clouds)
 
-    def lists(self, rows: Array, stands_for: float) -> Iterator[Lists]:
-        """A point is asked again, for a longer list, if it has more within the radius or a tie at its last place."""
+    def first_width(self) -> int:
+        """A length that suits most lists. Within a radius a sample shows it, and soon shows a graph that is too large."""
+        n, k, sizes = len(self.clouds.points), self.clouds.k, np.diff(self.clouds.starts)
+        if self.clouds.radius == math.inf:
+            _require_room(sizes @ np.minimum(sizes - 1.0, k))
+            return k
+        if k <= _FIRST_WIDTH or n < _SAMPLED_FROM:
+            return min(k, _FIRST_WIDTH)
+        sample = np.unique(np.random.default_rng(0).integers(n, size=_SAMPLE))
+        counts = torch.cat([piece.counts for piece in self.lists(sample, _FIRST_WIDTH, n / len(sample))])
+        return min(k, int(1.25 * np.quantile(counts.numpy(force=True), 0.9)) + 2)
+
+    def lists(self, rows: Array, width: int, stands_for: float) -> Iterator[Lists]:
+        """A point is asked again, for a longer list, if it has more within the radius or a tie at its last place.
+
+        Each of `rows` stands for so many points in the estimate of the graph's size.
+        """
         k, entries = self.clouds.k, 0
-        width = k if self.clouds.radius == math.inf else min(k, _FIRST_WIDTH)
         while len(rows):
             pending = []
             for found in self._found(rows, width):

@@ -82,7 +82,11 @@ def _walk(
                 if (row == col and not self_loops) or row | col < 0:
                     continue
                 if row != last_row or col != last_col:
-                    number, last_row, last_col = _number(row, col, slots, 2 * room - 1, pairs, counts), row, col
+                    number, last_row, last_col = (
+                        _number(row, col, slots, 2 * room - 1, pairs, counts),
+                        row,
+                        col,
+                    )
                     if counts[0] == room:
                         return
                 kept_pairs[kept], kept_params[kept] = number, first_param + k * along
