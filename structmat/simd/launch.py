@@ -32,8 +32,10 @@ from .disk_cache import load_or_compile
 Reals: TypeAlias = Any  # the address of values of the kernel's dtype
 Doubles: TypeAlias = Any  # the address of float64 values
 Table: TypeAlias = Any  # the address of int64 values
+Bytes: TypeAlias = Any  # the address of uint8 values
 # These are fixed for each compiled variant, as is `bool`:
 Indices: TypeAlias = Any  # an address, of int32 values or, if `wide`, of int64 values
+Columns: TypeAlias = Any  # as `Indices` or, if `short`, of uint16 values
 Lanes: TypeAlias = Any  # `width` lanes of the kernel's dtype, whose last register may be `masked`
 
 # Less work than this, in multiply-adds, is over before a second thread has started.
@@ -128,11 +130,14 @@ def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
     def variant(
         dtype: torch.dtype, width: int = 1, masked: bool = False, wide: bool = False, **flags: bool
     ) -> Launcher:
+        index = types.int64 if wide else types.int32
         kinds = {
             "Reals": (types.CPointer(_REAL[dtype]), None),
             "Doubles": (types.CPointer(types.float64), None),
             "Table": (types.CPointer(types.int64), None),
-            "Indices": (types.CPointer(types.int64 if wide else types.int32), None),
+            "Bytes": (types.CPointer(types.uint8), None),
+            "Indices": (types.CPointer(index), None),
+            "Columns": (types.CPointer(types.uint16 if flags.get("short") else index), None),
             "Lanes": (registers.Lanes(_REAL[dtype], width, int(masked)), width),
             "int": (types.int64, None),
         }

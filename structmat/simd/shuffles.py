@@ -1,13 +1,16 @@
-"""Transposing and summing square blocks whose rows are one register each."""
+"""Transposing, summing and gathering into square blocks whose rows are one register each."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .registers import I64, Lanes, join, load_parts, numbers, store_parts
+from .registers import I64, Lanes, Vector, join, load_parts, numbers, place_of, splat, split, store_parts
 
 # Numba lets LLVM reorder a sum that has no flags. A total must not depend on the lane that it lands in,
 # because that depends on the thread count.
@@ -87,3 +90,55 @@ def transpose_block(
 
     index = types.int64
     return types.void(source, index, index, target, index, index, reads, writes), generate
+
+
+@intrinsic
+def zero_block(typing: Any, lanes: Lanes) -> Any:
+    block = types.UniTuple(lanes.vector, lanes.width)
+    return block(lanes), lambda context, builder, signature, args: context.get_value_type(block)(None)
+
+
+@intrinsic
+def add_gathered(
+    typing: Any, block: Any, value: Vector, pointer: Any, offset: Any, indices: Any, at: Any
+) -> Any:
+    """Adds `value * pointer[offset + indices[at + k]]` to row `k`. No index is negative.
+
+    The block's `diagonal` then gains the product of `value` and a gathered vector. That takes one load and one
+    multiply-add for each lane, where putting the vector together would take a shuffle for each too.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (factor,), origin, rows = split(builder, args[1]), builder.gep(args[2], [args[3]]), []
+        places = _load_indices(builder, args[4], args[5], indices.dtype.bitwidth, value.width)
+        for row, place in zip(cgutils.unpack_tuple(builder, args[0]), places, strict=True):
+            item = splat(builder, builder.load(builder.gep(origin, [place])), value.width)
+            term = builder.fmul(item, factor, flags=("contract",))
+            rows.append(join(builder, [builder.fadd(*split(builder, row), term, flags=("contract",))]))
+        return context.make_tuple(builder, block, rows)
+
+    return block(block, value, pointer, types.int64, indices, types.int64), generate
+
+
+def _load_indices(builder: Any, pointer: Any, at: Any, bits: int, count: int) -> list[Any]:
+    """Loads are what limits a gather, so 16-bit indices are read in pairs."""
+    word, indices = ir.IntType(max(bits, 32)), []
+    shifts = range(0, word.width, bits)[:: 1 if sys.byteorder == "little" else -1]
+    for k in range(0, count, len(shifts)):
+        loaded = builder.load(place_of(builder, pointer, at, k, word), align=bits // 8, typ=word)
+        indices += [builder.trunc(builder.lshr(loaded, word(shift)), ir.IntType(bits)) for shift in shifts]
+    return [builder.zext(index, I64) for index in indices]
+
+
+@intrinsic
+def diagonal(typing: Any, block: Any) -> Any:
+    """Lane `k` of each row `k`, as one vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows, size = [split(builder, row)[0] for row in cgutils.unpack_tuple(builder, args[0])], block.count
+        for level in range(size.bit_length() - 1):
+            order = numbers(k + size * (k >> level & 1) for k in range(size))
+            rows = [builder.shuffle_vector(a, b, order) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        return join(builder, rows)
+
+    return block.dtype(block), generate

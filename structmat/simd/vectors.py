@@ -308,21 +308,41 @@ def prefetch_value(typing: Any, pointer: Any, index: Any) -> Any:
     return types.void(pointer, types.int64), generate
 
 
+def _with_order(builder: Any, value: Vector, args: Any, arrange: Any) -> Any:
+    """`arrange(part, places)`, for the places that a table has for each lane, with zeros where they are negative."""
+    kind = ir.VectorType(I32, value.width)
+    places = builder.load(place_of(builder, args[1], args[2], 0, kind), align=4, typ=kind)
+    result = arrange(*split(builder, args[0]), places)
+    return join(
+        builder, [builder.select(builder.icmp_signed(">=", places, kind(None)), result, value.part(None))]
+    )
+
+
 @intrinsic
 def permuted(typing: Any, value: Vector, orders: Any, at: Any) -> Any:
     """One register whose lane `k` is `value[orders[at + k]]`, or 0 for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.VectorType(I32, value.width)
-        places = builder.load(place_of(builder, args[1], args[2], 0, kind), align=4, typ=kind)
-        inside = builder.and_(places, kind([value.width - 1] * value.width))
-        (part,), result = split(builder, args[0]), value.part(None)
-        for k in map(I32, range(value.width)):  # LLVM makes one instruction of this where the CPU has one
-            result = builder.insert_element(
-                result, builder.extract_element(part, builder.extract_element(inside, k)), k
-            )
-        return join(
-            builder, [builder.select(builder.icmp_signed(">=", places, kind(None)), result, value.part(None))]
-        )
+        def arrange(part: Any, places: Any) -> Any:
+            result = value.part(None)
+            for k in map(I32, range(value.width)):  # LLVM makes one instruction of this where the CPU has one
+                lane = builder.extract_element(part, builder.extract_element(places, k))
+                result = builder.insert_element(result, lane, k)
+            return result
+
+        return _with_order(builder, value, args, arrange)
 
     return value(value, orders, types.int64), generate
+
+
+@intrinsic
+def where_present(typing: Any, value: Vector, orders: Any, at: Any) -> Any:
+    """One register, with zeros in the lanes where `permuted` has them."""
+    return value(value, orders, types.int64), lambda context, builder, signature, args: _with_order(
+        builder, value, args, lambda part, _: part
+    )
+
+
+@intrinsic
+def count_bits(typing: Any, number: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])

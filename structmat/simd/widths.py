@@ -53,3 +53,8 @@ def tile(tiles: Any, k: int, lanes: Any) -> Any:
     """The first feature and the active lanes of a cover's tile `k`."""
     _, size, longer = tiles
     return k * size + min(k, longer), limit(lanes, size + (k < longer))
+
+
+def short_width(dtype: torch.dtype) -> int:
+    """One register's lanes, but at most eight, for work that grows with their square or has a table per mask."""
+    return min(8, REGISTER // dtype.itemsize)

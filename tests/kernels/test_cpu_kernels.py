@@ -1,5 +1,6 @@
 """Each CPU layout and vector width, whether or not the cost model would pick it."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +8,8 @@ import structmat as sm
 from structmat._util import arrays
 from structmat.kernels.choice import Chooser, Workload
 from structmat.kernels.numba_backend.rows import can_spread
+from structmat.pattern.structure import Structure
+from structmat.pattern.terms import Compressed
 from structmat.simd.registers import REGISTER
 from structmat.simd.widths import lanes_for
 from tests.helpers import PATTERNS, chooser, leaf
@@ -116,10 +119,17 @@ def test_few_parameters_on_many_entries(scaled):
         check_form(pattern, "numba", "cpu", *form, torch.float32)
 
 
-def test_batch_repacked_in_pieces(monkeypatch):
+@pytest.mark.parametrize(
+    ("matrices", "batch"), [((), (3, 67)), ((), (125,)), ((), (2, 141)), ((2, 1), (2, 67))]
+)
+def test_batch_repacked_in_pieces(matrices, batch, force, monkeypatch):
+    """A single matrix's batch is taken in halves, if its tiles are even in number or many."""
+    force("rows")
     monkeypatch.setattr("structmat.kernels.numba_backend.rows.REPACK_BYTES", 1)
     for needs in ((True, True), (True, False), (False, True)):
-        check_form(PATTERNS["sparse"](), "numba", "cpu", (), (3, 67, None), "matvec", torch.float32, needs)
+        check_form(
+            PATTERNS["sparse"](), "numba", "cpu", matrices, (*batch, None), "matvec", torch.float32, needs
+        )
 
 
 @pytest.mark.parametrize("repeats", [0, 5])
@@ -128,3 +138,31 @@ def test_many_terms_in_any_order(repeats):
     keys = torch.cat([keys, keys[:repeats]])
     pattern = sm.Pattern((3000, 2000), keys // 2000, keys % 2000)
     check_form(pattern, "numba", "cpu", *FORMS[4], torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "density"), [((37, 61), 0.3), ((90, 500), 0.012), ((3, 70_000), 0.001), ((301, 243), 0.5)]
+)
+def test_one_value_per_node_in_rows_of_any_length(shape, density, force):
+    """The last takes bit masks, where a register has eight lanes."""
+    force("rows")
+    mask = torch.rand(shape) < density
+    mask[1] = False
+    pattern = sm.from_mask(mask)
+    for batch in ((), (2,)):
+        check_form(pattern, "numba", "cpu", batch, (*batch, None), "matvec", torch.float32)
+    side = chooser(pattern).plans["rows"].by_row
+    assert side.rows.cols is pattern._structure.terms.indices and (side.masks is None) == (density < 0.5)
+    theta, x = torch.ones(pattern.n_params), torch.ones(shape[1])
+    theta[int(mask[:2].sum())], x[5] = torch.nan, torch.inf
+    want = torch.where(mask[:, 5], torch.inf, mask.sum(1)).index_fill(0, torch.tensor(2), torch.nan)
+    torch.testing.assert_close(sm.Operator(pattern, theta) @ x, want, equal_nan=True)
+
+
+def test_full_rows_with_columns_out_of_order(force):
+    force("rows")
+    terms = Compressed.of(
+        (200, 200), np.full(200, 170), torch.rand(200, 200).argsort(1)[:, :170].flatten().numpy()
+    )
+    pattern = sm.Pattern._of(Structure((200, 200), terms.n_terms, terms, True))
+    check_form(pattern, "numba", "cpu", (), (None,), "matvec", torch.float32)

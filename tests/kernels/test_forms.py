@@ -11,6 +11,7 @@ import structmat as sm
 from structmat.kernels import calls, prepared
 from structmat.kernels.choice import Chooser
 from structmat.kernels.layouts import kronecker
+from structmat.kernels.numba_backend.masked_copy import MaskedCopy
 from structmat.kernels.numba_backend.values import CpuValueMap
 from structmat.kernels.plan import Sizes
 from structmat.pattern.terms import parts
@@ -112,7 +113,7 @@ def test_values_are_copied_or_gathered(make, layout, is_masked, dtype, monkeypat
     for form in (FORMS[3], FORMS[8]):
         check_form(p, "numba", "cpu", *form, dtype)
     plan = chooser(p).plans[layout]
-    assert (getattr(plan, "by_row", plan).map._masked_copy is not None) == is_masked
+    assert isinstance(getattr(getattr(plan, "by_row", plan).map, "_copy", None), MaskedCopy) == is_masked
 
 
 @pytest.fixture
@@ -163,7 +164,7 @@ def test_prepared_equals_plain(name, batch, backend, device):
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_prepared_on_one_value_a_node(batch):
-    p = sm.random(200, fan_in=6, seed=0)
+    p = sm.Pattern(200, *sm.random(200, fan_in=6, seed=0).terms)
     check_step(
         lambda t, x: recur(sm.Operator(p, t).prepared(), x),
         lambda t, x: recur(sm.Operator(p, t), x),

@@ -26,7 +26,8 @@ def _cost_without_tables(chooser: Chooser, workload: Workload) -> float | None:
     if workload.width == 1 == chooser.shape[0] and chooser.n_terms < min(SMALL, chooser.kernels.most_listed):
         return CERTAIN  # one selected row, which is used once
     few = chooser.n_terms <= chooser.kernels.most_listed and chooser.n_terms < 16 * chooser.shape[0]
-    return CERTAIN if workload.width == 1 and few and not chooser.explicit.as_runs() else None
+    is_a_list = few and not (chooser.terms.is_compressed or chooser.explicit.as_runs())
+    return CERTAIN if workload.width == 1 and is_a_list else None
 
 
 LAYOUT = Layout(_cost, lambda c: c.kernels.rows(c.explicit, c.shape, c.n_params))

@@ -26,6 +26,11 @@ class Diagonals(NamedTuple):
 
 
 def diagonals(chooser: Chooser, workload: Workload) -> Diagonals | None:
+    if chooser.terms.is_compressed and (rates := workload.rates):
+        # Long rows are quicker as they lie, and what a search finds would take several times their memory.
+        n, nodes = chooser.n_terms, sum(chooser.shape) / 2
+        if n * rates.row_term + nodes * rates.row_node < n * rates.run_term / MARGIN:
+            return None
     return None if workload.wide_nodes and not chooser.explicit.as_runs() else chooser.found(_search)
 
 

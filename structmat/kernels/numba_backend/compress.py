@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..._util.arrays import Array, index_type, number_groups, offsets_of
-from ...pattern.terms import Listed, are_ones
-from ...simd.launch import Indices, Table, address, kernel
+from ..._util.arrays import Array, number_groups, offsets_of
+from ...pattern.terms import ROW, Compressed, Explicit, Listed, are_ones
+from ...pattern.terms.compressed import index_types
+from ...simd.launch import Columns, Indices, Table, address, kernel
 from ..plan import Slots
-from .row_kernels import AHEAD
 
 
 @kernel
@@ -23,13 +23,16 @@ def _by_counting(
     rows: Table,
     cols: Table,
     items: Table,
-    starts: Table,
-    sorted_cols: Indices,
+    starts: Indices,
+    sorted_cols: Columns,
     sorted_items: Indices,
     seen: Indices,
     checks: int,
 ) -> None:
-    """`starts` has two places to spare, of which the last is set if two terms share an entry. All arrive as zeros."""
+    """`starts` and `seen` arrive as zeros.
+
+    `starts` has two places to spare, of which the last is set if two terms share an entry.
+    """
     for k in range(n_terms):
         starts[rows[k] + 2] += 1
     for row in range(n_rows):
@@ -45,45 +48,51 @@ def _by_counting(
             seen[sorted_cols[e]] = row + 1
 
 
-class Compressed(NamedTuple):
-    """Row `r` has the distinct entries `starts[r]` to `starts[r + 1]`. `cols` and `params` are padded by `AHEAD`.
+class Rows(NamedTuple):
+    """Row `r` has the entries `starts[r]` to `starts[r + 1]`.
 
-    `params` has each entry's parameter if its value is just that, and else `slots` makes the values.
+    `params` has each entry's parameter if its value is just that, and else `slots` makes the values. With neither,
+    the values are θ as it stands.
     """
 
     starts: Array
     cols: Array
-    params: Array | None
-    slots: Slots | None
+    params: Array | None = None
+    slots: Slots | None = None
 
 
-def compress(terms: Listed, shape: tuple[int, int], n_params: int) -> Compressed:
-    n, dtype = terms.n_terms, index_type(shape[0] + 1, shape[1], n_params, terms.n_terms)
-    plain = are_ones(terms.coefs) and not terms.has_constants
+def compress(stored: Explicit, shape: tuple[int, int], n_params: int) -> Rows:
+    """Terms that are compressed by rows already are taken as they lie."""
+    n = stored.n_terms
+    if isinstance(stored, Compressed) and (stored.axis, len(stored.starts), n) == (
+        ROW,
+        shape[0] + 1,
+        n_params,
+    ):
+        return Rows(stored.starts, stored.indices)
+    terms, (kind, col_kind) = stored.listed(), index_types(shape, max(n, n_params))
+    plain = are_ones(terms.coefs) and not stored.has_constants
     given = [
         np.ascontiguousarray(a, np.int64)
         for a in (terms.rows, terms.cols, terms.params if plain else np.arange(n))
     ]
-    checks = shape[1] <= 8 * n  # terms that share an entry are merged for speed alone
-    starts, (cols, items), seen = (
-        np.zeros(shape[0] + 2, np.int64),
-        np.zeros((2, n + AHEAD), dtype),
-        np.zeros(shape[1] * checks, dtype),
-    )
-    _by_counting(torch.float32, wide=dtype is np.int64)(
+    checks = shape[1] <= 8 * n and not isinstance(
+        stored, Compressed
+    )  # repeated entries are merged for speed alone
+    starts, cols, items = np.zeros(shape[0] + 2, kind), np.empty(n, col_kind), np.empty(n, kind)
+    seen = np.zeros(shape[1] * checks, kind)
+    _by_counting(torch.float32, wide=kind is np.int64, short=col_kind is np.uint16)(
         1, 0, n, shape[0], *map(address, (*given, starts, cols, items, seen)), checks
     )
     if starts[-1]:
         entry, first = number_groups(terms.rows, terms.cols)
-        starts = offsets_of(np.bincount(terms.rows[first], minlength=shape[0]))
+        starts = offsets_of(np.bincount(terms.rows[first], minlength=shape[0])).astype(kind)
         slots = Slots(Listed(entry, entry, terms.params, terms.coefs), len(first))
-        return Compressed(starts, np.pad(terms.cols[first].astype(dtype), (0, AHEAD)), None, slots)
+        return Rows(starts, terms.cols[first].astype(col_kind), slots=slots)
     if plain:
-        return Compressed(starts[:-1], cols, items, None)
-    entry, order = np.arange(n), items[:n]
-    return Compressed(
-        starts[:-1],
-        cols.copy(),
-        None,
-        Slots(Listed(entry, entry, terms.params[order], terms.coefs[order]), n),
+        in_order = n == n_params and bool((items[1:] > items[:-1]).all())
+        return Rows(starts[:-1], cols, None if in_order else items)
+    entry = np.arange(n)
+    return Rows(
+        starts[:-1], cols, slots=Slots(Listed(entry, entry, terms.params[items], terms.coefs[items]), n)
     )

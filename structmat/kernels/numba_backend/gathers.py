@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, index_type, offsets_of, sort_order
+from ...pattern.terms import are_ones
 from ...simd.launch import (
     MANY_TASKS,
     Doubles,
@@ -30,6 +31,9 @@ from ...simd.vectors import add, gather, single, store, width
 _BLOCK_WORK = 1 << 11
 _MAX_BLOCKS = 1 << 10
 _TALLIES = 16
+
+#: Called with the source, the output and the number of matrices.
+Gather = Callable[[Tensor, Tensor, int], None]
 
 
 def balanced_blocks(starts: Array, block_work: int = _BLOCK_WORK) -> Array:
@@ -148,15 +152,13 @@ class _Tally:
         out.view(matrices, -1).copy_(copies.sum(1))
 
 
-def gatherer(targets: Array, sources: Array, coefs: Array, n_out: int, n_source: int) -> _Map | _Tally:
+def gatherer(targets: Array, sources: Array, coefs: Array, n_out: int, n_source: int) -> Gather:
     """`out[targets[k]] += coefs[k] * source[sources[k]]`, in an order that the thread count does not change."""
-    counts = np.bincount(targets, minlength=n_out)
-    most, scales = int(counts.max(initial=0)), not (coefs == 1).all()
+    scales = not are_ones(coefs)
     if len(targets) >= max(1 << 16, 8 * _TALLIES * n_out):
         return _Tally(targets, sources, coefs if scales else None, n_out, n_source)
-    dtype = index_type(n_source, len(targets))
-    arrays: tuple[Array, ...]
-    table: tuple[int, ...]
+    counts, dtype = np.bincount(targets, minlength=n_out), index_type(n_source, len(targets))
+    most = int(counts.max(initial=0))
     if most in (1, 2) and not scales:  # free or symmetric weights
         index = np.full((most, n_out), -1, dtype)
         if most == 1:
@@ -165,22 +167,31 @@ def gatherer(targets: Array, sources: Array, coefs: Array, n_out: int, n_source:
             items = np.arange(len(targets))
             index[0, targets] = items  # one of each target's items stays
             index[(index[0, targets] != items).view(np.int8), targets] = sources
-        arrays, n_tasks = (index,), -(-n_out // _BLOCK_WORK)
-        variant = partial(_pick_variant, wide=dtype is np.int64, pairs=most == 2)
-        table = (address(index), n_out, n_source)
+        return picker(index, n_source)
+    if most > 1:
+        order, starts = sort_order(targets), offsets_of(counts)
+        index, coefs = sources[order].astype(dtype), coefs[order] if scales else np.empty(0)
+        blocks, starts = balanced_blocks(starts), starts.astype(dtype)
     else:
-        if most > 1:
-            order, starts = sort_order(targets), offsets_of(counts)
-            index, coefs = sources[order].astype(dtype), coefs[order] if scales else np.empty(0)
-            blocks, starts = balanced_blocks(starts), starts.astype(dtype)
-        else:
-            index, starts, spread = np.full(n_out, -1, dtype), np.empty(0), np.zeros(n_out)
-            index[targets], spread[targets] = sources, coefs
-            coefs, blocks = spread, np.append(np.arange(0, n_out, _BLOCK_WORK), n_out)
-        arrays, n_tasks = (blocks, starts, index, coefs), len(blocks) - 1
-        variant = partial(_collect, wide=dtype is np.int64, sums=most > 1, scales=scales)
-        table = (address(blocks), n_tasks, *map(address, arrays[1:]), n_out, n_source)
+        index, starts, spread = np.full(n_out, -1, dtype), np.empty(0), np.zeros(n_out)
+        index[targets], spread[targets] = sources, coefs
+        coefs, blocks = spread, np.append(np.arange(0, n_out, _BLOCK_WORK), n_out)
+    arrays, n_tasks = (blocks, starts, index, coefs), len(blocks) - 1
+    variant = partial(_collect, wide=dtype is np.int64, sums=most > 1, scales=scales)
+    table = (address(blocks), n_tasks, *map(address, arrays[1:]), n_out, n_source)
     return _Map(variant, arrays, table, n_tasks, 2 * (n_out + len(targets)))
+
+
+def picker(index: Array, n_source: int) -> Gather:
+    """`out[i] = Σ source[index[:, i]]`, for one or two rows of indices, in which -1 gives 0."""
+    variant, n_out = partial(_pick_variant, wide=index.itemsize == 8, pairs=len(index) == 2), index.shape[1]
+    return _Map(
+        variant,
+        (index,),
+        (address(index), n_out, n_source),
+        -(-n_out // _BLOCK_WORK),
+        2 * (n_out + index.size),
+    )
 
 
 @functools.cache

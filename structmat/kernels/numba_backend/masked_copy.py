@@ -5,89 +5,90 @@ from __future__ import annotations
 import functools
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..._util.arrays import Array, offsets_of
-from ...simd.launch import Indices, Lanes, Reals, Table, address, kernel
-from ...simd.registers import REGISTER
-from ...simd.vectors import limit, load, masked, permuted, store, width
+from ..._util.arrays import Array
+from ..._util.torch_private import plain_tensors
+from ...simd.launch import Bytes, Indices, Lanes, Reals, Table, address, kernel
+from ...simd.vectors import count_bits, limit, load, masked, permuted, store, width
+from ...simd.widths import short_width
 
-_TILE = 1 << 12
+_TILE = 1 << 15  # values in a task
 
 
 @kernel
 def _expand(
     begin: int,
     end: int,
-    n_vectors: int,
     count: int,
     n_params: int,
     firsts: Table,
-    masks: Indices,
+    bits: Bytes,
     orders: Indices,
     theta: Reals,
     values: Reals,
     lanes: Lanes,
     back: bool,
 ) -> None:
-    """Vector `v` of the values has the parameters from `firsts[tile]` on in the lanes of its mask, and else zeros."""
-    size, n_tiles = width(lanes), -(-n_vectors // _TILE)
+    """The values whose bits are set have the parameters from `firsts[tile]` on, and the others are zeros."""
+    size, n_tiles = width(lanes), -(-count // _TILE)
     for task in range(begin, end):
         matrix, tile = divmod(task, n_tiles)
         at, stop = matrix * n_params + firsts[tile], matrix * n_params + firsts[tile + 1]
-        for v in range(tile * _TILE, min(n_vectors, (tile + 1) * _TILE)):
-            place, order = matrix * count + v * size, masks[v] * (size + 1)
-            if at + size <= stop and (v + 1) * size <= count:
+        for i in range(tile * _TILE, min(count, (tile + 1) * _TILE), size):
+            mask = bits[i >> 3] >> (i & (8 - size)) & ((1 << size) - 1)
+            place, order = matrix * count + i, mask * size
+            if at + size <= stop and i + size <= count:
                 if back:
                     store(theta, at, permuted(load(values, place, lanes), orders, order), lanes)
                 else:
                     store(values, place, permuted(load(theta, at, lanes), orders, order), lanes)
             else:
-                few, inside = (
-                    limit(masked(lanes), orders[order + size]),
-                    limit(masked(lanes), count - v * size),
-                )
+                few, inside = limit(masked(lanes), count_bits(mask)), limit(masked(lanes), count - i)
                 if back:
                     store(theta, at, permuted(load(values, place, inside), orders, order), few)
                 else:
                     store(values, place, permuted(load(theta, at, few), orders, order), inside)
-            at += orders[order + size]
+            at += count_bits(mask)
 
 
 @functools.cache
-def _orders(size: int, back: bool) -> Array:
-    """For each mask: where each lane comes from, or -1, and then the number of lanes that are set."""
+def lane_orders(size: int, closes_gaps: bool) -> Tensor:
+    """For each mask: where each lane comes from, or -1. It is a tensor for the sake of its alignment."""
     bits = np.arange(1 << size)[:, None] >> np.arange(size) & 1
-    order = np.argsort(-bits, 1, kind="stable") if back else np.where(bits, bits.cumsum(1) - 1, -1)
-    return np.column_stack([order, bits.sum(1)]).astype(np.int32)
+    if closes_gaps:
+        order = np.where(np.arange(size) < bits.sum(1)[:, None], np.argsort(-bits, 1, kind="stable"), -1)
+    else:
+        order = np.where(bits, bits.cumsum(1) - 1, -1)
+    with plain_tensors():
+        return torch.tensor(order, dtype=torch.int32, device="cpu")
+
+
+def bits_at(places: Array, count: int) -> Array:
+    """`count` bits, eight to a byte and lowest first, which are set at these places."""
+    bits = np.zeros(count, bool)
+    bits[places] = True
+    return np.packbits(bits, bitorder="little")
 
 
 class MaskedCopy:
-    """θ in its own order with gaps between, as a dense mask has it in its panels."""
+    """θ in its own order with gaps between, as a dense mask has it in its panels. `places` ascend."""
 
     def __init__(self, places: Array, count: int) -> None:
-        self.count, self.n_params = count, len(places)
-        self.bits = np.zeros(-(-count // 8) * 8, bool)
-        self.bits[places] = True
-        self.tables: dict[int, tuple[Array, Array]] = {}
+        self.count, self.n_params, self.bits = count, len(places), bits_at(places, count)
+        self.firsts = places.searchsorted(np.arange(0, count + _TILE, _TILE))
 
     def __call__(self, back: bool, source: Tensor, out: Tensor, matrices: int) -> None:
-        size = min(8, REGISTER // out.itemsize)
-        if size not in self.tables:
-            bits = self.bits.reshape(-1, size)[: -(-self.count // size)]
-            firsts = offsets_of(np.add.reduceat(bits.sum(1), np.arange(0, len(bits), _TILE)))
-            self.tables.setdefault(size, (firsts, np.packbits(bits, 1, "little")[:, 0].astype(np.int32)))
-        (firsts, masks), (theta, values) = self.tables[size], (out, source) if back else (source, out)
-        orders = _orders(size, back)
+        size, (theta, values) = short_width(out.dtype), (out, source) if back else (source, out)
         _expand(out.dtype, size, back=back)(
-            matrices * (len(firsts) - 1),
+            matrices * (len(self.firsts) - 1),
             matrices * self.count,
-            len(masks),
             self.count,
             self.n_params,
-            address(firsts),
-            address(masks),
-            address(orders),
+            address(self.firsts),
+            address(self.bits),
+            lane_orders(size, back).data_ptr(),
             theta.data_ptr(),
             values.data_ptr(),
         )

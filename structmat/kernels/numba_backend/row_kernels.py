@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...simd.launch import Indices, Lanes, Reals, Table, inline, kernel
-from ...simd.shuffles import totals
+from ...simd.launch import Columns, Indices, Lanes, Reals, Table, inline, kernel
+from ...simd.shuffles import add_gathered, diagonal, totals, zero_block
 from ...simd.vectors import (
     SCRATCH_VECTORS,
     add,
@@ -19,17 +19,23 @@ from ...simd.vectors import (
     load,
     masked,
     prefetch,
+    prefetch_value,
     register,
     scratch,
     store,
     times,
+    total,
     width,
+    without_first,
     zeros,
 )
 from ...simd.widths import cover, tile
 
-#: How many entries ahead a node's features are prefetched. `cols` is padded by as many.
+#: How many entries ahead a node's features are prefetched.
 AHEAD = 12
+#: How many entries ahead a layer's weights are prefetched. The CPU's own guesses come too late for these loops.
+STREAM_AHEAD = 1024
+_LONG_ROW = 16
 
 
 @inline
@@ -44,14 +50,36 @@ def _flush(pending: Any, count: int, dvalues: Any, at: int, adds: Any, side: Any
             store(dvalues, at + k, add(sums, load(dvalues, at + k, part)) if adds else sums, part)
 
 
+@inline
+def _in_fours(
+    values: Any,
+    base: int,
+    source: Any,
+    origin: int,
+    stride: int,
+    cols: Any,
+    first: int,
+    stop: int,
+    lanes: Any,
+) -> Any:
+    """Σ values[e] · source[cols[e]], for a multiple of four entries. One narrow sum would wait for each addition."""
+    a = b = c = d = zeros(lanes)
+    for e in range(first, stop, 4):
+        a = add(a, times(values[base + e], load(source, origin + cols[e] * stride, lanes)))
+        b = add(b, times(values[base + e + 1], load(source, origin + cols[e + 1] * stride, lanes)))
+        c = add(c, times(values[base + e + 2], load(source, origin + cols[e + 2] * stride, lanes)))
+        d = add(d, times(values[base + e + 3], load(source, origin + cols[e + 3] * stride, lanes)))
+    return add(add(a, b), add(c, d))
+
+
 @kernel
 def rows_by_vector(
     begin: int,
     end: int,
     blocks: Table,
     n_blocks: int,
-    starts: Table,
-    cols: Indices,
+    starts: Indices,
+    cols: Columns,
     n_rows: int,
     n_cols: int,
     values: Reals,
@@ -60,7 +88,7 @@ def rows_by_vector(
     other: Reals,
     dvalues: Reals,
     params: Indices,  # if `indirect`: each entry's place in `values`
-    n_values: int,
+    n_values: int,  # from one matrix's `values` to the next's
     batch: int,
     features: int,
     source_sample: int,  # the strides of the two inputs
@@ -73,8 +101,11 @@ def rows_by_vector(
     multiplies: bool,
     dots: bool,
     indirect: bool,
+    packed: bool,  # the source's nodes lie one vector apart, which saves a multiplication per entry
 ) -> None:
     side, pending, tiles = register(lanes), scratch(lanes), cover(features, lanes)
+    stride = width(lanes) if packed else source_node
+    is_narrow = width(lanes) <= 2 * width(side) and not (dots or indirect or far)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
         top, bottom = (
             blocks[max(begin - matrix * n_blocks, 0)],
@@ -95,14 +126,20 @@ def rows_by_vector(
                         else zeros(lanes),
                     )
                     first, stop = starts[row], starts[row + 1]
+                    if is_narrow and stop - first >= _LONG_ROW:
+                        head, first = first, stop - (stop - first) % 4
+                        sums = _in_fours(
+                            values, matrix * n_values, source, origin, stride, cols, head, first, part
+                        )
+                    looks_ahead = far and stop + AHEAD <= starts[n_rows]
                     while True:
                         pause = min(stop, flushed + SCRATCH_VECTORS) if dots else stop
                         for e in range(first, pause):
-                            if far:
-                                prefetch(source, origin + cols[e + AHEAD] * source_node, lanes)
-                            node = load(source, origin + cols[e] * source_node, part)
+                            if looks_ahead:
+                                prefetch(source, origin + cols[e + AHEAD] * stride, lanes)
+                            node = load(source, origin + cols[e] * stride, part)
                             if multiplies:
-                                at = matrix * n_values + params[e] if indirect else base + e
+                                at = matrix * n_values + (params[e] if indirect else e)
                                 sums = add(sums, times(values[at], node))
                             if dots:
                                 store(pending, (e - flushed) * width(side), folded_dot(own, node), side)
@@ -122,8 +159,8 @@ def rows_spreading(
     end: int,
     chunks: Table,
     n_chunks: int,
-    starts: Table,
-    cols: Indices,
+    starts: Indices,
+    cols: Columns,
     n_rows: int,
     n_cols: int,
     values: Reals,
@@ -151,14 +188,34 @@ def rows_spreading(
                 _flush(pending, count, dvalues, base + first, False, side)
 
 
+@inline
+def _row_sums(
+    values: Any, base: int, source: Any, origin: int, cols: Any, first: int, stop: int, lanes: Any
+) -> Any:
+    """A vector whose total is Σ values[e] · source[cols[e]]. `stop` is at least a vector's width.
+
+    The last vector ends with the row, and so reaches back over entries that are then left out.
+    """
+    size, sums, e = width(lanes), zero_block(lanes), first
+    while e + size < stop:
+        prefetch_value(values, base + e + STREAM_AHEAD)
+        prefetch_value(cols, e + STREAM_AHEAD)
+        sums = add_gathered(sums, load(values, base + e, lanes), source, origin, cols, e)
+        e += size
+    last = add_gathered(
+        zero_block(lanes), load(values, base + stop - size, lanes), source, origin, cols, stop - size
+    )
+    return add(diagonal(sums), without_first(diagonal(last), size - (stop - e)))
+
+
 @kernel
 def rows_by_scalar(
     begin: int,
     end: int,
     blocks: Table,
     n_blocks: int,
-    starts: Table,
-    cols: Indices,
+    starts: Indices,
+    cols: Columns,
     n_rows: int,
     n_cols: int,
     values: Reals,
@@ -166,22 +223,26 @@ def rows_by_scalar(
     out: Reals,
     other: Reals,
     dvalues: Reals,
+    are_long: int,  # whether the rows repay vectors
+    lanes: Lanes,
     multiplies: bool,
     dots: bool,
 ) -> None:
-    """One value a node."""
+    """One value per node."""
     for task in range(begin, end):
         matrix, block = divmod(task, n_blocks)
         base, origin = matrix * starts[n_rows], matrix * n_cols
         for row in range(blocks[block], blocks[block + 1]):
-            place = matrix * n_rows + row
-            if multiplies:
+            place, first, stop = matrix * n_rows + row, starts[row], starts[row + 1]
+            if multiplies and are_long and stop >= width(lanes):
+                out[place] = total(_row_sums(values, base, source, origin, cols, first, stop, lanes))
+            elif multiplies:
                 out[place] = 0
                 result = out[place]
-                for e in range(starts[row], starts[row + 1]):
+                for e in range(first, stop):
                     result += values[base + e] * source[origin + cols[e]]
                 out[place] = result
             if dots:
                 own = other[place]
-                for e in range(starts[row], starts[row + 1]):
+                for e in range(first, stop):
                     dvalues[base + e] = own * source[origin + cols[e]]

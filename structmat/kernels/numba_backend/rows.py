@@ -5,29 +5,29 @@ from __future__ import annotations
 import copy
 import functools
 from functools import cached_property
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._util.memory import empty
-from ...pattern.terms import Explicit, Listed, ones
+from ...pattern.terms import Explicit
 from ...simd.launch import MANY_TASKS, Launcher, address
-from ...simd.widths import lanes_for, padded_width, tile_width
+from ...simd.widths import lanes_for, padded_width, short_width, tile_width
 from ..gathered import CachedValues, ValueMap, groups
-from ..plan import Plan, Sizes, Slots
+from ..plan import Plan, Sizes
 from .compress import compress
 from .gathers import balanced_blocks
-from .row_kernels import AHEAD, rows_by_scalar, rows_by_vector, rows_spreading
-from .tiles import Tiling
-from .values import CpuValueMap
+from .masked_rows import MaskedRows
+from .row_kernels import rows_by_scalar, rows_by_vector, rows_spreading
+from .tiles import Tiles, Tiling
+from .values import CpuValueMap, PickedValues
 
-# A source tile larger than this does not stay in a core's own cache, and is prefetched.
-NEAR_BYTES = 1 << 18
+# A source tile larger than this lies mostly beyond a core's nearest caches, and is prefetched.
+NEAR_BYTES = 1 << 17
 # A batch is repacked about this many bytes a thread at a time. Larger copies fall out of the cache, and the
 # allocator returns their pages to the system after each step.
-REPACK_BYTES = 1 << 19
+REPACK_BYTES = 1 << 18
 # With fewer features than this, vectors are filled from the batch too.
 FEW_FEATURES = 8
 # A backward pass that spreads keeps this many copies of dx, so it needs long columns to pay for them.
@@ -36,6 +36,8 @@ SPREAD_CHUNKS = 16
 ROW_BLOCK_WORK = 128
 # Up to this many parameters stay in cache, however they are read.
 NEAR_PARAMS = 1 << 18
+# From this mean length, a row's products with one value per node are taken a vector at a time.
+LONG_ROWS = 4
 
 
 def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
@@ -45,33 +47,26 @@ def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
 class _Side:
     """W or its transpose, by rows."""
 
-    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int, regular: bool) -> None:
-        self.layout = layout = compress(terms, shape, n_params)
-        (self.n_rows, self.n_cols), self.n_params, self.regular = shape, n_params, regular
-        self.count, self.wide = len(layout.cols) - AHEAD, layout.cols.itemsize == 8
-        self.blocks = balanced_blocks(layout.starts, ROW_BLOCK_WORK)
+    def __init__(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> None:
+        self.rows = rows = compress(terms, shape, n_params)
+        (self.n_rows, self.n_cols), self.n_params, self.regular = shape, n_params, bool(terms.as_runs())
+        self.count, self.wide, self.short = len(rows.cols), rows.starts.itemsize == 8, rows.cols.itemsize == 2
+        self.blocks = balanced_blocks(rows.starts, ROW_BLOCK_WORK)
         self.n_blocks = len(self.blocks) - 1
-        self.table = (
-            address(self.blocks),
-            self.n_blocks,
-            address(layout.starts),
-            address(layout.cols),
-            *shape,
-        )
+        self.table = (address(self.blocks), self.n_blocks, address(rows.starts), address(rows.cols), *shape)
+        self.masks = MaskedRows(rows, shape) if MaskedRows.may_suit(rows, shape) else None
         #: Where a kernel can read θ itself: the address of each entry's parameter.
         self.params = (
-            address(layout.params)
-            if layout.params is not None and n_params <= NEAR_PARAMS and not regular
+            address(rows.params)
+            if rows.params is not None and n_params <= NEAR_PARAMS and not self.regular
             else 0
         )
 
     @cached_property
     def map(self) -> ValueMap:
-        slots, params = self.layout.slots, self.layout.params
-        if slots is None and params is not None:
-            entry = np.arange(self.count)
-            slots = Slots(Listed(entry, entry, params[: self.count], ones(self.count)), self.count)
-        return CpuValueMap(cast(Slots, slots), self.n_params)
+        if self.rows.slots is not None:
+            return CpuValueMap(self.rows.slots, self.n_params)
+        return PickedValues(self.rows.params, self.count, self.n_params)
 
     def run(
         self,
@@ -93,12 +88,31 @@ class _Side:
         if outer is not None:
             other = outer[0]
             dvalues = outer[1] if self.map.is_identity else empty((matrices, self.count), source)
-        if batch == 1 or features >= FEW_FEATURES:
+        if batch == features == 1:
+            self._launch_single(matrices, values, source, out, other, dvalues)
+        elif batch == 1 or features >= FEW_FEATURES:
             self._launch(sizes, values, source, out, other, dvalues, False, indirect)
         else:
             self._launch_tiled(sizes, values, source, out, other, dvalues)
         if outer is not None and dvalues is not None:
             self.map.gradient(dvalues, outer[1], matrices)
+
+    def _launch_single(
+        self,
+        matrices: int,
+        values: Tensor | None,
+        source: Tensor,
+        out: Tensor | None,
+        other: Tensor | None,
+        dvalues: Tensor | None,
+    ) -> None:
+        dtype, work = source.dtype, 4 * matrices * (self.count + self.n_rows)
+        data = [0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)]
+        if other is None and self.masks is not None and self.masks.multiply(dtype, matrices, work, *data[:3]):
+            return
+        _scalar_variant(dtype, self.wide, self.short, out is not None, other is not None)(
+            matrices * self.n_blocks, work, *self.table, *data, self.count >= LONG_ROWS * self.n_rows
+        )
 
     def _launch_tiled(
         self,
@@ -109,36 +123,42 @@ class _Side:
         other: Tensor | None,
         dvalues: Tensor | None,
     ) -> None:
-        width = padded_width(sizes.batch * sizes.features, source.dtype)
-        tile_bytes = width * source.itemsize * max(self.n_rows, self.n_cols)
-        step = width * max(1, REPACK_BYTES * torch.get_num_threads() // tile_bytes)
-        if sizes.matrices > 1 or sizes.features > 1 or sizes.batch <= step:
-            self._launch_tiles(Tiling(sizes, width), values, source, out, other, dvalues, False)
-            return
-        for first in range(0, sizes.batch, step):
-            source_, out_, other_ = (
-                None if t is None else t.view(sizes.batch, -1)[first : first + step]
-                for t in (source, out, other)
-            )
-            tiling = Tiling(Sizes(1, min(step, sizes.batch - first), 1), width)
-            self._launch_tiles(tiling, values, cast(Tensor, source_), out_, other_, dvalues, first > 0)
+        tiling = self._tiling(sizes, source.dtype, other is not None)
+        _, width, groups, per_group, n_tiles = tiling
+        inputs = [Tiles(data, tiling) for data in (source, other) if data is not None]
+        output = None if out is None else Tiles(out, tiling, is_output=True)
+        rooms = inputs[0].room, output.room if output else None, None if other is None else inputs[1].room
+        are_halves = groups > sizes.matrices
+        sums = empty((groups, self.count), source) if are_halves and dvalues is not None else dvalues
+        for first in range(0, per_group, n_tiles * width):
+            count = min(n_tiles, -((first - per_group) // width))
+            for tiles in inputs:
+                tiles.copy(first, count)
+            self._launch(Sizes(groups, count, width), values, *rooms, sums, first > 0, shared=are_halves)
+            if output:
+                output.copy(first, count)
+        if output:
+            output.finish()
+        if sums is not None and dvalues is not None and are_halves:
+            torch.sum(sums, 0, out=dvalues.view(-1))
 
-    def _launch_tiles(
-        self,
-        tiling: Tiling,
-        values: Tensor | None,
-        source: Tensor,
-        out: Tensor | None,
-        other: Tensor | None,
-        dvalues: Tensor | None,
-        adds: bool,
-    ) -> None:
-        tiled = None if out is None else tiling.room(self.n_rows, out)
-        other = None if other is None else tiling.pack(other, self.n_rows)
-        sizes = Sizes(tiling.sizes.matrices, tiling.n_tiles, tiling.width)
-        self._launch(sizes, values, tiling.pack(source, self.n_cols), tiled, other, dvalues, adds)
-        if out is not None and tiled is not None:
-            tiling.unpack(tiled, out)
+    def _tiling(self, sizes: Sizes, dtype: torch.dtype, dots: bool) -> Tiling:
+        """One matrix's batch is taken in two halves, so that fewer threads share a tile: between two, none.
+
+        A tile that one core packs and another reads must move between their caches. Each half has its own copy of
+        the values' gradient, which must not outweigh the tiles. So that its sums do not change, the thread count
+        has no say in this.
+        """
+        groups, count = sizes.matrices, sizes.batch * sizes.features
+        width = padded_width(count, dtype)
+        n_tiles = -(-count // width)
+        is_even = n_tiles % 2 == 0 or n_tiles > 8
+        if groups == 1 and is_even and (not dots or (self.n_rows + self.n_cols) * count >= self.count):
+            groups, n_tiles = 2, -(-n_tiles // 2)
+            count = n_tiles * width
+        tile_bytes = width * dtype.itemsize * max(self.n_rows, self.n_cols)
+        at_once = max(1, REPACK_BYTES * torch.get_num_threads() // (groups * tile_bytes))
+        return Tiling(sizes, width, groups, count, min(n_tiles, at_once))
 
     def spread(self, sizes: Sizes, theta: Tensor, g: Tensor, x: Tensor, dtheta: Tensor, dx: Tensor) -> None:
         """A backward pass of at most one tile that leaves θ in its order, which must be this side's.
@@ -146,16 +166,21 @@ class _Side:
         Transposing θ and dθ would cost more than the arithmetic.
         """
         count = sizes.batch * sizes.features
-        tiling = Tiling(sizes, 1 if count == 1 else max(4, 1 << (count - 1).bit_length()))
+        width = 1 if count == 1 else max(4, 1 << (count - 1).bit_length())
         n_chunks = MANY_TASKS if self.count >= 32 * MANY_TASKS * self.n_cols else SPREAD_CHUNKS
-        chunks, g, x = (
-            self.blocks[np.arange(n_chunks + 1) * self.n_blocks // n_chunks],
-            g.contiguous(),
-            x.contiguous(),
-        )
-        copies = empty((sizes.matrices, n_chunks, self.n_cols, tiling.width), x)
-        data = theta, tiling.pack(x, self.n_cols), copies, tiling.pack(g, self.n_rows), dtheta
-        rows_spreading(x.dtype, tiling.width, wide=self.wide)(
+        chunks = self.blocks[np.arange(n_chunks + 1) * self.n_blocks // n_chunks]
+        copies = empty((sizes.matrices, n_chunks, self.n_cols, width), x)
+        tiling = Tiling(sizes, width, sizes.matrices, count, 1)
+
+        def tiled(data: Tensor) -> Tensor:
+            if count == 1:
+                return data
+            tiles = Tiles(data.contiguous(), tiling)
+            tiles.copy(0, 1)
+            return tiles.room
+
+        data = theta, tiled(x), copies, tiled(g), dtheta
+        rows_spreading(x.dtype, width, wide=self.wide, short=self.short)(
             sizes.matrices * n_chunks,
             4 * theta.numel(),
             address(chunks),
@@ -163,7 +188,13 @@ class _Side:
             *self.table[2:],
             *(t.data_ptr() for t in data),
         )
-        tiling.unpack(torch.sum(copies, 1, out=tiling.room(self.n_cols, x)), dx)
+        if count == 1:
+            torch.sum(copies, 1, out=dx.view(sizes.matrices, -1, 1))
+            return
+        output = Tiles(dx, tiling, is_output=True)
+        torch.sum(copies, 1, out=output.room)
+        output.copy(0, 1)
+        output.finish()
 
     def _launch(
         self,
@@ -175,29 +206,22 @@ class _Side:
         dvalues: Tensor | None,
         adds: bool,
         indirect: bool = False,
+        shared: bool = False,
     ) -> None:
-        matrices, batch, features = sizes
-        multiplies, dots, dtype = out is not None, other is not None, source.dtype
-        data = [0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)]
-        n_tasks, work = (
+        """If `shared`, all matrices read the same values."""
+        (matrices, batch, features), dtype = sizes, source.dtype
+        strides = (self.n_cols * features, features) if source.is_contiguous() else source.stride()[:2]
+        steps = out is not None, other is not None, indirect
+        _vector_variant(dtype, features, strides[1], self.wide, self.short, self.regular, *steps)(
             matrices * self.n_blocks,
             (self.count + self.n_rows) * matrices * batch * (4 + features // 2),
-        )
-        if features == 1:
-            rows_by_scalar(dtype, wide=self.wide, multiplies=multiplies, dots=dots)(
-                n_tasks, work, *self.table, *data
-            )
-            return
-        _vector_variant(dtype, features, self.wide, multiplies, dots, indirect, self.regular)(
-            n_tasks,
-            work,
             *self.table,
-            *data,
+            *[0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)],
             self.params,
-            self.n_params,
+            0 if shared else self.n_params if indirect else self.count,
             batch,
             features,
-            *((self.n_cols * features, features) if source.is_contiguous() else source.stride()[:2]),
+            *strides,
             *(
                 (self.n_rows * features, features)
                 if other is None or other.is_contiguous()
@@ -208,17 +232,37 @@ class _Side:
         )
 
 
+@functools.cache
+def _scalar_variant(dtype: torch.dtype, wide: bool, short: bool, multiplies: bool, dots: bool) -> Launcher:
+    return rows_by_scalar(dtype, short_width(dtype), wide=wide, short=short, multiplies=multiplies, dots=dots)
+
+
 @functools.lru_cache(1024)
 def _vector_variant(
-    dtype: torch.dtype, features: int, wide: bool, multiplies: bool, dots: bool, indirect: bool, regular: bool
+    dtype: torch.dtype,
+    features: int,
+    stride: int,
+    wide: bool,
+    short: bool,
+    regular: bool,
+    multiplies: bool,
+    dots: bool,
+    indirect: bool,
 ) -> Launcher:
     lanes = lanes_for(features, dtype)
     if regular and multiplies != dots and features % (2 * tile_width(dtype)) == 0:
-        lanes = (
-            2 * tile_width(dtype),
-            False,
-        )  # a band's rows read from the nearest cache, so latency is the limit
-    return rows_by_vector(dtype, *lanes, wide, multiplies=multiplies, dots=dots, indirect=indirect)
+        # A band's rows read from the nearest cache, so latency is the limit.
+        lanes = 2 * tile_width(dtype), False
+    return rows_by_vector(
+        dtype,
+        *lanes,
+        wide,
+        short=short,
+        multiplies=multiplies,
+        dots=dots,
+        indirect=indirect,
+        packed=stride == lanes[0],
+    )
 
 
 class RowPlan(Plan):
@@ -229,13 +273,11 @@ class RowPlan(Plan):
 
     @cached_property
     def by_row(self) -> _Side:
-        return _Side(self.terms.listed(), self.shape, self.n_params, bool(self.terms.as_runs()))
+        return _Side(self.terms, self.shape, self.n_params)
 
     @cached_property
     def by_col(self) -> _Side:
-        return _Side(
-            self.terms.listed().transposed(), self.shape[::-1], self.n_params, bool(self.terms.as_runs())
-        )
+        return _Side(self.terms.transposed(), self.shape[::-1], self.n_params)
 
     def prepared(self) -> Plan:
         return _PreparedRows(self)

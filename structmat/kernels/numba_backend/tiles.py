@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from ..._util.memory import empty
@@ -15,21 +17,32 @@ _SPAN = 256  # nodes in a task
 
 @kernel
 def _repack(
-    begin: int, end: int, plain: Reals, tiled: Reals, batch: int, nodes: int, lanes: Lanes, packs: bool
+    begin: int,
+    end: int,
+    plain: Reals,
+    tiled: Reals,
+    n_tiles: int,
+    nodes: int,
+    first: int,
+    per_group: int,
+    total: int,
+    lanes: Lanes,
+    packs: bool,
 ) -> None:
-    """Between `(matrices, batch, nodes)` and `(matrices, tiles, nodes, width)`, padded with zeros."""
+    """Between `(total, nodes)` and `(groups, n_tiles, nodes, width)`, which is padded with zeros.
+
+    Each group has `per_group` consecutive samples, and its tiles begin at the `first` of them.
+    """
     size, side = width(lanes), register(lanes)
-    n_tiles, n_spans, step = -(-batch // size), -(-nodes // _SPAN), width(side)
+    n_spans, step = -(-nodes // _SPAN), width(side)
     for task in range(begin, end):
         tile, span = divmod(task, n_spans)
-        matrix, first = tile // n_tiles, tile % n_tiles * size
+        origin = tile // n_tiles * per_group
         for lane in range(0, size, step):
-            samples = max(0, batch - first - lane)
+            sample = origin + first + tile % n_tiles * size + lane
+            samples = max(0, min(origin + per_group, total) - sample)
             for node in range(span * _SPAN, min(nodes, (span + 1) * _SPAN), step):
-                here, there = (
-                    (matrix * batch + first + lane) * nodes + node,
-                    (tile * nodes + node) * size + lane,
-                )
+                here, there = sample * nodes + node, (tile * nodes + node) * size + lane
                 if packs:
                     if samples >= step and nodes - node >= step:
                         transpose_block(plain, here, nodes, tiled, there, size, side, side)
@@ -45,36 +58,44 @@ def _repack(
                     transpose_block(tiled, there, size, plain, here, nodes, across, down)
 
 
-class Tiling:
-    """Node data as tiles of `width` values, which are taken from the batch and the features."""
+class Tiling(NamedTuple):
+    """How a node's values, from all matrices, the batch and the features, are taken in tiles of `width`."""
 
-    def __init__(self, sizes: Sizes, width: int) -> None:
-        self.sizes, self.count, self.width = sizes, sizes.batch * sizes.features, width
-        self.n_tiles = -(-self.count // width)
+    sizes: Sizes
+    width: int
+    groups: int  # a group is one matrix's values, or a part of them
+    per_group: int
+    n_tiles: int  # those of a group that are repacked at a time
 
-    def room(self, nodes: int, like: Tensor) -> Tensor:
-        return empty((self.sizes.matrices * self.n_tiles, nodes, self.width), like)
 
-    def pack(self, plain: Tensor, nodes: int) -> Tensor:
-        if self.width == 1:
-            return plain
-        tiled = self.room(nodes, plain)
-        self._copy(plain if self.sizes.features == 1 else self.sizes.view(plain).mT.contiguous(), tiled, True)
-        return tiled
+class Tiles:
+    """One tensor of node data, and room for the tiles of one step."""
 
-    def unpack(self, tiled: Tensor, plain: Tensor) -> None:
-        if self.width == 1:
-            plain.copy_(tiled.view(plain.shape))
-        elif self.sizes.features == 1:
-            self._copy(plain, tiled, False)
-        else:
-            nodes_last = empty((*self.sizes, tiled.shape[1]), plain)
-            self._copy(nodes_last, tiled, False)
-            self.sizes.view(plain).copy_(nodes_last.mT)
+    def __init__(self, data: Tensor, tiling: Tiling, is_output: bool = False) -> None:
+        self.data, self.tiling, sizes = data, tiling, tiling.sizes
+        self.total = sizes.matrices * sizes.batch * sizes.features
+        self.nodes = nodes = data.numel() // self.total
+        if sizes.features > 1:
+            data = empty((*sizes, nodes), data) if is_output else sizes.view(data).mT.contiguous()
+        self.nodes_last, self.launch = data, _repack(data.dtype, tiling.width, packs=not is_output)
+        self.room = empty((tiling.groups * tiling.n_tiles, nodes, tiling.width), data)
 
-    def _copy(self, plain: Tensor, tiled: Tensor, packs: bool) -> None:
-        tiles, nodes, _ = tiled.shape
-        launch = _repack(plain.dtype, self.width, packs=packs)
-        launch(
-            tiles * -(-nodes // _SPAN), tiled.numel(), plain.data_ptr(), tiled.data_ptr(), self.count, nodes
+    def copy(self, first: int, n_tiles: int) -> None:
+        """From each group's `first` value on: an input into the room, or an output out of it."""
+        (_, size, groups, per_group, _), nodes = self.tiling, self.nodes
+        self.launch(
+            groups * n_tiles * -(-nodes // _SPAN),
+            groups * n_tiles * nodes * size,
+            self.nodes_last.data_ptr(),
+            self.room.data_ptr(),
+            n_tiles,
+            nodes,
+            first,
+            per_group,
+            self.total,
         )
+
+    def finish(self) -> None:
+        """After an output's last values."""
+        if self.nodes_last is not self.data:
+            self.tiling.sizes.view(self.data).copy_(self.nodes_last.mT)

@@ -29,7 +29,7 @@ class Compressed(Listed):
     `Listed` are made anew each time that they are read, so take `listed()` to read them often.
     """
 
-    has_constants = False
+    has_constants, is_compressed = False, True
 
     def __init__(self, starts: Array, indices: Array, axis: int = ROW) -> None:
         self.starts, self.indices, self.axis = starts, indices, axis

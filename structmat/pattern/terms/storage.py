@@ -53,6 +53,8 @@ class Storage(ABC):
 
     #: Whether the terms are described by how they were made, in far less memory than `explicit()` takes.
     is_described = False
+    #: Whether they are compressed rows or columns, which a kernel can read as they lie.
+    is_compressed = False
     #: Whether they lie on an accelerator, so that `explicit()` waits for it.
     on_device = False
     #: The structure whose entries these are, if the terms are a map on θ in front of it.

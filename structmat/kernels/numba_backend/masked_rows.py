@@ -1,0 +1,126 @@
+"""One value per node through nearly full rows, such as one token through a layer that is pruned by half.
+
+Such a product waits for memory. A bit per column takes less of it than an index per entry, and needs no gather.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..._util.arrays import Array
+from ...pattern.terms import Compressed
+from ...simd.launch import Bytes, Columns, Indices, Lanes, Reals, address, inline, kernel
+from ...simd.vectors import (
+    add,
+    count_bits,
+    load,
+    permuted,
+    prefetch_value,
+    times,
+    total,
+    where_present,
+    width,
+    zeros,
+)
+from ...simd.widths import short_width
+from .compress import Rows
+from .masked_copy import bits_at, lane_orders
+from .row_kernels import STREAM_AHEAD
+
+# From this density and this many entries, masks are quicker than indices.
+MIN_DENSITY, MIN_ENTRIES = 0.4, 1 << 15
+
+
+@inline
+def _add_masked(sums: Any, values: Any, at: int, nodes: Any, mask: int, orders: Any, lanes: Any) -> Any:
+    """Adds the nodes that the mask picks, times the values from `at` on. It also gives the next value's place."""
+    prefetch_value(values, at + STREAM_AHEAD)
+    order = mask * width(lanes)
+    terms = times(permuted(nodes, orders, order), where_present(load(values, at, lanes), orders, order))
+    return add(sums, terms), at + count_bits(mask)
+
+
+@inline
+def _finished(
+    result: Any, values: Any, base: int, source: Any, origin: int, cols: Any, at: int, stop: int
+) -> Any:
+    for e in range(at - base, stop):
+        result += values[base + e] * source[origin + cols[e]]
+    return result
+
+
+@kernel
+def _rows_by_mask(
+    begin: int,
+    end: int,
+    masks: Bytes,
+    orders: Indices,
+    starts: Indices,
+    cols: Columns,
+    n_rows: int,
+    n_cols: int,
+    values: Reals,
+    source: Reals,
+    out: Reals,
+    lanes: Lanes,
+) -> None:
+    """A task is two rows, which share each vector of the source. `lanes` are eight, one for each bit of a mask."""
+    size, n_pairs = width(lanes), (n_rows + 1) // 2
+    stride = (n_cols + size - 1) // size
+    for task in range(begin, end):
+        matrix, pair = divmod(task, n_pairs)
+        base, origin, upper, lower = (
+            matrix * starts[n_rows],
+            matrix * n_cols,
+            2 * pair,
+            min(2 * pair + 1, n_rows - 1),
+        )
+        a, i, b, j = zeros(lanes), base + starts[upper], zeros(lanes), base + starts[lower]
+        # Columns are read singly where a whole vector would pass the end of the source or of the values.
+        for v in range(n_cols // size if starts[lower + 1] + size <= starts[n_rows] else 0):
+            nodes = load(source, origin + v * size, lanes)
+            a, i = _add_masked(a, values, i, nodes, masks[upper * stride + v], orders, lanes)
+            b, j = _add_masked(b, values, j, nodes, masks[lower * stride + v], orders, lanes)
+        out[matrix * n_rows + upper] = _finished(
+            total(a), values, base, source, origin, cols, i, starts[upper + 1]
+        )
+        out[matrix * n_rows + lower] = _finished(
+            total(b), values, base, source, origin, cols, j, starts[lower + 1]
+        )
+
+
+class MaskedRows:
+    def __init__(self, rows: Rows, shape: tuple[int, int]) -> None:
+        self.rows, self.shape, self.short = rows, shape, rows.cols.itemsize == 2
+
+    @staticmethod
+    def may_suit(rows: Rows, shape: tuple[int, int]) -> bool:
+        return rows.starts.itemsize == 4 and len(rows.cols) >= max(
+            MIN_ENTRIES, MIN_DENSITY * shape[0] * shape[1]
+        )
+
+    @cached_property
+    def _tables(self) -> tuple[Array, tuple[int, ...]] | None:
+        """The masks, and the kernel's arguments that point to them. A mask cannot hold columns out of order."""
+        (starts, cols, *_), stride = self.rows, -(-self.shape[1] // 8) * 8
+        places = Compressed(starts, cols).rows * stride + cols
+        if not (places[1:] > places[:-1]).all():
+            return None
+        masks = bits_at(places, self.shape[0] * stride)
+        return masks, (
+            address(masks),
+            lane_orders(8, True).data_ptr(),
+            address(starts),
+            address(cols),
+            *self.shape,
+        )
+
+    def multiply(self, dtype: torch.dtype, matrices: int, work: int, *data: int) -> bool:
+        """`data` has the addresses of the values, the source and the output. It says whether it could."""
+        if short_width(dtype) < 8 or (tables := self._tables) is None:
+            return False
+        _rows_by_mask(dtype, 8, short=self.short)(matrices * -(-self.shape[0] // 2), work, *tables[1], *data)
+        return True
