@@ -65,24 +65,24 @@ def _guess(room: Any, block: int, count: int, guesses: int, k: int, lanes: Any) 
 
 
 @inline
-def _insert(
-    points: Any, row: int, j: int, dims: int, squares: Any, at: int, cols: Any, to: int, end: int
-) -> int:
-    """Put point `j` into a row's list, all of whose points stand before place `end`, or at it if that is the last."""
+def _insert(points: Any, dims: int, row: int, j: int, lists: Any, own: int, k: int) -> None:
+    """Put point `j` into list `own`, which is that of `row`, unless it is beyond the last place."""
+    squares, nearest, lengths = lists
     square = 0.0
     for axis in range(dims):
         difference = np.float64(points[row * dims + axis]) - np.float64(points[j * dims + axis])
         square += difference * difference
-    place = end + 1
-    while place and square <= squares[at + place - 1]:
-        if square == squares[at + place - 1] and j > cols[to + place - 1]:
+    first, last = own * k, own * k + min(lengths[own], k - 1)
+    place = last + 1
+    while place > first and square <= squares[place - 1]:
+        if square == squares[place - 1] and j > nearest[place - 1]:
             break
         place -= 1
-        if place < end:
-            squares[at + place + 1], cols[to + place + 1] = squares[at + place], cols[to + place]
-    if place <= end:
-        squares[at + place], cols[to + place] = square, j
-    return place <= end
+        if place < last:
+            squares[place + 1], nearest[place + 1] = squares[place], nearest[place]
+    if place <= last:
+        squares[place], nearest[place] = square, j
+        lengths[own] += 1
 
 
 @kernel
@@ -100,16 +100,21 @@ def _scan(
     k: int,
     limits: Doubles,
     room: Reals,
-    room_bits: Indices,
-    filled: Table,
+    room_as_integers: Indices,
     squares: Doubles,
+    nearest: Table,
+    lengths: Table,
     cols: Table,
     lanes: Lanes,
 ) -> None:
-    """`limits` has the first square beyond the radius, and the factor and the summand that cover rounding."""
-    size, beyond, factor, summand = width(lanes), limits[0], limits[1], limits[2]
+    """Each part has its own share of `room`, and a list for each lane in `squares`, `nearest` and `lengths`.
+
+    `limits` has the first square beyond the radius, and the factor and the summand that cover rounding.
+    """
+    size, lists = width(lanes), (squares, nearest, lengths)
+    beyond, factor, summand = limits[0], limits[1], limits[2]
     for part in range(begin, end):
-        block = part * (_BLOCK + dims + k + 2) * size
+        block, mine = part * (_BLOCK + dims + k + 2) * size, part * size
         queries, guesses = block + _BLOCK * size, block + (_BLOCK + dims) * size
         bounds = guesses + (k + 1) * size
         for tile in range(part, n_tiles, n_parts):
@@ -118,42 +123,34 @@ def _scan(
                 row = rows[first + min(lane, height - 1)]
                 for axis in range(dims):
                     room[queries + axis * size + lane] = points[row * dims + axis]
-                room[bounds + lane], filled[part * size + lane] = -1, 0
-            for place in range(height * k):
-                squares[part * size * k + place], cols[first * k + place] = beyond, -1
+                room[bounds + lane], lengths[mine + lane] = -1, 0
+            for place in range(mine * k, (mine + height) * k):
+                squares[place], nearest[place] = beyond, -1
             stop = starts[clouds[tile] + 1]
             for low in range(starts[clouds[tile]], stop, _BLOCK):
                 count = min(_BLOCK, stop - low)
                 _measure(points, low, low + count, dims, room, queries, block, lanes)
                 n_guesses = _guess(room, block, count, guesses, k, lanes)
                 for lane in range(height):
-                    row, at, to = rows[first + lane], (part * size + lane) * k, (first + lane) * k
-                    length = filled[part * size + lane]
+                    row, last = rows[first + lane], (mine + lane + 1) * k - 1
                     for guess in range(n_guesses):
-                        j = room_bits[guesses + guess * size + lane] & _BLOCK - 1
-                        if room[block + j * size + lane] > squares[at + k - 1] * factor + summand:
+                        j = room_as_integers[guesses + guess * size + lane] & _BLOCK - 1
+                        if room[block + j * size + lane] > squares[last] * factor + summand:
                             break
-                        room[block + j * size + lane] = np.nan  # passed over below
+                        room[block + j * size + lane] = np.nan  # so that it is passed over below
                         if low + j != row:
-                            length += _insert(
-                                points, row, low + j, dims, squares, at, cols, to, min(length, k - 1)
-                            )
-                    room[bounds + lane], filled[part * size + lane] = (
-                        squares[at + k - 1] * factor + summand,
-                        length,
-                    )
+                            _insert(points, dims, row, low + j, lists, mine + lane, k)
+                    room[bounds + lane] = squares[last] * factor + summand
                 reach = load(room, bounds, lanes)
                 for j in range(count):
                     hits = at_most(load(room, block + j * size, lanes), reach)
                     while hits:
                         lane = trailing_zeros(hits)
                         hits &= hits - 1
-                        row, own = rows[first + lane], part * size + lane
-                        if low + j != row:
-                            last = min(filled[own], k - 1)
-                            filled[own] += _insert(
-                                points, row, low + j, dims, squares, own * k, cols, (first + lane) * k, last
-                            )
+                        if low + j != rows[first + lane]:
+                            _insert(points, dims, rows[first + lane], low + j, lists, mine + lane, k)
+            for place in range(height * k):
+                cols[first * k + place] = nearest[mine * k + place]
 
 
 def scan(clouds: Clouds, rows: Array, count: int) -> Found:
@@ -163,11 +160,9 @@ def scan(clouds: Clouds, rows: Array, count: int) -> Found:
     offsets, numbers = clouds.tiles(rows, size)
     n_parts = min(torch.get_num_threads(), len(numbers))
     limits = np.array([_square_beyond(clouds.radius), (1 + kind.eps) ** (2 * dims + 8), 4 * dims * kind.tiny])
-    room, squares = (
-        points.new_empty(n_parts, _BLOCK + dims + count + 2, size),
-        np.empty((n_parts, size, count)),
-    )
-    cols, filled = np.empty((len(rows), count), np.int64), np.empty((n_parts, size), np.int64)
+    room = points.new_empty(n_parts, _BLOCK + dims + count + 2, size)
+    squares, nearest = (np.empty((n_parts, size, count), dtype) for dtype in (np.float64, np.int64))
+    lengths, cols = np.empty((n_parts, size), np.int64), np.empty((len(rows), count), np.int64)
     _scan(points.dtype, size, wide=points.itemsize == 8)(
         n_parts,
         int(np.diff(clouds.starts)[numbers].sum()) * size * dims,
@@ -180,9 +175,7 @@ def scan(clouds: Clouds, rows: Array, count: int) -> Found:
         address(limits),
         room.data_ptr(),
         room.data_ptr(),
-        address(filled),
-        address(squares),
-        address(cols),
+        *map(address, (squares, nearest, lengths, cols)),
     )
     return Found(*map(torch.from_numpy, (rows, cols, cols[:, -1] < 0)))
 

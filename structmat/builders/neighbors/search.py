@@ -18,7 +18,7 @@ from .clouds import Clouds, Found
 from .trees import Trees
 
 #: By the number of dimensions: the size of cloud from which a tree is faster than a scan of all pairs.
-TREE_FROM = {1: 4000, 2: 5000, 3: 8000, 4: 12_000, 5: 20_000, 6: 40_000, 7: 80_000, 8: 150_000, 9: 300_000}
+TREE_FROM = dict(enumerate((10_000, 11_000, 13_000, 16_000, 22_000, 32_000, 50_000, 90_000, 160_000), 1))
 #: A scan sorts by insertion, which suits lists up to this length.
 LONGEST_SCAN = 256
 _FIRST_WIDTH, _GROWTH = 32, 4
@@ -63,10 +63,10 @@ class _Searcher:
         self.clouds, self.trees, self.chunks = clouds, Trees(clouds), Chunks(clouds)
 
     def first_width(self) -> int:
-        """A length that suits most lists. Within a radius a sample shows it, and soon shows a graph that is too large."""
+        """A length that suits most lists. Within a radius a sample shows it, or that the graph is too large."""
         n, k, sizes = len(self.clouds.points), self.clouds.k, np.diff(self.clouds.starts)
         if self.clouds.radius == math.inf:
-            _require_room(sizes @ np.minimum(sizes - 1.0, k))
+            _require_room(float(sizes @ np.minimum(sizes - 1.0, k)))
             return k
         if k <= _FIRST_WIDTH or n < _SAMPLED_FROM:
             return min(k, _FIRST_WIDTH)
