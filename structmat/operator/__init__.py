@@ -15,7 +15,7 @@ from .._util.modes import is_exporting
 from .._util.torch_private import TracedMatmul
 from ..kernels import resolve
 from ..kernels.prepared import Prepared
-from ..pattern import Pattern
+from ..pattern import Pattern, picture
 from ..pattern.entries import has_own_params, is_one_to_one
 from ..pattern.geometry import Offset
 from . import arithmetic, composition, conversions, edges, history, products, torch_function
@@ -516,6 +516,9 @@ class Operator(TracedMatmul):
             f"n_params={self._pattern.n_params}, "
             f"dtype={self.dtype}, device={self.device}, backend={self.backend!r})"
         )
+
+    def _repr_png_(self) -> bytes | None:
+        return picture.png(self._pattern._structure, self.theta)
 
 
 def _is_basic(index: Any) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .._util.arrays import Array, group_starts, sort_order
 from .structure import Structure
@@ -124,6 +126,46 @@ def density(structure: Structure, bins: Bins) -> Array:
         for n, size, count in zip(bins.shape, bins.size, bins.counts, strict=True)
     )
     return np.minimum(found.reshape(bins.counts) / np.outer(heights, widths), 1)
+
+
+def entry_values(structure: Structure, theta: Array, bins: Bins) -> Iterator[tuple[Array, Array]]:
+    """Each entry's bin and value, in bounded pieces. `theta` ends in a 1, for the constants."""
+    for terms, starts in entry_blocks(structure, row_stride(structure, bins)):
+        with np.errstate(invalid="ignore", over="ignore"):
+            values = terms.coefs * theta[terms.params]
+            if len(starts) < terms.n_terms:
+                values, terms = np.add.reduceat(values, starts), terms.take(starts)
+        yield bins.of(terms.rows, terms.cols), values
+
+
+def padded_theta(theta: Tensor) -> Array:
+    """A copy for `entry_values`, so that training does not change a picture."""
+    wide = theta.detach().to("cpu").to(torch.promote_types(theta.dtype, torch.float32))
+    return np.append(wide.numpy(force=True), np.float32(1))
+
+
+def extremes(structure: Structure, theta: Array, bins: Bins) -> tuple[Array, Array]:
+    """Each bin's value furthest from zero, since a mean would hide a Laplacian; and its lowest value or magnitude.
+
+    Both are masked where a bin is empty. NaN wins.
+    """
+    lowest, highest = np.full(bins.counts, np.inf), np.full(bins.counts, -np.inf)
+    largest = np.zeros(bins.counts, np.complex128)
+    with np.errstate(invalid="ignore"):
+        for places, values in entry_values(structure, theta, bins):
+            keys = np.abs(values) if values.dtype.kind == "c" else values
+            np.minimum.at(lowest.ravel(), places, keys)
+            np.maximum.at(highest.ravel(), places, keys)
+            if keys is not values:
+                wins = (keys == highest.ravel()[places]) | np.isnan(keys)
+                largest.ravel()[places[wins]] = values[wins]
+    found = largest if theta.dtype.kind == "c" else np.where(-lowest > highest, lowest, highest)
+    return np.ma.masked_where(lowest > highest, found), np.ma.masked_where(lowest > highest, lowest)
+
+
+def looks_solid(shares: Array) -> bool:
+    """Whether one value in each bin would make a sparse matrix look full."""
+    return bool(np.mean(shares > 0) > max(0.75, 2 * shares.mean()))
 
 
 def scale_limits(shares: Array) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Small pictures of a pattern for terminals and notebooks. They need no plotting library."""
+"""Small pictures of a pattern or an operator for terminals and notebooks. They need no plotting library."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import struct
 import zlib
 
 import numpy as np
+from torch import Tensor
 
 from .._util.arrays import Array
-from .binning import Bins, density, is_strip, scale_limits
+from . import colors
+from .binning import Bins, density, extremes, is_strip, looks_solid, padded_theta, scale_limits
 from .structure import Structure
 
 _TEXT_BINS, _IMAGE_BINS, _IMAGE_PIXELS = 20, 128, 256
 _SHADES = np.array(["  ", "░░", "▒▒", "▓▓", "██"])
 _PAPER, _FRAME, _RULE = (255, 255, 255), (150, 150, 150), (228, 228, 228)
-#: The two ends of the density scale, here and in `plot.spy`.
-LIGHTEST, DARKEST = (198, 219, 239), (8, 48, 107)
 
 
 def text(structure: Structure) -> str:
@@ -26,23 +26,30 @@ def text(structure: Structure) -> str:
     shares = density(structure, bins)
     if bins.area == 1:
         return "\n".join(" ".join(row) for row in np.where(shares > 0, "■", "·"))
-    # Shades are read as ink, so they follow the share itself, and only a full bin is black.
-    levels = np.digitize(shares, [0, 0.25, 0.6, 0.97], right=True)
-    lines = [f"│{''.join(row)}│" for row in _SHADES[levels]]
+    # Shades are read as ink, and only a full bin is black. Without one, the other three span the densities.
+    limits, key = np.array([0, 0.25, 0.6, 0.97]), f"each cell is {bins.size[0]:,} × {bins.size[1]:,}"
+    low, high = shares.min(initial=1, where=shares > 0), shares.max()
+    if 1.001 * low < high <= limits[-1]:
+        limits[1:3] = np.linspace(low, high, 4)[1:3]
+        key += f", and from {100 * low:.3g}% (░) to {100 * high:.3g}% (▓) full"
+    lines = [f"│{''.join(row)}│" for row in _SHADES[np.digitize(shares, limits, right=True)]]
     rule = "──" * bins.counts[1]
-    return "\n".join([f"┌{rule}┐", *lines, f"└{rule}┘", f"each cell is {bins.size[0]:,} × {bins.size[1]:,}"])
+    return "\n".join([f"┌{rule}┐", *lines, f"└{rule}┘", key])
 
 
-def png(structure: Structure) -> bytes | None:
-    """The density image, or `None` for a matrix with no rows or no columns."""
-    if 0 in structure.shape:
+def png(structure: Structure, theta: Tensor | None = None) -> bytes | None:
+    """An image of the values, or else of the density. It is `None` unless there is one matrix, with places."""
+    if 0 in structure.shape or (theta is not None and (theta.dim() > 1 or theta.is_meta)):
         return None
     bins = Bins.fitting(structure.shape, _IMAGE_BINS)
     shares = density(structure, bins)
-    low, top = scale_limits(shares)
-    shades = np.log(np.maximum(shares, low) / low) / np.log(top / low)
-    ink = LIGHTEST + shades[..., None] * np.subtract(DARKEST, LIGHTEST)
-    image = np.where(shares[..., None] > 0, ink.round(), _PAPER)
+    if theta is None or (bins.area > 1 and looks_solid(shares)):
+        low, top = scale_limits(shares)
+        ink = colors.ramp(colors.DENSITY, np.log(np.maximum(shares, low) / low) / np.log(top / low))
+    else:
+        values = extremes(structure, padded_theta(theta), bins)[0]
+        ink, shares = _value_colors(np.ma.filled(values, 0)), ~np.ma.getmaskarray(values)
+    image = np.where(shares[..., None] > 0, (255 * ink).round(), _PAPER)
     zoom = [min(24, _IMAGE_PIXELS // max(bins.counts))] * 2
     if is_strip(structure.shape):
         zoom = [max(zoom[0], 32 // count) for count in bins.counts]
@@ -52,6 +59,25 @@ def png(structure: Structure) -> bytes | None:
     framed = np.full((image.shape[0] + 2, image.shape[1] + 2, 3), _FRAME, dtype=np.uint8)
     framed[1:-1, 1:-1] = image
     return _encode(framed)
+
+
+def _value_colors(values: Array) -> Array:
+    """As in `plot.spy`, on a linear scale that a few outliers do not stretch."""
+    finite = np.isfinite(values)
+    values = np.where(finite, values, 0)
+    sizes = np.abs(values)
+    shares = sizes / (np.quantile(sizes[sizes > 0], 0.98, method="higher") if sizes.any() else 1)
+    if values.dtype.kind == "c":
+        ink = colors.of_complex(values, shares)
+    elif (values < 0).any():
+        ink = np.where(
+            values[..., None] < 0, *(colors.ramp(c, shares) for c in (colors.NEGATIVE, colors.POSITIVE))
+        )
+        ink[values == 0] = colors.ramp([colors.ZERO], np.zeros(()))
+    else:
+        ink = colors.ramp(colors.ONE_SIGN, shares)
+    ink[~finite] = colors.ramp([colors.NOT_FINITE], np.zeros(()))
+    return ink
 
 
 def _encode(image: Array) -> bytes:

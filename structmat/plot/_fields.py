@@ -64,8 +64,7 @@ def fields(
     common.require_matplotlib()
     style = Style.checked(cmap, norm, vmin, vmax, colorbar)
     offsets, index, images, present = _images(grid, theta, at)
-    images, label = common.real_values(images)
-    scale = fitted(images[present], style, from_zero=False)
+    scale, label = fitted(images[present], style, from_zero=False), common.real_values(images)[1]
     line = images.ndim == 2
     panels = _new_axes(offsets, images.shape[1:]) if axes is None else _given_axes(axes, len(offsets))
     for ax, offset, image, inside in zip(panels, offsets, images, present, strict=True):
@@ -179,7 +178,6 @@ def _given_axes(axes: Any, count: int) -> list[Axes]:
 
 
 def _draw(ax: Axes, image: Array, inside: Array, scale: Scale, line: bool) -> None:
-    from matplotlib.colors import to_rgba
     from matplotlib.ticker import MaxNLocator
 
     # Smoothing would blend weights into colours that are not on the bar.
@@ -188,10 +186,11 @@ def _draw(ax: Axes, image: Array, inside: Array, scale: Scale, line: bool) -> No
         "aspect": "auto" if line else "equal",
         "interpolation": "nearest",
     }
-    ax.imshow(np.ma.masked_where(~inside | ~np.isfinite(image), image), scale.cmap, scale.norm, **exact)
     marks = {key: mask & inside for key, mask in scale.marks(image).items() if (mask & inside).any()}
-    for (color, _), mask in marks.items():
-        ax.imshow(mask[..., None] * np.array(to_rgba(color), dtype=np.float32), **exact)
+    image = np.ma.masked_where(~inside | ~np.isfinite(image), image)
+    ax.imshow(common.real_values(image)[0], scale.cmap, scale.norm, **exact)
+    if marks or scale.has_phase:
+        ax.imshow(scale.overlay(image, marks), **exact)
     if marks:
         names = (f"{'magenta' if key == common.NOT_FINITE else 'grey'}: {key[1]}" for key in marks)
         ax.set_xlabel(", ".join(names), size=8)

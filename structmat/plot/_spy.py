@@ -7,22 +7,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from .._util.arrays import Array
 from .._util.checks import as_choice, is_scalar
 from ..nn import Linear
 from ..operator import Operator
+from ..operator.conversions import is_bipartite
 from ..pattern import Pattern
-from ..pattern.binning import Bins, density, entry_blocks, is_strip
+from ..pattern.binning import Bins, density, entry_blocks, is_strip, looks_solid
 from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT
 from . import common, ticks
 from .classes import Classes, classes_of, for_each_node
 from .painters import DensityPainter, Painter, ParamPainter, ValuePainter
+from .placement import links_of
 from .scales import Style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_COLORS = 30  # more parameters than this cannot be told apart by colour alone
+_MOST_RENUMBERED = 40  # so many reordered nodes are each marked with their own number
 _SMALLEST_FONT = 5.0
 
 
@@ -31,6 +34,7 @@ def spy(
     *,
     color: str = "auto",
     groups: Any = None,
+    order: str | None = None,
     cmap: Any = None,
     norm: Any = None,
     vmin: float | None = None,
@@ -45,11 +49,13 @@ def spy(
 
     Args:
         obj: a pattern, an operator or a layer.
-        color: `"param"` (tied entries share a colour, and show their number if it fits), `"value"` or
+        color: `"param"` (each parameter has a colour of its own, with its number or its sign), `"value"` or
             `"density"` (the share of a bin that is filled). `"auto"` is value for an operator or layer and
             param for a pattern, but density where bins would make those meaningless.
         groups: a label for each node, as a sequence or a mapping from names; or a pair of those, for the rows
             and the columns. Nodes are ordered by group, and the groups are named and ruled off.
+        order: `"rcm"` reorders the nodes by reverse Cuthill–McKee, within their groups if there are any. That
+            gathers the entries of a mesh or a nearest-neighbour graph near the diagonal.
         cmap: a matplotlib colour map or its name.
         norm: a matplotlib `Normalize`, or a scale's name such as `"log"` or `"linear"`. By default values over
             several orders of magnitude get a log scale.
@@ -63,6 +69,7 @@ def spy(
         ['0', '1', '1', '2']
     """
     as_choice(color, "color", ("auto", "param", "value", "density"))
+    as_choice(order, "order", (None, "rcm"))
     pattern, theta = common.subject(obj, "spy")
     style = Style.checked(cmap, norm, vmin, vmax, colorbar)
     if color == "value" and theta is None:
@@ -70,16 +77,46 @@ def spy(
             "color='value' needs values, but a Pattern has none. Pass sm.Operator(pattern, theta)."
         )
     classes = _groups(groups, pattern)
-    if groups is not None:
-        pattern = pattern.select(*(c and np.argsort(c.numbers, kind="stable") for c in classes))
+    if groups is not None or order is not None:
+        pattern = _reordered(pattern, classes, order)
     from .binned_image import BinnedImage, first_bins
 
     ax = common.axes_or_new(ax)
     bins = first_bins(ax, pattern.shape)
     if 0 not in pattern.shape:
         BinnedImage(ax, pattern, _painter(ax, pattern._structure, theta, bins, color, style), bins)
-    _frame(ax, pattern, classes)
+    frame(ax, pattern, classes)
+    if order is not None:
+        ax.set_ylabel("in reverse Cuthill–McKee order", size=9)
     return ax
+
+
+def _reordered(
+    pattern: Pattern, classes: tuple[Classes | None, Classes | None], order: str | None
+) -> Pattern:
+    orders = [np.arange(n) for n in pattern.shape] if order is None else _cuthill_mckee(pattern)
+    if order is not None and max(pattern.shape) <= _MOST_RENUMBERED:
+        pattern = pattern.with_labels(
+            pattern.row_labels or range(pattern.shape[0]), pattern.col_labels or range(pattern.shape[1])
+        )
+    return pattern.select(
+        *(
+            nodes if c is None else nodes[np.argsort(c.numbers[nodes], kind="stable")]
+            for nodes, c in zip(orders, classes, strict=True)
+        )
+    )
+
+
+def _cuthill_mckee(pattern: Pattern) -> list[Array]:
+    """The orders of the rows and of the columns. Those of a bipartite matrix are nodes of one graph."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    (n_rows, n_cols), terms = pattern.shape, pattern._structure.terms.listed()
+    first_col = n_rows if is_bipartite(pattern) else 0
+    if not terms.n_terms:
+        return [np.arange(n_rows), np.arange(n_cols)]
+    nodes = reverse_cuthill_mckee(links_of(first_col + n_cols, terms.rows, first_col + terms.cols), True)
+    return [nodes[nodes < n_rows], nodes[nodes >= first_col] - first_col]
 
 
 def _groups(groups: Any, pattern: Pattern) -> tuple[Classes | None, Classes | None]:
@@ -111,11 +148,8 @@ def _painter(
             return values
     if color == "density" or (color == "auto" and bins.area > 1):
         return DensityPainter(style)
-    distinct = bins.area == 1 and not style.asks_for_scale
-    numbered = distinct and _write_numbers(ax, structure)
-    return ParamPainter(
-        structure.n_params, style, numbered or (distinct and structure.n_params <= _MOST_COLORS)
-    )
+    numbered = bins.area == 1 and not style.asks_for_scale and _write_numbers(ax, structure)
+    return ParamPainter(structure.n_params, style, marks_signs=not numbered)
 
 
 def _says_more(values: ValuePainter, structure: Structure, bins: Bins) -> bool:
@@ -123,8 +157,7 @@ def _says_more(values: ValuePainter, structure: Structure, bins: Bins) -> bool:
     least, greatest = values.scale.span
     if least < 0 or values.broken or values.scale.norm.vmin != 0:  # signs, NaN, or a log scale
         return True
-    shares = density(structure, bins)
-    return least < greatest and not np.mean(shares > 0) > max(0.75, 2 * shares.mean())
+    return (least < greatest or values.scale.has_phase) and not looks_solid(density(structure, bins))
 
 
 def _cell_points(ax: Axes, shape: tuple[int, int]) -> float:
@@ -139,24 +172,24 @@ def _write_numbers(ax: Axes, structure: Structure) -> bool:
         return False
     words = {}
     for terms, starts in entry_blocks(structure):
-        sums = np.add.reduceat(terms.coefs * (terms.params != CONSTANT), starts)
+        sums = common.entry_coefs(starts, terms)
         constants = np.add.reduceat(terms.coefs, starts)
         places = zip(terms.rows[starts].tolist(), terms.cols[starts].tolist(), strict=True)
         params = common.entry_params(starts, terms.params)
         for place, param, coef, constant in zip(places, params, sums, constants, strict=True):
             special = {CONSTANT: f"={constant:.2g}".replace("-", "−"), common.SEVERAL: "Σ"}
-            words[place] = special.get(param, f"{'−' if coef < 0 else ''}{param}")
-    longest = max(map(len, words.values()), default=1)
+            words[place] = special.get(param, f"{'−' if coef < 0 else ''}{param}"), param
+    longest = max((len(word) for word, _ in words.values()), default=1)
     size = min(12.0, 0.55 * cell, 1.2 * cell / longest)
     if size < _SMALLEST_FONT:
         return False
-    for (row, col), word in sorted(words.items()):
-        ink = "white" if word == "Σ" else "black"
+    for (row, col), (word, param) in sorted(words.items()):
+        ink = common.ink_on(common.param_colors(np.array([param]))[0])
         ax.text(col, row, word, ha="center", va="center_baseline", size=size, color=ink, clip_on=True)
     return True
 
 
-def _frame(ax: Axes, pattern: Pattern, classes: tuple[Classes | None, Classes | None]) -> None:
+def frame(ax: Axes, pattern: Pattern, classes: tuple[Classes | None, Classes | None] = (None, None)) -> None:
     n_rows, n_cols = (max(n, 1) for n in pattern.shape)
     strip, cell = is_strip(pattern.shape), _cell_points(ax, pattern.shape)
     ax.set(xlim=(-0.5, n_cols - 0.5), ylim=(n_rows - 0.5, -0.5), aspect="auto" if strip else "equal")

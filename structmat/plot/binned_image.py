@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
 from matplotlib.image import AxesImage
 
 from .._util.arrays import Array
@@ -17,18 +15,19 @@ from . import common
 from .painters import Painter
 
 _MOST_BINS = 1024
-# In points: the least size of an entry that is drawn alone, and of a bin, whose dot must be easy to see.
-_LEAST_ENTRY, _LEAST_BIN = 0.45, 1.26
+_LEAST_ENTRY = 0.45  # in points, for an entry that is drawn alone
 
 
-def bins_for(shape: tuple[int, int], points: tuple[float, float], dpi: float, square: bool) -> Bins:
+def bins_for(
+    shape: tuple[int, int], points: tuple[float, float], dpi: float, square: bool, least_bin: float
+) -> Bins:
     """Bins that are at least a pixel wide where `shape` fills `points`, so that none is lost or blended."""
     cells = [max(length, 16) / max(n, 1) for length, n in zip(points, shape, strict=True)]
     cells = [min(cells)] * 2 if square else cells
     pixel = 72 / dpi
     height, width = (
         max(
-            1 if cell >= max(pixel, _LEAST_ENTRY) else math.ceil(max(1.75 * pixel, _LEAST_BIN) / cell),
+            1 if cell >= max(pixel, _LEAST_ENTRY) else math.ceil(max(1.75 * pixel, least_bin) / cell),
             -(-n // (4 * _MOST_BINS if cell >= pixel else _MOST_BINS)),
         )
         for cell, n in zip(cells, shape, strict=True)
@@ -36,20 +35,20 @@ def bins_for(shape: tuple[int, int], points: tuple[float, float], dpi: float, sq
     return Bins(shape, (max(height, width),) * 2 if square else (height, width))
 
 
-def first_bins(ax: Axes, shape: tuple[int, int]) -> Bins:
+def first_bins(ax: Axes, shape: tuple[int, int], least_bin: float = Painter.least_bin) -> Bins:
     """For the whole matrix, before the figure's layout is known."""
-    return bins_for(shape, common.size_in_points(ax), ax.figure.dpi, not is_strip(shape))
+    return bins_for(shape, common.size_in_points(ax), ax.figure.dpi, not is_strip(shape), least_bin)
 
 
 class BinnedImage(AxesImage):
-    """Each pixel has the colour of one bin. What has no place on the scale is on a second image above."""
+    """Each pixel has the colour of one bin. Phases, and what has no place on the scale, are on an image above."""
 
     def __init__(self, ax: Axes, pattern: Pattern, painter: Painter, bins: Bins) -> None:
         values, marks = painter.paint(pattern._structure, bins)
         exact: dict[str, Any] = {"origin": "upper", "interpolation": "nearest"}
         super().__init__(ax, cmap=painter.scale.cmap, norm=painter.scale.norm, **exact)
         self.pattern, self.painter = pattern, painter
-        self.overlay = AxesImage(ax, **exact) if marks else None
+        self.overlay = AxesImage(ax, **exact) if marks or painter.scale.has_phase else None
         self._show((range(pattern.shape[0]), range(pattern.shape[1])), bins, values, marks)
         for image in filter(None, (self, self.overlay)):
             ax.add_image(image).set_clip_path(ax.patch)
@@ -64,13 +63,10 @@ class BinnedImage(AxesImage):
             (span.start - 0.5, span.start + count * size - 0.5)
             for span, count, size in zip(view, bins.counts, bins.size, strict=True)
         )
-        self.set_data(values)
+        self.set_data(common.real_values(values)[0])
         self.set_extent((left, right, bottom, top))
         if self.overlay is not None:
-            colors = np.zeros((*bins.counts, 4), dtype=np.float32)
-            for (color, _), mask in marks.items():
-                colors[mask] = to_rgba(color)
-            self.overlay.set_data(colors)
+            self.overlay.set_data(self.painter.scale.overlay(values, marks))
             self.overlay.set_extent((left, right, bottom, top))
 
     def make_image(self, renderer: Any, magnification: float = 1.0, unsampled: bool = False) -> Any:
@@ -87,7 +83,9 @@ class BinnedImage(AxesImage):
                 for pixels, span, (low, high) in zip(ax.bbox.size[::-1], (rows, cols), limits, strict=True)
             )
             dpi = ax.figure.dpi * magnification
-            bins = bins_for((len(rows), len(cols)), (height, width), dpi, ax.get_aspect() == 1)
+            bins = bins_for(
+                (len(rows), len(cols)), (height, width), dpi, ax.get_aspect() == 1, self.painter.least_bin
+            )
             # Many entries a bin are slow to count, and a tenth more or fewer makes no difference.
             near = all(
                 abs(new - old) <= 0.1 * old for new, old in zip(bins.size, self.bins.size, strict=True)

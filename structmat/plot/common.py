@@ -14,7 +14,8 @@ from ..nn import Linear
 from ..operator import Operator
 from ..operator.conversions import require_one_matrix
 from ..pattern import Pattern
-from ..pattern.terms import CONSTANT
+from ..pattern import colors as palette
+from ..pattern.terms import CONSTANT, Listed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +26,8 @@ Key = tuple[Any, str]
 #: Stands for a parameter number where an entry has more than one.
 SEVERAL = CONSTANT - 1
 GREYS = {CONSTANT: ("0.8", "constant"), SEVERAL: ("0.35", "several parameters")}
-NOT_FINITE = ("#ff00ff", "NaN or infinite")
+MINUS = ("#00000090", "negative coefficient")
+NOT_FINITE = (palette.NOT_FINITE, "NaN or infinite")
 #: Text properties under which a label is never read as a formula.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST_LABEL = 24
@@ -66,6 +68,10 @@ def axes_or_new(ax: Axes | None) -> Axes:
         return pyplot.subplots(layout="compressed")[1]
     if not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes, but is a {type(ax).__name__}. Pass one, or None.")
+    if ax.name == "3d":
+        raise TypeError(
+            "ax must be a flat Axes, but is a 3-D one. Leave out projection=; graph projects 3-D positions."
+        )
     return ax
 
 
@@ -89,16 +95,26 @@ def real_values(values: Array) -> tuple[Array, str]:
 
 
 def param_colors(params: Array) -> Array:
-    """RGBA for parameter numbers, with neighbouring numbers far apart in hue, and grey for the others."""
+    """RGBA for parameter numbers, and grey for the others.
+
+    Hue, saturation and brightness each step by an irrational share of their range. So no colour comes back, and
+    numbers that are close get colours that are far apart.
+    """
     from matplotlib.colors import hsv_to_rgb, to_rgba
 
     hue = (0.58 + params * (3 - 5**0.5) / 2) % 1
-    saturation, brightness = np.array([[0.58, 0.3, 0.45], [0.95, 1.0, 0.75]])[:, params // 5 % 3]
+    saturation = 0.28 + 0.45 * ((0.6 + params * 22**0.5) % 1)
+    brightness = 1 - 0.3 * ((0.1 + params * 19**0.5) % 1)
     colors = np.ones((*params.shape, 4))
     colors[..., :3] = hsv_to_rgb(np.stack([hue, saturation, brightness], -1))
     for code, (grey, _) in GREYS.items():
         colors[params == code] = to_rgba(grey)
     return colors
+
+
+def ink_on(color: Array) -> str:
+    """The colour of text on this RGBA."""
+    return "white" if (1 - color[:3] @ (0.3, 0.59, 0.11)) * color[3] > 0.5 else "black"
 
 
 def entry_params(starts: Array, params: Array) -> Array:
@@ -110,13 +126,29 @@ def entry_params(starts: Array, params: Array) -> Array:
     return np.where((highest == CONSTANT) | (lowest == highest), highest, SEVERAL)
 
 
+def entry_coefs(starts: Array, terms: Listed) -> Array:
+    """Each entry's sum of coefficients, without its constants."""
+    return np.add.reduceat(terms.coefs * (terms.params != CONSTANT), starts)
+
+
 def add_legend(ax: Axes, keys: Sequence[Key]) -> None:
     """Name colours under the axes, in as many columns as fit."""
     from matplotlib.lines import Line2D
 
     if not keys:
         return
-    handles = [Line2D([], [], color=color, marker="o", markersize=6, linestyle="") for color, _ in keys]
+    handles = [
+        Line2D(
+            [],
+            [],
+            color=key[0],
+            marker="_" if key == MINUS else "o",
+            markersize=6,
+            mew=1 + (key == MINUS),
+            ls="",
+        )
+        for key in keys
+    ]
     fitting = max(1, int(size_in_points(ax)[1] // (20 + 4.2 * max(len(meaning) for _, meaning in keys))))
     legend = ax.legend(
         handles,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._util.arrays import Array, find_pairs, group_starts
 from .._util.checks import as_array
-from ..operator.conversions import is_bipartite, is_undirected, plain_entries
+from ..operator.conversions import is_bipartite, plain_entries
 from ..pattern import Pattern
 from ..pattern.terms import concatenate
 from . import common
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LOOP = ("0.55", "self-loop beyond the scale")
 _MANY = 500
+_MOST_WITH_LOOPS = 100
 
 
 class Edges(NamedTuple):
@@ -30,7 +31,11 @@ class Edges(NamedTuple):
     v: Array
     params: Array
     values: Array | None
-    directed: bool
+    #: False for a line that stands for both entries of a symmetric pair.
+    directed: Array
+
+    def take(self, which: Array) -> Edges:
+        return Edges(*(None if field is None else field[which] for field in self))  # type: ignore[arg-type]
 
     @property
     def scaled(self) -> Array:
@@ -43,28 +48,38 @@ class Edges(NamedTuple):
 
 
 def edges_of(pattern: Pattern, theta: Tensor | None, node_of_row: Array) -> Edges:
-    """One edge an entry, or one a pair if the matrix is symmetric."""
+    """One edge per entry, or per pair of entries that are equal."""
     terms = concatenate([*pattern._structure.merged_blocks()]).listed()
     starts = np.flatnonzero(group_starts(terms.rows, terms.cols))
     rows, cols, params = terms.rows[starts], terms.cols[starts], common.entry_params(starts, terms.params)
-    mirror, symmetric = find_pairs(rows, cols, cols, rows), is_undirected(pattern)
-    values = None
-    if theta is not None:
-        values = plain_entries(pattern, theta)[2]  # row-major too
-        # A symmetric normalisation rounds the two entries of a pair differently.
+    mirror, values = find_pairs(rows, cols, cols, rows), None
+    if theta is None:  # entries that are equal for a random θ are tied
+        drawn = np.random.default_rng(0).uniform(1, 2, pattern.n_params + 1)
+        compared, rounding = np.add.reduceat(terms.coefs * drawn[terms.params], starts), 0.0
+    else:  # row-major too; a symmetric normalisation rounds the two entries of a pair differently
+        compared = values = plain_entries(pattern, theta)[2]
         rounding = min(8 * torch.finfo(theta.dtype).eps, 0.01)
-        close = np.isclose(values, np.where(mirror < 0, 0, values[mirror]), rounding, 0, equal_nan=True)
-        symmetric = symmetric or (not is_bipartite(pattern) and bool(close.all()))
-    kept = np.flatnonzero((cols <= rows) | (mirror < 0) | (not symmetric))
+    equal = np.isclose(compared, np.where(mirror < 0, 0, compared[mirror]), rounding, 0, equal_nan=True)
+    plain = equal & equal[mirror] & ((mirror >= 0) | equal.all()) & (not is_bipartite(pattern))
+    kept = np.flatnonzero((cols <= rows) | (mirror < 0) | ~plain)
     if values is not None:
         kept = kept[np.argsort(np.abs(values[kept]), kind="stable")]
-    return Edges(
-        cols[kept],
-        node_of_row[rows[kept]],
-        params[kept],
-        None if values is None else values[kept],
-        not symmetric,
-    )
+    return Edges(cols, node_of_row[rows], params, values, ~plain).take(kept)
+
+
+def thinned(
+    edges: Edges, n_nodes: int, strongest: int | None, self_loops: bool | None
+) -> tuple[Edges, list[common.Key]]:
+    """The edges to draw, and notes on those that are left out."""
+    loops, kept, notes = edges.u == edges.v, np.ones(len(edges.u), bool), []
+    if self_loops is None:  # small loops on most nodes would look like the nodes' own colours
+        self_loops = n_nodes <= _MOST_WITH_LOOPS or loops.all() or 2 * loops.sum() < n_nodes
+        notes += [] if self_loops else ["self-loops are left out"]
+    kept[loops] = self_loops
+    if strongest is not None and strongest < len(between := np.flatnonzero(~loops)):
+        kept[between[: len(between) - strongest]] = False
+        notes.append(f"the {strongest:,} strongest of {len(between):,} edges")
+    return edges.take(kept), [("none", note) for note in notes]
 
 
 def edge_widths(width: Any, edges: Edges, n_params: int) -> Array | None:
@@ -105,13 +120,13 @@ def edge_colors(ax: Axes, edges: Edges, style: Style, quiet: bool) -> tuple[Arra
                 [],
             )
         return colors, keys + [key for code, key in common.GREYS.items() if code in edges.params]
-    values, label = common.real_values(edges.values)
+    values, (sizes, label) = edges.values, common.real_values(edges.values)
     if (quiet or count > _MANY) and not (edges.vary or style.asks_for_scale) and np.isfinite(values).all():
         return grey, []
     scale = fitted(values[edges.scaled], style, grey=quiet)
     scale.add_bar(ax, "weight" if label == "value" else label)
     colors, keys = scale.colors(values)
-    beyond = ~edges.scaled & np.isfinite(values) & ((values < scale.norm.vmin) | (values > scale.norm.vmax))
+    beyond = ~edges.scaled & np.isfinite(values) & ((sizes < scale.norm.vmin) | (sizes > scale.norm.vmax))
     colors[beyond] = to_rgba(_LOOP[0])
     return colors, keys + [_LOOP] * bool(beyond.any())
 
@@ -125,10 +140,12 @@ def draw_edges(
     points: float,
     colors: Array,
     widths: Array | None,
+    nearness: Array,
 ) -> None:
     """Parabolas that bulge by `bend` times half their length, and circles for self-loops.
 
-    `gap` is the usual distance between nodes in the data's units, and `points` the same on paper.
+    `gap` is the usual distance between nodes in the data's units, and `points` the same on paper. Unless `widths`
+    are given, the nodes' `nearness` scales them.
     """
     from matplotlib.collections import LineCollection
 
@@ -141,15 +158,16 @@ def draw_edges(
     curves[loops] += 0.24 * gap * (np.hstack([np.cos(angle), np.sin(angle)]) + 0.5**0.5)
     # Lines are thinned until they would cover the picture about once, but never until they fade.
     ink = np.hypot(*along.T).sum() / gap / max(len(xy), 1)
-    usual = float(np.clip(min(points / 14, 1.5 * points / max(ink, 1)), 0.4, 2.2))
+    usual = np.clip(min(points / 14, 1.5 * points / max(ink, 1)), 0.4, 2.2)
+    usual = usual * (nearness[edges.u] + nearness[edges.v]) / 2
     if widths is None and len(loops) > _MANY and edges.vary:  # in a crowd, the strongest tenth stands out
         sizes = np.abs(edges.values)  # type: ignore[arg-type]
         rank = np.searchsorted(sizes, sizes) / len(sizes)
         widths = np.maximum(usual * (0.6 + 1.6 * rank**12), 0.4)
-    widths = np.array([usual]) if widths is None else widths
+    widths = usual if widths is None else widths
     ax.add_collection(LineCollection(list(curves), colors=colors, linewidths=widths.tolist(), zorder=2))
-    if edges.directed and not loops.all():
-        t_head, keep = 0.62, ~loops
+    if (keep := edges.directed & ~loops).any():
+        t_head = 0.62
         heads = (start + t_head * along + 2 * t_head * (1 - t_head) * across)[keep]
         tangents = (along + 2 * (1 - 2 * t_head) * across)[keep]
         tangents /= np.hypot(*tangents.T)[:, None]

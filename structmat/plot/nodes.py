@@ -51,12 +51,14 @@ def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> No
         return NodeColors(to_rgba_array(given))
     items = for_each_node(given, names, "node_color")
     if all(isinstance(item, Number) for item in items):
-        values, label = common.real_values(np.array(items))
+        values = np.array(items)
         many = len(np.unique(values)) > _MOST_NUMBERED_CLASSES
-        if values.dtype.kind == "f" or many or (style.sets_range and not edges_vary):
+        if values.dtype.kind in "fc" or many or (style.sets_range and not edges_vary):
             scale = fitted(values, style, from_zero=False)
-            colors, keys = scale.colors(values.astype(np.float64))
-            return NodeColors(colors, tuple(keys), scale, f"node {label}", takes_style=True)
+            colors, keys = scale.colors(1.0 * values)
+            return NodeColors(
+                colors, tuple(keys), scale, f"node {common.real_values(values)[1]}", takes_style=True
+            )
 
     def is_color(item: Any) -> bool:
         """Not "b" or "1", which matplotlib would read as colours, but which are likelier labels."""
@@ -100,23 +102,32 @@ def node_areas(given: Any, names: Labels) -> Array | None:
     return np.broadcast_to(areas, len(names))
 
 
+def _name_size(names: Labels, diameter: float) -> float:
+    """The font size with which the names fit inside nodes, or 0."""
+    size = min(9, 1.3 * diameter / max([2, *map(len, _texts(names))]))
+    return size if _texts(names) and size >= 5.5 else 0
+
+
+def _texts(names: Labels) -> list[str]:
+    return [common.label_text(name) for name in names] if len(names) <= _MOST_NAMED else []
+
+
+def default_areas(names: Labels, points: float, is_colored: bool, nearness: Array) -> Array:
+    """Discs that hold the names, or else dots. `points` is the usual distance between nodes."""
+    if _name_size(names, diameter := min(0.55 * points, 20)):
+        return np.full(len(names), diameter**2)
+    return (
+        nearness * (np.clip(0.66 * points, 2.2, 11) if is_colored else np.clip(0.3 * points, 1.5, 7))
+    ) ** 2
+
+
 def draw_nodes(
-    ax: Axes,
-    xy: Array,
-    names: Labels,
-    points: float,
-    sides: Array | None,
-    colors: Array | None,
-    areas: Array | None,
+    ax: Axes, xy: Array, names: Labels, points: float, sides: Array | None, colors: Array | None, areas: Array
 ) -> None:
     """Short names go inside the nodes, and long ones above them, or outward in a two-column drawing."""
-    texts = [common.label_text(name) for name in names] if len(names) <= _MOST_NAMED else []
-    diameter = min(0.55 * points, 20) if areas is None else float(areas.min(initial=1e4)) ** 0.5
-    size = min(9, 1.3 * diameter / max([2, *map(len, texts)]))
-    inside = bool(texts) and size >= 5.5
-    if not inside and areas is None:
-        diameter = np.clip(0.3 * points, 1.5, 7) if colors is None else np.clip(0.66 * points, 2.2, 11)
-    areas = np.full(len(xy), diameter**2) if areas is None else areas
+    texts, diameter = _texts(names), float(areas.min(initial=1e4)) ** 0.5
+    size = _name_size(names, diameter)
+    inside = size > 0
     if inside:
         look: dict[str, Any] = {"facecolors": "white", "edgecolors": "0.3", "linewidths": 0.8}
     else:
@@ -127,9 +138,7 @@ def draw_nodes(
     for number, text in enumerate(texts if inside or points >= (16 if sides is None else 6) else []):
         style: dict[str, Any] = {"xytext": (0, 0), "ha": "center", "va": "center_baseline", "size": size}
         if inside and colors is not None:
-            style["color"] = (
-                "white" if (1 - colors[number, :3] @ (0.3, 0.59, 0.11)) * colors[number, 3] > 0.5 else "black"
-            )
+            style["color"] = common.ink_on(colors[number])
         elif not inside:
             away = 2 + areas[number] ** 0.5 / 2
             style["size"] = min(8, 0.9 * points)

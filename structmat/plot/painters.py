@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._util.arrays import Array
-from ..pattern.binning import Bins, density, entry_blocks, row_stride, scale_limits
-from ..pattern.picture import DARKEST, LIGHTEST
+from ..pattern.binning import (
+    Bins,
+    density,
+    entry_blocks,
+    entry_values,
+    extremes,
+    padded_theta,
+    row_stride,
+    scale_limits,
+)
+from ..pattern.colors import DENSITY
 from ..pattern.structure import Structure
 from . import common
 from .scales import Scale, Style, fitted, make_norm, sample
@@ -20,13 +27,17 @@ from .scales import Scale, Style, fitted, make_norm, sample
 if TYPE_CHECKING:
     from matplotlib.image import AxesImage
 
-#: A masked image, and a mask for each kind of entry that is present but not on the scale.
+#: A masked image, and a mask for each kind of entry that is present but not on the scale. A mask may be finer.
 Painted = tuple[Array, dict[common.Key, Array]]
 _SAMPLED = 1 << 18
+# A minus sign fills this part of its cell. With more cells than this on an axis it would be lost, and fills all of it.
+_MINUS, _MOST_WITH_MINUS = np.pad(np.ones((2, 4), bool), ((2, 2), (1, 1))), 80
 
 
 class Painter:
     scale: Scale
+    #: The least size of a bin in points, if there are bins. A lone entry's dot must be easy to see.
+    least_bin = 1.26
 
     def paint(self, structure: Structure, bins: Bins) -> Painted:
         """For the whole matrix or a window of it."""
@@ -56,7 +67,7 @@ class DensityPainter(Painter):
         shares = density(structure, bins)
         limits, image = scale_limits(shares), np.ma.masked_equal(shares, 0)
         if not hasattr(self, "scale"):
-            blues = LinearSegmentedColormap.from_list("density", np.array([LIGHTEST, DARKEST]) / 255)
+            blues = LinearSegmentedColormap.from_list("density", DENSITY)
             reaches_zero = any(end is not None and end <= 0 for end in (self.style.vmin, self.style.vmax))
             kind = self.style.norm or ("linear" if reaches_zero else "log")
             span = (image.min(), image.max()) if image.count() else limits
@@ -89,48 +100,38 @@ class DensityPainter(Painter):
             image.colorbar.minorticks_off()
 
 
+class CoarseDensityPainter(DensityPainter):
+    """Bins so large that a pruned layer's noise averages out."""
+
+    least_bin = 5.0
+
+
 def _percent(share: float, _: Any) -> str:
     return f"{100 * share:.3g}%"
 
 
 class ValuePainter(Painter):
-    """A bin's value furthest from zero, since a mean would hide a Laplacian. The scale is the same in any view."""
+    """A bin's value furthest from zero. The scale is the same in any view."""
 
     def __init__(self, structure: Structure, theta: Tensor, bins: Bins, style: Style) -> None:
-        wide = theta.to("cpu", torch.promote_types(theta.dtype, torch.float32))
-        # A copy, so that training does not change the picture. Parameter -1 stands for 1.
-        self.theta = np.append(wide.numpy(force=True), np.float32(1))
-        self.stride = row_stride(structure, bins)
-        share = min(1, _SAMPLED * self.stride / max(structure.n_terms, 1))
-        some, ends, self.broken = [np.zeros(0)], [], False
-        for _, values in self._entries(structure, bins):
+        self.theta = padded_theta(theta)
+        share = min(1, _SAMPLED * row_stride(structure, bins) / max(structure.n_terms, 1))
+        some, ends, self.broken = [], self.theta[:0], False
+        for _, values in entry_values(structure, self.theta, bins):
             finite = np.isfinite(values)
             values, self.broken = values[finite], self.broken or not finite.all()
             some.append(sample(values, int(np.ceil(share * len(values)))))
-            ends += [values.min(), values.max()] if len(values) else []
-        extremes = [min(ends), max(ends)] if ends and share < 1 else []
-        self.scale = fitted(np.concatenate([*some, extremes]), style)
-
-    def _entries(self, structure: Structure, bins: Bins) -> Iterator[tuple[Array, Array]]:
-        """Each entry's bin and value."""
-        for terms, starts in entry_blocks(structure, self.stride):
-            with np.errstate(invalid="ignore", over="ignore"):
-                values = terms.coefs * self.theta[terms.params]
-                if len(starts) < terms.n_terms:
-                    values, terms = np.add.reduceat(values, starts), terms.take(starts)
-            yield bins.of(terms.rows, terms.cols), common.real_values(values)[0]
+            if share < 1 and len(values):
+                sizes = common.real_values(values)[0]
+                ends = np.append(ends, values[[sizes.argmin(), sizes.argmax()]])
+        ends = ends[np.argsort(common.real_values(ends)[0])]
+        self.scale = fitted(np.concatenate([*some, ends[:1], ends[-1:]]), style)
 
     def paint(self, structure: Structure, bins: Bins) -> Painted:
-        self.stride = row_stride(structure, bins)
-        lowest, highest = np.full(bins.counts, np.inf), np.full(bins.counts, -np.inf)
-        with np.errstate(invalid="ignore"):
-            for places, values in self._entries(structure, bins):
-                np.minimum.at(lowest.ravel(), places, values)
-                np.maximum.at(highest.ravel(), places, values)
-        empty = lowest > highest
-        values = np.where(empty, 1, np.where(-lowest > highest, lowest, highest))
+        values, lowest = extremes(structure, self.theta, bins)
+        values, empty = np.ma.filled(values, 1), np.ma.getmaskarray(values)
         # A zero that a larger value hides now needs its key for when the view narrows.
-        marks = dict.fromkeys(self.scale.marks(lowest[~empty]), np.zeros_like(empty))
+        marks = dict.fromkeys(self.scale.marks(np.ma.compressed(lowest)), np.zeros_like(empty))
         marks |= {
             key: mask & ~empty for key, mask in self.scale.marks(values).items() if (mask & ~empty).any()
         }
@@ -144,25 +145,31 @@ class ValuePainter(Painter):
 
 
 class ParamPainter(Painter):
-    """A bin's highest parameter: in a hue of its own if `distinct`, and otherwise on a scale along θ."""
+    """A bin's highest parameter, in a colour of its own. If a scale is asked for, the colours run along θ."""
 
-    def __init__(self, n_params: int, style: Style, distinct: bool) -> None:
+    def __init__(self, n_params: int, style: Style, marks_signs: bool) -> None:
         from matplotlib import colormaps
 
-        self.distinct, last = distinct, max(n_params - 1, 1)
+        self.distinct, self.marks_signs, last = not style.asks_for_scale, marks_signs, max(n_params - 1, 1)
         low = 1 if style.norm == "log" else 0
         norm = make_norm(style.norm or "linear", low, max(last, low + 1), style)
-        style = replace(style, colorbar=False) if distinct else style
+        style = replace(style, colorbar=False) if self.distinct else style
         self.scale = Scale(style.cmap or colormaps["viridis"], norm, (0, last), style)
 
     def paint(self, structure: Structure, bins: Bins) -> Painted:
         absent, seen = common.SEVERAL - 1, set()
-        params = np.full(bins.counts, absent)
+        signed = np.full(bins.counts, 2 * absent)  # twice the parameter, plus 1 with a positive coefficient
         for terms, starts in entry_blocks(structure, row_stride(structure, bins)):
             found = common.entry_params(starts, terms.params)
-            np.maximum.at(params.ravel(), bins.of(terms.rows[starts], terms.cols[starts]), found)
-            seen |= {code for code in common.GREYS if code in found}
-        marks = {key: params == code for code, key in common.GREYS.items() if code in seen}
+            plus = (found < 0) | (common.entry_coefs(starts, terms) >= 0)
+            np.maximum.at(signed.ravel(), bins.of(terms.rows[starts], terms.cols[starts]), 2 * found + plus)
+            seen |= {key for code, key in common.GREYS.items() if code in found}
+            seen |= set() if plus.all() or not self.marks_signs else {common.MINUS}
+        params = signed >> 1
+        marks = {key: params == code for code, key in common.GREYS.items() if key in seen}
+        if common.MINUS in seen:
+            minus = (params >= 0) & (signed & 1 == 0)
+            marks[common.MINUS] = np.kron(minus, _MINUS) if max(bins.counts) <= _MOST_WITH_MINUS else minus
         if self.distinct:
             return common.param_colors(params) * (params != absent)[..., None], marks
         marks |= self.scale.marks(np.where(params < 0, 1, params))

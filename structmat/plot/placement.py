@@ -24,7 +24,7 @@ def positions(count: int, u: Array, v: Array, aspect: float) -> Array:
 
     if not count:
         return np.zeros((0, 2))
-    links = _links(count, u, v)
+    links = links_of(count, u, v)
     component = connected_components(links, directed=False)[1]
     order, edges = np.argsort(component, kind="stable"), offsets_of(np.bincount(component))
     links = links[order][:, order]
@@ -36,7 +36,7 @@ def positions(count: int, u: Array, v: Array, aspect: float) -> Array:
     return xy
 
 
-def _links(count: int, u: Array, v: Array) -> Any:
+def links_of(count: int, u: Array, v: Array) -> Any:
     """The symmetric adjacency without self-loops, which counts repeated edges."""
     from scipy.sparse import csr_array
 
@@ -102,8 +102,8 @@ def _through_contraction(links: Any, most: int, by_hops: bool) -> Array:
     closeness.data = edges.data / degree[edges.col] * rng.uniform(1, 1.1, links.nnz)
     # Only as many nodes merge as must, and those with the fewest links first.
     movers = np.argsort(degree * rng.uniform(1, 1.1, count))[: max(count // 8, min(count // 2, count - most))]
-    size, group = connected_components(_links(count, movers, closeness.argmax(1)[movers]), directed=False)
-    coarse = _links(size, group[edges.row], group[edges.col]) / 2
+    size, group = connected_components(links_of(count, movers, closeness.argmax(1)[movers]), directed=False)
+    coarse = links_of(size, group[edges.row], group[edges.col]) / 2
     start = _placed(coarse, by_hops)[group] if size > 2 else rng.normal(size=(count, 2))
     xy = start
     held = 0.2 if by_hops else 0.4

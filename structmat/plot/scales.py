@@ -10,6 +10,7 @@ import numpy as np
 
 from .._util.arrays import Array
 from .._util.checks import as_array, as_flag
+from ..pattern import colors as palette
 from . import common
 
 if TYPE_CHECKING:
@@ -17,10 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.colors import Colormap, Normalize
 
 OFF_SCALE = ("0.65", "0 or less")
-# No colour here is near white, which is no entry. The two signs do not fade into each other at zero.
-_NEGATIVE, _ZERO, _POSITIVE = ("#0a2a6b", "#2470b8", "#7db9e3"), "#a6a6a6", ("#f7a672", "#d8402a", "#6e0318")
-_ONE_SIGN = ("#92c8a0", "#2f9c95", "#35548c", "#3a0a4f")
-_GREYS = ("0.72", "0.1")
+_GREYS = ("#b8b8b8", "#1a1a1a")
 _LEVELS = 1023
 _MOST_FITTED = 1 << 18
 
@@ -85,9 +83,12 @@ class Scale:
     norm: Normalize
     span: tuple[float, float]
     style: Style
+    #: Whether the values are complex, and their phase is shown as a hue. The norm is for their magnitudes.
+    has_phase: bool = False
 
     def marks(self, values: Array) -> dict[common.Key, Array]:
         """Where the values have no place on the scale, for each reason that occurs."""
+        values = common.real_values(values)[0]
         finite = np.isfinite(values)
         masks = {common.NOT_FINITE: ~finite, OFF_SCALE: finite & np.ma.getmaskarray(self.norm(values))}
         return {key: mask for key, mask in masks.items() if mask.any()}
@@ -96,43 +97,67 @@ class Scale:
         """RGBA for each value, and the keys that a legend needs."""
         from matplotlib.colors import to_rgba
 
-        colors, marks = self.cmap(self.norm(values)).reshape(-1, 4), self.marks(values)
+        shares, marks = self.norm(common.real_values(values)[0]), self.marks(values)
+        colors = self.cmap(shares).reshape(*values.shape, 4)
+        if self.has_phase:
+            colors[..., :3] = palette.of_complex(
+                np.nan_to_num(values), np.nan_to_num(np.ma.filled(shares, 0))
+            )
         for (color, _), mask in marks.items():
             colors[mask] = to_rgba(color)
         return colors, list(marks)
 
-    def add_bar(self, axes: Any, label: str, of: ScalarMappable | None = None, **options: Any) -> Any:
-        """A colour bar beside the axes, pointed at each end where values lie beyond it; or `None`."""
+    def overlay(self, image: Array, marks: dict[common.Key, Array]) -> Array:
+        """RGBA to lay over a masked image: its phases, and the marks. A mark's mask may be finer than the image."""
+        from matplotlib.colors import to_rgba
+
+        zoom = max((len(mask) // len(image) for mask in marks.values()), default=1)
+        colors = np.zeros((zoom * image.shape[0], zoom * image.shape[1], 4), np.float32)
+        if self.has_phase:
+            colors[:] = self.colors(np.ma.filled(image, 1))[0] * ~np.ma.getmaskarray(image)[..., None]
+        for (color, _), mask in marks.items():
+            colors[np.kron(mask, np.ones((len(colors) // len(mask),) * 2, bool))] = to_rgba(color)
+        return colors
+
+    def add_bar(self, axes: Any, label: str, of: ScalarMappable | None = None, **options: Any) -> None:
+        """A colour bar beside the axes, pointed at each end where values lie beyond it, and one for the phase."""
         from matplotlib.cm import ScalarMappable
+        from matplotlib.colors import ListedColormap, Normalize
 
         if self.style.colorbar is False:
-            return None
+            return
         below, above = self.span[0] < self.norm.vmin, self.span[1] > self.norm.vmax  # type: ignore[operator]
-        bar = np.ravel(axes)[0].figure.colorbar(
-            of or ScalarMappable(self.norm, self.cmap),
-            ax=axes,
-            label=label,
-            extend=("neither", "min", "max", "both")[int(below) + 2 * int(above)],
-            **{"fraction": 0.046, "pad": 0.03, "aspect": 28, **options},
-        )
-        bar.ax.tick_params(labelsize=8, length=2)
-        bar.ax.tick_params(which="minor", labelsize=8, length=0)
-        bar.ax.yaxis.label.set_size(9)
-        bar.ax.yaxis.get_offset_text().set_size(8)
-        bar.outline.set_visible(False)
-        return bar
+        extend = ("neither", "min", "max", "both")[int(below) + 2 * int(above)]
+        _add_bar(axes, of or ScalarMappable(self.norm, self.cmap), label=label, extend=extend, **options)
+        if self.has_phase:
+            hues = ListedColormap(palette.ramp(palette.PHASES, np.linspace(0, 1, 256)))
+            bar = _add_bar(axes, ScalarMappable(Normalize(-np.pi, np.pi), hues), label="phase", **options)
+            bar.set_ticks(np.linspace(-np.pi, np.pi, 5), labels=["−π", "−π/2", "0", "π/2", "π"])
+
+
+def _add_bar(axes: Any, of: ScalarMappable, **options: Any) -> Any:
+    bar = np.ravel(axes)[0].figure.colorbar(
+        of, ax=axes, **{"fraction": 0.046, "pad": 0.03, "aspect": 28, **options}
+    )
+    bar.ax.tick_params(labelsize=8, length=2)
+    bar.ax.tick_params(which="minor", labelsize=8, length=0)
+    bar.ax.yaxis.label.set_size(9)
+    bar.ax.yaxis.get_offset_text().set_size(8)
+    bar.outline.set_visible(False)
+    return bar
 
 
 def fitted(values: Array, style: Style, *, grey: bool = False, from_zero: bool = True) -> Scale:
     """The scale for weights: about zero if signed, logarithmic if they are spread so, and without outliers.
 
     Args:
-        values: real numbers, of which NaN and infinity are ignored.
+        values: numbers, of which NaN and infinity are ignored. Complex ones are scaled by their magnitudes.
         style: what the caller has fixed.
         grey: use shades of grey if there is only one sign.
         from_zero: start a linear scale of positive numbers at zero, and not at the least.
     """
-    finite = values[np.isfinite(values)].astype(np.float64)
+    has_phase = values.dtype.kind == "c" and style.cmap is None
+    finite = common.real_values(values[np.isfinite(values)])[0].astype(np.float64)
     span = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
     sizes = np.abs(sample(finite[finite != 0], _MOST_FITTED))
     sizes = np.sort(sizes) if len(sizes) else np.ones(1)
@@ -154,8 +179,7 @@ def fitted(values: Array, style: Style, *, grey: bool = False, from_zero: bool =
     low = -top if signed and not _is_log(kind) else 0.0 if kind == "symlog" else least
     high = 0.0 if grey and signed and span[1] <= 0 else top
     norm = make_norm(kind, low, high, style, max(least, top / 1e6))
-    cmap = style.cmap or _default_cmap(norm, grey)
-    return Scale(cmap, norm, span, style)
+    return Scale(style.cmap or _default_cmap(norm, grey, has_phase), norm, span, style, has_phase)
 
 
 def sample(values: Array, count: int) -> Array:
@@ -220,19 +244,24 @@ def _log_limits(sizes: Array) -> tuple[float, float]:
     return min(low, top / 10), top
 
 
-def _default_cmap(norm: Any, grey: bool) -> Colormap:
+def _default_cmap(norm: Any, grey: bool, has_phase: bool) -> Colormap:
     """Blue and red on the two sides of zero, wherever the norm puts it; or one ramp, darker away from zero."""
-    from matplotlib.colors import LinearSegmentedColormap, ListedColormap, to_rgba
+    from matplotlib.colors import ListedColormap
 
-    def ramp(colors: Any, count: int) -> Array:
-        return LinearSegmentedColormap.from_list("ramp", colors)(np.linspace(0, 1, count))
+    def ramp(colors: Any, count: int = 256) -> Array:
+        return palette.ramp(colors, np.linspace(0, 1, count))
 
+    if has_phase:
+        return ListedColormap(palette.faded(ramp([palette.MAGNITUDE]), np.linspace(0, 1, 256)))
     if norm.vmin >= 0:
-        return ListedColormap(ramp(_GREYS if grey else _ONE_SIGN, 256))
+        return ListedColormap(ramp(_GREYS if grey else palette.ONE_SIGN))
     if norm.vmax <= 0:
-        return ListedColormap(ramp(_GREYS[::-1] if grey else _NEGATIVE, 256))
+        return ListedColormap(ramp(_GREYS if grey else palette.NEGATIVE)[::-1])
     zero = norm(0.0)
     levels, zero = (norm.Ncmap, int(zero)) if hasattr(norm, "Ncmap") else (_LEVELS, int(zero * _LEVELS))
-    return ListedColormap(
-        np.vstack([ramp(_NEGATIVE, zero), to_rgba(_ZERO), ramp(_POSITIVE, levels - zero - 1)])
+    parts = (
+        ramp(palette.NEGATIVE, zero)[::-1],
+        ramp([palette.ZERO], 1),
+        ramp(palette.POSITIVE, levels - zero - 1),
     )
+    return ListedColormap(np.vstack(parts))

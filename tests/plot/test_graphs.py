@@ -128,3 +128,69 @@ def test_sizes_and_widths():
         segment[0, 0]: w for segment, w in zip(lines.get_segments(), lines.get_linewidths(), strict=True)
     } == {0: 5, 1: 1}
     assert set(only(sm.plot.graph(W, width=3), LineCollection).get_linewidths()) == {3}
+
+
+def lines_by_ends(ax):
+    return {(*line[0], *line[-1]): line for line in only(ax, LineCollection).get_segments()}
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("direction", [(1, 0), (2, -3), (1, 2, 2)])
+def test_edges_bend_around_nodes_in_their_way(symmetric, direction):
+    pattern = sm.symmetric(5) if symmetric else sm.dense(5)
+    ax = sm.plot.graph(pattern, pos=np.arange(5)[:, None] * direction, self_loops=False)
+    ax.figure.draw_without_rendering()
+    nodes, radius = ax.transData.transform(places(ax)), 10 * ax.figure.dpi / 72
+    lines = list(map(ax.transData.transform, only(ax, LineCollection).get_segments()))
+    assert len({tuple(line[len(line) // 2].round()) for line in lines}) == (10 if symmetric else 20)
+    for line in lines:
+        fine = np.linspace(line[:-1], line[1:], 20).reshape(-1, 2)
+        assert (KDTree(fine).query(nodes)[0] < radius).sum() == 2
+
+
+def test_edges_with_a_free_way_stay_straight():
+    ax = sm.plot.graph(sm.graph(nx.complete_graph(3)), pos=[(0, 0), (2, 0), (1, 1)])
+    assert [len(line) for line in only(ax, LineCollection).get_segments()] == [2, 2, 2]
+
+
+def test_a_symmetric_pair_is_one_line_beside_arrows():
+    pattern = sm.Pattern(3, [0, 1, 1, 2, 0], [1, 0, 2, 1, 2], [0, 0, 1, 1, 2], [1, 1, 1, -1, 1])
+    W = sm.Operator(pattern, torch.tensor([1.0, 2, 3]))
+    for obj in (pattern, W, sm.as_operator(W.to_dense())):
+        ax = sm.plot.graph(obj, pos=[(0, 0), (1, 0), (0, 1)])
+        lines = lines_by_ends(ax)
+        assert len(lines) == 4 and len(only(ax, Quiver).U) == 3 and not lines[0, 0, 1, 0][:, 1].any()
+
+
+def test_positions_in_space_are_projected():
+    points = np.indices((3, 3, 3)).reshape(3, -1).T
+    ax = sm.plot.graph(sm.grid((3, 3, 3)), pos=dict(enumerate(torch.tensor(points))))
+    view = np.linalg.lstsq(points, places(ax))[0]
+    assert (
+        np.allclose(points @ view, places(ax)) and np.allclose(view.T @ view, np.eye(2)) and view[2, 1] > 0.9
+    )
+    assert KDTree(places(ax)).query(places(ax), [2])[0].min() > 0.3
+    widths = only(ax, LineCollection).get_linewidths()
+    assert max(widths) > 2 * min(widths)
+    flat = sm.plot.graph(path(), pos=[(0, 0, 5), (1, 0, 5), (1, 1, 5)])
+    assert places(flat).tolist() == [[0, 0], [1, 0], [1, 1]]
+
+
+def test_only_the_strongest_edges():
+    W = sm.Operator(sm.graph(list(zip("abcd", "bcde", strict=True))), torch.tensor([1.0, -5, 4, 2]))
+    ax = sm.plot.graph(W.add_diagonal(9.0), strongest=2, node_color=list("vwxyz"), node_size=range(300, 305))
+    assert [text.get_text() for text in ax.texts] == list("bcd") and legend(ax)[
+        -1
+    ] == "the 2 strongest of 4 edges"
+    assert only(ax, PathCollection).get_sizes().tolist() == [301, 302, 303]
+    ax = sm.plot.graph(W, strongest=2, pos=[(k, 0) for k in range(5)])
+    assert len(places(ax)) == 5 and set(lines_by_ends(ax)) == {(1, 0, 2, 0), (2, 0, 3, 0)}
+    assert not sm.plot.graph(W, strongest=4).get_legend() and not len(places(sm.plot.graph(W, strongest=0)))
+
+
+def test_a_mesh_has_no_colour_at_its_nodes_unless_asked():
+    W = sm.Operator(sm.grid((11, 11)), torch.rand(220)).add_diagonal(torch.rand(121))
+    ax = sm.plot.graph(W)
+    assert len(only(ax, LineCollection).get_segments()) == 220 and legend(ax) == ["self-loops are left out"]
+    assert len(only(ax, PathCollection).get_facecolors()) == 1
+    assert len(only(sm.plot.graph(W, self_loops=True), LineCollection).get_segments()) == 341

@@ -8,6 +8,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import structmat as sm
@@ -63,8 +64,15 @@ def cells(pattern):
 def test_print_shades_by_density():
     assert cells(sm.triangular(2000)) == ["█" * k + "▒" + " " * (19 - k) for k in range(20)]
     assert cells(sm.diagonals(10**6, [0])) == [" " * k + "░" + " " * (19 - k) for k in range(20)]
-    assert set("".join(cells(sm.random(1000, density=0.01, seed=0)))) == {"░"}
     assert cells(sm.toeplitz((1, 5000))) == ["█" * 20]
+
+
+def test_print_scales_the_shades_to_an_even_density():
+    pattern = sm.random(1000, density=0.01, seed=0)
+    shares, shades = shares_of(pattern, (50, 50)).ravel(), np.array(list("".join(cells(pattern))))
+    light, middle, dark = (shares[shades == shade] for shade in "░▒▓")
+    assert light.max() < middle.min() and middle.max() < dark.min() and min(len(light), len(dark)) > 20
+    assert str(pattern).endswith(f"from {100 * shares.min():.3g}% (░) to {100 * shares.max():.3g}% (▓) full")
 
 
 @pytest.mark.parametrize("make", [lambda: sm.grid((4096, 4096)), lambda: sm.triangular(10**5)])
@@ -88,13 +96,29 @@ def test_the_notebook_image_shows_the_entries():
     assert sm.Pattern((0, 3), [], [])._repr_png_() is None
 
 
+def test_an_operator_has_a_notebook_image_of_its_values(device):
+    def colors(*values, **options):
+        W = sm.Operator(sm.triangular(3), torch.tensor(values, device=device, **options))
+        return np.asarray(Image.open(io.BytesIO(W._repr_png_()))).astype(int)[12::24, 12::24]
+
+    found = colors(-2, 0, 2, 0.2, torch.nan, 1, dtype=torch.bfloat16, requires_grad=True)
+    assert (found[0, 0].argmax(), found[1, 1].argmax(), np.ptp(found[1, 0])) == (2, 0, 0)
+    assert found[1, 1].sum() < found[2, 0].sum() < 600 and found[2, 1].tolist() == [255, 0, 255]
+    assert (found[0, 1] == 255).all() and (colors(*[0.0] * 6)[0, 0] < 255).all()
+    assert colors(1, 1j, -1, 1, 1, 1)[[0, 1, 1], [0, 0, 1]].argmax(1).tolist() == [0, 1, 2]
+    for theta in (torch.ones(3, 2), torch.ones(2, device="meta")):
+        assert sm.Operator(sm.grid(3), theta)._repr_png_() is None
+    sparse = sm.random(2000, density=0.02, seed=0)
+    assert sm.Operator(sparse, torch.randn(80_000))._repr_png_() == sparse._repr_png_()
+
+
 def test_only_sm_plot_needs_matplotlib():
     output = run_python("""
         import sys
         sys.modules["matplotlib"] = None
         import torch, structmat as sm
         grid = sm.grid(2)
-        print(len(str(grid).splitlines()), grid._repr_png_()[1:4])
+        print(len(str(grid).splitlines()), sm.Operator(grid, torch.ones(1))._repr_png_()[1:4])
         for plot in (sm.plot.spy, sm.plot.graph, lambda grid: sm.plot.fields(grid, torch.ones(1))):
             try:
                 plot(grid)

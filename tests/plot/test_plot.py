@@ -13,7 +13,7 @@ from matplotlib.quiver import Quiver
 
 import structmat as sm
 from tests.helpers import dense, path, pattern_named
-from tests.plot.pictures import MAGENTA, WHITE, close_figures, colors_at, only  # noqa: F401
+from tests.plot.pictures import MAGENTA, WHITE, close_figures, colors_at, legend, only  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -66,9 +66,53 @@ def test_entries_share_a_colour_exactly_when_tied(pattern):
     assert (colors[ids.ravel() < 0] == WHITE).all()
 
 
-def test_many_parameters_are_coloured_along_theta():
-    ax = sm.plot.spy(sm.symmetric(50))
+@pytest.mark.parametrize("pattern", [sm.symmetric(50), sm.toeplitz(120), sm.triangular(90)])
+def test_many_parameters_keep_colours_of_their_own(pattern):
+    ids, ax = pattern.index_map().numpy(), sm.plot.spy(pattern)
+    colors = colors_at(ax, *np.indices(ids.shape)[::-1])
+    pairs = np.unique(np.column_stack([ids.ravel(), colors.reshape(-1, 3)]), axis=0)
+    assert (
+        len(pairs) == len(np.unique(ids)) == len(np.unique(pairs[:, 1:], axis=0)) and len(ax.figure.axes) == 1
+    )
+    assert np.abs(np.diff(pairs[1:, 1:], axis=0)).max(1).min() > 40  # of neighbouring parameters
+
+
+def test_a_colour_argument_runs_the_colours_along_theta():
+    ax = sm.plot.spy(sm.symmetric(50), cmap="viridis")
     assert not ax.texts and np.array_equal(ax.images[0].get_array(), sm.symmetric(50).index_map())
+
+
+@pytest.mark.parametrize("n", [36, 120])
+def test_the_sign_of_a_tie_shows_without_numbers(n):
+    ax = sm.plot.spy(sm.symmetric(n, skew=True))
+    rows, cols = np.triu_indices(n, 1)
+    signs = dense(sm.symmetric(n, skew=True), torch.ones(n * (n - 1) // 2)).numpy()
+    colors = colors_at(ax, *np.indices((n, n))[::-1])
+    assert np.array_equal(colors.max(-1) < 130, signs < 0) and legend(ax) == ["negative coefficient"]
+    if n == 36:  # above the minus sign is the parameter's colour
+        assert np.array_equal(colors_at(ax, rows, cols - 0.3), colors_at(ax, cols, rows - 0.3))
+
+
+def test_reordering_gathers_a_nearest_neighbour_graph():
+    def bandwidth(ax):
+        return np.abs(np.subtract(*np.nonzero(~ax.images[0].get_array().mask))).max()
+
+    W = sm.Operator(sm.neighbors(torch.rand(250, 2), 4), torch.rand(1000))
+    assert bandwidth(sm.plot.spy(W, order="rcm")) < 50 < 200 < bandwidth(sm.plot.spy(W))
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((9, 9), None), ((9, 9), np.arange(9) % 2), ((6, 9), None), ((0, 3), None)]
+)
+def test_reordered_nodes_keep_their_numbers(shape, groups):
+    matrix = torch.rand(shape) * (torch.rand(shape) < 0.3)
+    ax = sm.plot.spy(sm.as_operator(matrix), order="rcm", groups=groups)
+    rows, cols = (
+        [int(t.get_text()) for t in a.get_ticklabels(groups is not None)] for a in (ax.yaxis, ax.xaxis)
+    )
+    assert (sorted(rows), sorted(cols)) == (list(range(shape[0])), list(range(shape[1])))
+    assert not rows or np.array_equal(ax.images[0].get_array().filled(0), matrix[rows][:, cols])
+    assert groups is None or (rows == cols and groups[rows].tolist() == sorted(groups))
 
 
 def test_constants_signs_and_sums_are_told_apart():
@@ -102,6 +146,35 @@ def test_complex_values_are_drawn_as_magnitudes():
     assert sm.plot.spy(W).images[0].get_array().max() == 5
     assert sm.plot.fields(W.pattern, W.theta).axes[0].images[0].get_array().max() == 5
     assert sm.plot.graph(W).figure.axes[1].get_ylabel() == "magnitude"
+
+
+def test_complex_values_show_their_phase():
+    values = torch.tensor([2, 2j, -2, -2j, 0.5, 0, complex("nan")])
+    line = sm.grid(8)
+    matrix, graph = (
+        sm.plot.spy(sm.Operator(sm.diagonals(7, [0]), values)),
+        sm.plot.graph(sm.Operator(line, values)),
+    )
+    field, edges = sm.plot.fields(line, values).axes[0], only(graph, LineCollection)
+    for ax, colors in (
+        (matrix, colors_at(matrix, range(7), range(7))),
+        (field, colors_at(field, range(7), 0)),
+        (graph, 255 * edges.get_colors()[np.argsort([ends[0, 0] for ends in edges.get_segments()]), :3]),
+    ):
+        bar = ax.figure.axes[2]
+        assert bar.get_ylabel() == "phase"
+        assert np.abs(colors[:4] - colors_at(bar, 0.5, np.pi * np.array([0, 0.5, -0.92, -0.5]))).max() < 35
+        assert colors[:4].argmax(1).tolist() == [0, 1, 2, 2] and np.ptp(colors[5]) < 2
+        assert colors[4].argmax() == 0 and colors[4].sum() > colors[0].sum() and tuple(colors[6]) == MAGENTA
+    assert len(sm.plot.fields(line, values, cmap="gray").axes) == 2
+
+
+def test_a_bin_shows_the_phase_of_its_largest_value():
+    W = sm.Operator(
+        sm.Pattern(10**5, [0, 1, 99_998, 99_999], [0, 1, 0, 1]), torch.tensor([1, -3, 3, -1 + 0j])
+    )
+    overlay = sm.plot.spy(W).images[1].get_array()
+    assert overlay[overlay[..., 3] > 0][:, :3].argmax(1).tolist() == [2, 0]
 
 
 def test_a_bin_shows_its_value_furthest_from_zero():
@@ -238,7 +311,13 @@ def test_fields_of_a_line_and_of_a_volume():
         (lambda: sm.plot.fields(sm.grid(3), torch.ones(2), axes=[]), ValueError, "each of 1 offsets"),
         (lambda: sm.plot.fields(sm.grid(3), torch.ones(2), axes=[1]), TypeError, "matplotlib Axes"),
         (lambda: sm.plot.graph(path(), pos={0: (0, 0)}), ValueError, "has no 1"),
-        (lambda: sm.plot.graph(path(), pos=np.zeros((3, 3))), ValueError, r"shape \(3, 3\)"),
+        (lambda: sm.plot.graph(path(), pos=np.zeros((3, 4))), ValueError, r"shape \(3, 4\)"),
+        (lambda: sm.plot.graph(path(), ax=Figure().add_subplot(projection="3d")), TypeError, "flat Axes"),
+        (lambda: sm.plot.graph(path(), strongest=1), ValueError, "a Pattern has none"),
+        (lambda: sm.plot.graph(sm.nn.Linear(path()), strongest=0.1), TypeError, "an integer"),
+        (lambda: sm.plot.graph(path(), self_loops="no"), TypeError, "True or False"),
+        (lambda: sm.plot.spy(path(), order="degree"), ValueError, "'rcm'"),
+        (lambda: sm.plot.layers(sm.nn.Linear(path()), color="param"), ValueError, "'density'"),
         (lambda: sm.plot.graph(sm.grid((4096, 4096))), ValueError, "sm.plot.spy"),
         (lambda: sm.plot.graph(sm.banded(60_000, 1, 1)), ValueError, "pos="),
         (lambda: sm.plot.fields(path(), torch.ones(2)), ValueError, "sm.grid"),

@@ -201,6 +201,25 @@ def test_layers_has_a_panel_for_each_sparse_layer(device):
     assert last.images[0].get_array().compressed().tolist() == inner[1].theta.tolist()
 
 
+def test_layers_shows_the_density_of_large_layers_and_of_their_rows_and_columns():
+    masks = torch.rand(2, 128, 1024) < torch.tensor([0.1, 0.3])[:, None, None]
+    masks[0, :32], masks[1, :, 5] = False, True
+    model = torch.nn.ModuleList(sm.nn.Linear(sm.from_mask(mask)) for mask in masks)
+    axes = sm.plot.layers(model, colorbar=False).axes
+    axes[0].figure.canvas.draw()
+    assert axes[0].images[0].get_clim() == axes[1].images[0].get_clim()
+    for ax, mask, share in zip(axes, masks.double(), (0.1, 0.3), strict=True):
+        shares = ax.images[0].get_array()[-8:]
+        assert abs(shares.mean() - share) < 0.02 and shares.std() < 0.1
+        rows, cols = ([steps.get_data().values for steps in side.patches] for side in ax.child_axes)
+        steps = mask.mean(0).view(128, 8)
+        assert np.allclose(rows, mask.mean(1))
+        assert np.allclose(cols, np.stack([steps.amax(1), steps.amin(1), steps.mean(1)]))
+    assert axes[0].child_axes[0].get_xlabel() == "32\nempty"
+    for options in ({"color": "value"}, {"vmax": 1}):
+        assert sm.plot.layers(model[0], **options).axes[1].get_ylabel().startswith("value")
+
+
 @pytest.mark.parametrize("connectivity", [4, 8])
 def test_fields_of_a_derived_operator(connectivity):
     grid = sm.grid((3, 4), connectivity=connectivity)
