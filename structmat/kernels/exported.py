@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from .._util.cache import cached
 from ..pattern.structure import Structure
+from .layouts.channels.exported import tiles_on
 from .plan import accumulator
 from .scatter import added_at, terms_on
 
@@ -12,6 +14,8 @@ from .scatter import added_at, terms_on
 def exported_product(
     structure: Structure, theta: Tensor, x: Tensor, dim: int, transpose: bool, constants: bool
 ) -> Tensor:
+    if (tiles := cached(structure, tiles_on, x.device)) is not None:
+        return tiles.product(theta, x, dim, transpose)
     terms = terms_on(structure, x.device)
     terms = terms if constants else terms.trainable()
     rows, cols = (terms.cols, terms.rows) if transpose else (terms.rows, terms.cols)
@@ -24,6 +28,8 @@ def exported_product(
 
 
 def exported_outer(structure: Structure, g: Tensor, x: Tensor, dim: int, batch_ndim: int) -> Tensor:
+    if (tiles := cached(structure, tiles_on, x.device)) is not None:
+        return tiles.outer(g, x, dim, batch_ndim)
     terms, wide = terms_on(structure, x.device).trainable(), accumulator(x.dtype)
     dots = g.to(wide).index_select(dim, terms.rows) * x.to(wide).index_select(dim, terms.cols)
     dots = dots.movedim(dim, batch_ndim).unsqueeze(-1).flatten(batch_ndim + 1).sum(-1)

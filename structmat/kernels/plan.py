@@ -169,6 +169,36 @@ class Extremes(ABC):
         raise NotImplementedError
 
 
+Pair = tuple[Tensor, Tensor]
+
+
+class ChannelSide(ABC):
+    """W or its transpose, for nodes whose parameters are matrices. Tensors arrive as views, with any strides."""
+
+    @abstractmethod
+    def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
+        """Node data is `(matrices, width, nodes, channels)`, and weights are `(matrices, n_params, out, in)`.
+
+        `product` is (weights, out), for `out[row] = Σ coef · weights[param] @ source[col]`. `outer` is (other,
+        dweights), for `dweights[param] = Σ coef · other[row] ⊗ source[col]`, summed over the width too.
+        """
+
+
+class Segments(NamedTuple):
+    """Segment `s` has the items `starts[s]` to `starts[s + 1]`. There is at least one."""
+
+    starts: Array
+    a: Array
+    b: Array
+    coefs: Array
+
+
+class BlockSums(ABC):
+    @abstractmethod
+    def __call__(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        """`out[:, s] = Σ coefs[k] · a[:, a[k]] @ b[:, b[k]]` over segment s, for views of four axes."""
+
+
 class Rates(NamedTuple):
     """A backend's nanoseconds for the parts of a training step, in one dtype. Only their ratios matter."""
 
@@ -192,6 +222,8 @@ class Kernels(ABC):
 
     panel_style = PanelStyle()
     most_listed = -1
+    #: Whether `rows` and `block_sums` take float16 and bfloat16 as they are.
+    takes_half = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -224,6 +256,13 @@ class Kernels(ABC):
 
     def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
         raise NotImplementedError
+
+    def block_sums(self, segments: Segments) -> BlockSums:
+        raise NotImplementedError
+
+    def channel_tiles(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> ChannelSide | None:
+        """A fused kernel for matrices of channels that many terms share. Without one, `rows` and `bmm` do it."""
+        return None
 
     @abstractmethod
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:

@@ -88,6 +88,12 @@ def extremes_step(pattern, dtype, *sizes):
         plan.backward(theta, x, winners, y, theta, dx, sizes)
 
 
+def blocks_step(size, dtype, *sizes):
+    blocks = sm.kron(sm.random(300, fan_in=14, seed=0), sm.dense(size))
+    chooser(blocks, "triton", "meta").plan_named("channels").inner.by_row.method_for = lambda _: "blocks"
+    step(blocks, "channels", dtype, *sizes, calls=["product"])
+
+
 def names(compiled):
     return {kernel.name for kernel in compiled.values()}
 
@@ -101,6 +107,7 @@ def test_every_kernel_in_every_dtype(compiled, dtype):
     step(sm.grid((40, 600)).laplacian(), "runs", dtype, 1, 16, 1)
     step(LAYOUTS["rows"](), "rows", dtype, 1, 1, 64)
     step(pattern_named.__wrapped__("half full"), "panels", dtype, 1, 8, 1, calls=["product"])
+    blocks_step(4 if dtype.itemsize > 2 else 32, dtype, 1, 1, 16)
     if dtype.itemsize > 2:  # half types are widened before `reduce`
         extremes_step(long_row(), dtype, 1, 1, 64)
     assert all_kernels() - names(compiled) == (set() if dtype.itemsize > 2 else {"best_of_pieces"})
@@ -111,6 +118,7 @@ def test_sizes_of_one(compiled):
     step(sm.grid((1, 2)), "runs", torch.float32, 1, 1, 1)
     step(sm.Pattern(1, [0], [0], coefs=[2.0]), "rows", torch.float32, 1, 1, 1)
     extremes_step(sm.Pattern(1, [0], [0]), torch.float32, 1, 1, 1)
+    blocks_step(1, torch.float32, 1, 1, 1)
     assert names(compiled) == all_kernels()
 
 
@@ -131,6 +139,7 @@ def test_64_bit_offsets_with_odd_sizes(compiled):
     step(LAYOUTS["rows"](), "rows", torch.float64, 3, 2**21 + 1, 67)
     step(pattern_named.__wrapped__("skew"), "panels", torch.float64, 2**20, 1, 1, calls=["product"])
     extremes_step(long_row(), torch.float64, 3, 2**23 + 1, 67)
+    blocks_step(67, torch.float64, 3, 2**10 + 1, 67)
     assert names(compiled) == all_kernels()
 
 
@@ -158,6 +167,11 @@ def test_rows_of_awkward_widths_load_vectors_and_wait_at_no_barrier(compiled, fe
         loop = re.search(r"^(\$L__BB\w+):.*bra(\.uni)?\s+\1;", kernel.asm["ptx"], re.DOTALL | re.MULTILINE)[0]
         assert not re.search(r"\bbar(rier)?\.", loop)
         assert features == 1 or re.search(r"ld\.global\.v[24]\.b32", loop)
+
+
+def test_large_blocks_in_single_precision(compiled):
+    blocks_step(32, torch.float32, 1, 64, 1)
+    assert names(compiled) == {"sum_blocks"}
 
 
 def test_the_probe_compiles(compiled):

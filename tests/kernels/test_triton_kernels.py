@@ -116,6 +116,7 @@ USUAL = {
     "fourier": "toeplitz, toeplitz and more, full circulant, wide stencil",
     "convolution": "even convolution, strided convolution",
     "kronecker": "kron of identity, kron with fixed",
+    "channels": "kron with channels, kron with channels first, kron of a graph and blocks, kron of two patterns",
     "blocks": "equal blocks",
     "mapped runs": "grid orbits",
     "mapped convolution": "tied convolution, frozen convolution transposed",

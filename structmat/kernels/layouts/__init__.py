@@ -1,7 +1,7 @@
 """The table of layouts. Each has a file that says when it applies, what it costs and how its plan is made."""
 
 from ..choice import Layout
-from . import blocks, convolution, differences, fourier, kronecker, mapped, panels, parts, rows, runs
+from . import blocks, channels, convolution, differences, fourier, kronecker, mapped, panels, parts, rows, runs
 
 #: Asked in this order. Those that need no list of terms come first, so that none is made for them.
 LAYOUTS: dict[str, Layout] = {
@@ -9,10 +9,11 @@ LAYOUTS: dict[str, Layout] = {
     "resident": rows.RESIDENT,
     "convolution": convolution.LAYOUT,
     "kronecker": kronecker.LAYOUT,
+    "channels": channels.LAYOUT,
     "parts": parts.LAYOUT,
     **{
         f"mapped {name}": mapped.in_front_of(name)
-        for name in ("convolution", "kronecker", "parts", "fourier", "runs")
+        for name in ("convolution", "kronecker", "channels", "parts", "fourier", "runs")
     },
     "listed": rows.LISTED,
     "fourier": fourier.LAYOUT,

@@ -15,7 +15,7 @@ from ..._util.modes import allows_less_precision
 from ...pattern.structure import Structure
 from ...pattern.terms import COL, PARAM, ROW, Listed, Runs
 from ..choice import CERTAIN, FEW_TERMS, SMALL, Chooser, Layout, Workload
-from ..plan import Plan, Sizes, Slots
+from ..plan import Plan, Rates, Sizes, Slots
 from ..scatter import widest
 from .parts import PartsPlan, Piece
 
@@ -35,15 +35,13 @@ class Stencil(NamedTuple):
 
 
 def _cost(chooser: Chooser, workload: Workload) -> float | None:
-    if not chooser.is_large(workload) or widest(chooser.kernels.device) != torch.float64:
-        return None
-    if (stencil := chooser.found(_search)) is None:
+    if not chooser.is_large(workload) or (stencil := stencil_for(chooser)) is None:
         return None
     if (rates := workload.rates) is None:
         return CERTAIN
-    size, width, n = math.prod(stencil.lengths), workload.width, chooser.n_terms
-    transforms = (width + 1) * size * math.log2(size) * rates.run_term * _TRANSFORMS
-    cost = transforms + 4 * rates.call + width * rates.lane * stencil.rest.n_terms * rates.run_term
+    width, n = workload.width, chooser.n_terms
+    transforms = transform_cost(math.prod(stencil.lengths), width + 1, rates)
+    cost = transforms + width * rates.lane * stencil.rest.n_terms * rates.run_term
     # Where nothing else can win, the other layouts' slow searches are left out.
     return CERTAIN if n >= FEW_TERMS and cost < n * width * rates.blas else cost
 
@@ -58,6 +56,21 @@ def _build(chooser: Chooser) -> Plan:
 
 
 LAYOUT = Layout(_cost, _build)
+
+
+def transform_cost(size: int, count: float, rates: Rates) -> float:
+    """A step's transforms of `count` images."""
+    return count * size * math.log2(size) * rates.run_term * _TRANSFORMS + 4 * rates.call
+
+
+def transformable(data: Tensor) -> Tensor:
+    """Each output's error is relative to the largest, so single precision is used only where it was allowed."""
+    return data.float() if data.itemsize < 8 and allows_less_precision(data) else data.double()
+
+
+def stencil_for(chooser: Chooser) -> Stencil | None:
+    """If the terms have one, and the device has double precision."""
+    return chooser.found(_search) if widest(chooser.kernels.device) == torch.float64 else None
 
 
 def _search(chooser: Chooser) -> Stencil | None:
@@ -144,9 +157,7 @@ class FourierPlan(Plan):
         return data.view(*sizes[:2], *self.images[side], sizes.features).movedim(-1, 2)
 
     def _spectrum(self, images: Tensor) -> Tensor:
-        """Each output's error is relative to the largest, so single precision is used only where it was allowed."""
-        is_single = images.itemsize < 8 and allows_less_precision(images)
-        return torch.fft.rfftn(images.float() if is_single else images.double(), self.lengths, self.axes)
+        return torch.fft.rfftn(transformable(images), self.lengths, self.axes)
 
     def _filter(self, theta: Tensor) -> Tensor:
         return self._spectrum(theta.view(-1, 1, 1, *self.lengths))

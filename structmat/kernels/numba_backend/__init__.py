@@ -7,11 +7,13 @@ from typing import cast
 import numba
 import torch
 
-from ...pattern.terms import Listed, Runs, Storage
+from ...pattern.terms import Explicit, Listed, Runs, Storage
 from ...simd.widths import tile_width
 from ..gathered import GatherPlan
 from ..layouts.panels import PanelPlan
-from ..plan import Extremes, Kernels, Panels, Plan, Rates, RowTable, Slots
+from ..plan import BlockSums, ChannelSide, Extremes, Kernels, Panels, Plan, Rates, RowTable, Segments, Slots
+from .block_sums import CpuBlockSums
+from .channel_tiles import FusedTiles
 from .extremes import CpuExtremes
 from .pairs import PairPlan
 from .rows import RowPlan, can_spread
@@ -69,6 +71,12 @@ class CpuKernels(Kernels):
 
     def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
         return PanelPlan(panels, shape)
+
+    def block_sums(self, segments: Segments) -> BlockSums:
+        return CpuBlockSums(segments)
+
+    def channel_tiles(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> ChannelSide:
+        return FusedTiles(terms.listed(), shape, n_params)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         return GatherPlan(inner, CpuValueMap(slots, n_params))

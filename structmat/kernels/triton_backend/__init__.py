@@ -9,7 +9,8 @@ import torch
 
 from ...pattern.terms import PARAM, Resident, Runs, Storage
 from ..layouts.blocks import BlockPlan
-from ..plan import Extremes, Kernels, Panels, PanelStyle, Plan, Rates, RowTable, Slots
+from ..plan import BlockSums, Extremes, Kernels, Panels, PanelStyle, Plan, Rates, RowTable, Segments, Slots
+from .block_sums import GpuBlockSums
 from .extremes import GpuExtremes
 from .half_panels import HalfPanelPlan
 from .launch import INTERPRETED, run_probe
@@ -47,6 +48,7 @@ class GpuKernels(Kernels):
     """A plan copies the tables of all three contractions when it is made, so no later call copies any."""
 
     panel_style = PanelStyle(fill=100, most=8, align=8)
+    takes_half = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -86,6 +88,10 @@ class GpuKernels(Kernels):
 
     def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
         return HalfPanelPlan(panels, shape)
+
+    def block_sums(self, segments: Segments) -> BlockSums:
+        self._refuse_capture()
+        return GpuBlockSums(self.tables, segments)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         inner.takes_half |= isinstance(inner, BlockPlan)  # one `bmm`, which a card runs on tensor cores

@@ -1,0 +1,54 @@
+"""Which method runs one side of a product with channels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...._util.modes import uses_tf32
+from ...._util.torch_private import plain_tensors
+from ....pattern.structure import Structure
+from ...choice import CERTAIN, Chooser, Workload
+from ...plan import ChannelSide, Pair
+
+
+class Method(NamedTuple):
+    """A row of the table, as a `Layout` is."""
+
+    cost: Callable[[SideChooser, Workload], float | None]
+    build: Callable[[SideChooser], ChannelSide]
+
+
+class SideChooser(ChannelSide):
+    """The side that passes each call on to the cheapest method for its width."""
+
+    def __init__(self, nodes: Chooser, channels: tuple[int, int], methods: Mapping[str, Method]) -> None:
+        self.nodes, self.channels, self.methods = nodes, channels, methods
+        self.area = channels[0] * channels[1]
+        self.sides: dict[str, ChannelSide] = {}
+        self.chosen: dict[tuple[Any, ...], ChannelSide] = {}
+
+    def of(self, nodes: Structure) -> SideChooser:
+        """For other nodes with the same parameters."""
+        return SideChooser(self.nodes.of(nodes), self.channels, self.methods)
+
+    def method_for(self, workload: Workload) -> str:
+        costs = {}
+        for name, method in self.methods.items():
+            if (cost := method.cost(self, workload)) == CERTAIN:
+                return name
+            if cost is not None:
+                costs[name] = cost
+        return min(costs, key=costs.__getitem__)
+
+    def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
+        octave, dtype = (source.shape[1] - 1).bit_length(), source.dtype
+        side = self.chosen.get(key := (octave, dtype, source.is_cpu or uses_tf32()))
+        if side is None:
+            name = self.method_for(Workload(1 << octave, dtype, False, self.nodes.kernels.rates(dtype)))
+            with plain_tensors():
+                side = self.sides.get(name) or self.sides.setdefault(name, self.methods[name].build(self))
+            self.chosen[key] = side
+        side.run(source, product, outer)

@@ -1,0 +1,197 @@
+"""Kernels that gather, multiply and scatter a tile of (row, parameter) pairs at a time, and that sort the pairs.
+
+The rows are cut into *blocks*, which stay in cache. A block's pairs are sorted by parameter, into *groups*.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...simd.launch import Doubles, Indices, Lanes, Reals, Table, inline, kernel
+from ...simd.products import ROWS, add_product, row_places, zero_rows
+from ...simd.vectors import add, limit, load, masked, prefetch, register, store, times, width
+from ...simd.widths import cover, tile
+
+#: The most pairs in a tile.
+TILE = 64
+#: How many terms ahead a source is prefetched. `sources` is padded by as many.
+AHEAD = 8
+
+
+@kernel
+def order_by_row(begin: int, end: int, n_terms: int, rows: Table, places: Table, order: Indices) -> None:
+    """`places` arrives with each row's first place, and leaves with its end."""
+    for k in range(n_terms):
+        place = places[rows[k]]
+        order[place], places[rows[k]] = k, place + 1
+
+
+@kernel
+def find_pairs(
+    begin: int,
+    end: int,
+    firsts: Table,  # each block's first term
+    n_params: int,
+    rows: Table,
+    cols: Table,
+    params: Table,
+    order: Indices,  # the terms by row
+    items: Indices,  # gets the terms by block, parameter and row
+    groups: Table,  # `(blocks, n_params + 1)`, as zeros
+    starts: Indices,
+    targets: Indices,
+    sources: Indices,
+) -> None:
+    """Block `b` numbers its pairs from `firsts[b] + b` on, so that it need not wait for the others."""
+    for block in range(begin, end):
+        own, first, stop = block * (n_params + 1), firsts[block], firsts[block + 1]
+        for e in range(first, stop):
+            groups[own + 1 + params[order[e]]] += 1
+        groups[own] = first
+        for param in range(n_params):
+            groups[own + param + 1] += groups[own + param]
+        for e in range(first, stop):
+            group = own + params[order[e]]
+            items[groups[group]] = order[e]
+            groups[group] += 1
+        pair = first + block
+        for param in range(n_params):
+            last, previous = groups[own + param], -1
+            groups[own + param] = pair
+            for e in range(first, last):
+                row = rows[items[e]]
+                sources[e], starts[pair], targets[pair] = cols[items[e]], e, row  # kept if the row is new
+                pair, previous = pair + (row != previous), row
+            first = last
+        groups[own + n_params], starts[pair] = pair, stop
+
+
+@inline
+def _gather(
+    room: Any, at: int, source: Any, place: int, ahead: int, coef: Any, n_in: int, adds: Any, lanes: Any
+) -> None:
+    """One term's channels, into a row of `room` that is padded to whole registers."""
+    whole = n_in - n_in % width(lanes)
+    for k in range(0, whole, width(lanes)):
+        prefetch(source, ahead + k, lanes)
+        term = times(coef, load(source, place + k, lanes))
+        store(room, at + k, add(term, load(room, at + k, lanes)) if adds else term, lanes)
+    if whole < n_in:
+        prefetch(source, ahead + whole, lanes)
+        term = times(coef, load(source, place + whole, limit(masked(lanes), n_in - whole)))
+        store(room, at + whole, add(term, load(room, at + whole, lanes)) if adds else term, lanes)
+
+
+@inline
+def _add_to(out: Any, place: int, value: Any, lanes: Any) -> None:
+    store(out, place, add(value, load(out, place, lanes)), lanes)
+
+
+# These take each matrix as its memory, its first place there, and the step from row to row.
+
+
+@inline
+def _multiply(
+    out: Any, targets: Any, head: int, count: int, sums: Any, weights: Any, n_in: int, lanes: Any
+) -> None:
+    """Add the sums times the weights to the rows `targets[head:]`."""
+    for k in range(0, count, ROWS):
+        rows = row_places(k * sums[2], sums[2], count - k)
+        products = add_product(
+            zero_rows(lanes), sums[0], rows, sums[1], 1, weights[0], weights[1], weights[2], n_in, lanes
+        )
+        for r in range(ROWS):
+            if k + r < count:
+                _add_to(out[0], out[1] + targets[head + k + r] * out[2], products[r], lanes)
+
+
+@inline
+def _correlate(out: Any, sums: Any, panel_at: int, count: int, n_in: int, lanes: Any) -> None:
+    """Add the transposed sums times the panel, which lies in the same memory."""
+    room, at, pitch = sums
+    for k in range(0, n_in, ROWS):
+        rows = row_places(k, 1, n_in - k)
+        products = add_product(
+            zero_rows(lanes), room, rows, at, pitch, room, panel_at, width(lanes), count, lanes
+        )
+        for r in range(ROWS):
+            if k + r < n_in:
+                _add_to(out[0], out[1] + (k + r) * out[2], products[r], lanes)
+
+
+@kernel
+def multiply_tiles(
+    begin: int,
+    end: int,
+    n_tasks: int,  # per matrix
+    n_blocks: int,
+    blocks: Table,
+    groups: Table,
+    starts: Indices,
+    targets: Indices,
+    sources: Indices,
+    coefs: Doubles,
+    coef_step: int,  # 0 if there is one for all
+    n_rows: int,
+    n_cols: int,
+    n_params: int,
+    batch: int,
+    n_in: int,
+    n_out: int,
+    source: Reals,
+    weights: Reals,  # `(matrices, n_params, n_in, stride)`
+    out: Reals,
+    other: Reals,
+    copies: Reals,  # each task's share of the weights' gradient, laid out as they are
+    stride: int,
+    room: Reals,  # `(tasks, TILE * (pitch + width))`
+    pitch: int,
+    multiplies: int,
+    dots: int,
+    lanes: Lanes,
+) -> None:
+    size, tiles, side = n_in * stride, cover(n_out, lanes), register(lanes)
+    sums_at = begin * TILE * (pitch + width(lanes))
+    sums, panel_at = (room, sums_at, pitch), sums_at + TILE * pitch
+    for task in range(begin, end):
+        matrix, share = divmod(task, n_tasks)
+        for k in range(task * n_params * size, (task + 1) * n_params * size if dots else 0):
+            copies[k] = 0
+        for unit in range(share * batch * n_blocks // n_tasks, (share + 1) * batch * n_blocks // n_tasks):
+            sample, block = matrix * batch + unit // n_blocks, unit % n_blocks
+            origin, base = sample * n_cols * n_in, sample * n_rows * n_out
+            for k in range(
+                base + blocks[block] * n_out, base + blocks[block + 1] * n_out if multiplies else 0
+            ):
+                out[k] = 0
+            for param in range(n_params):
+                group = block * (n_params + 1) + param
+                for head in range(groups[group], groups[group + 1], TILE):
+                    count = min(TILE, groups[group + 1] - head)
+                    for k in range(count):
+                        at, first = sums_at + k * pitch, starts[head + k]
+                        for e in range(first, starts[head + k + 1]):
+                            place, ahead = origin + sources[e] * n_in, origin + sources[e + AHEAD] * n_in
+                            _gather(
+                                room, at, source, place, ahead, coefs[e * coef_step], n_in, e > first, side
+                            )
+                    for t in range(tiles[0]):
+                        f, part = tile(tiles, t, lanes)
+                        if multiplies:
+                            matrices = weights, (matrix * n_params + param) * size + f, stride
+                            _multiply(
+                                (out, base + f, n_out),
+                                targets,
+                                head,
+                                count,
+                                (room, sums_at, pitch),
+                                matrices,
+                                n_in,
+                                part,
+                            )
+                        if dots:
+                            for k in range(count):
+                                node = load(other, base + targets[head + k] * n_out + f, part)
+                                store(room, panel_at + k * width(lanes), node, lanes)
+                            own = copies, (task * n_params + param) * size + f, stride
+                            _correlate(own, sums, panel_at, count, n_in, part)

@@ -1,0 +1,109 @@
+"""One side of a product with channels, in a single pass that keeps a tile's sums in the nearest cache."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._util.arrays import index_type, offsets_of
+from ..._util.memory import empty
+from ...pattern.terms import Listed, are_ones
+from ...simd.launch import MANY_TASKS, address
+from ...simd.products import product_lanes
+from ...simd.registers import CACHE_LINE
+from ..plan import ChannelSide, Pair
+from .channel_kernels import AHEAD, TILE, find_pairs, multiply_tiles, order_by_row
+
+# Blocks have this many pairs per parameter, or down to the second number where that gives the threads more tasks.
+_GROUP, _SHORT_GROUP = 128, 24
+# Each task has its own copy of the weights' gradient, and should add this many pairs to each of its matrices.
+_PAIRS_PER_COPY = 256
+# The copies may take this many values, or else there are only a few.
+_COPIED_VALUES, _FEW_COPIES = 1 << 22, 4
+
+
+def _power_of_two_below(count: int) -> int:
+    return 1 << max(count, 1).bit_length() - 1
+
+
+def _pitch(count: int, itemsize: int) -> int:
+    """Whole cache lines for a row, and an odd number of them, so that a column spreads over all of the cache."""
+    return (-(-count * itemsize // CACHE_LINE) | 1) * CACHE_LINE // itemsize
+
+
+class _Pairs:
+    """The tables of `multiply_tiles`."""
+
+    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int, needs_tasks: bool) -> None:
+        n, given = terms.n_terms, [np.ascontiguousarray(index, np.int64) for index in terms.first]
+        counts = np.bincount(given[0], minlength=shape[0])
+        most_pairs = np.minimum(counts, n_params)
+        self.per_param = int(most_pairs.sum()) // n_params
+        for_threads = (
+            min(MANY_TASKS, _power_of_two_below(self.per_param // _SHORT_GROUP)) if needs_tasks else 1
+        )
+        self.n_blocks = count = max(self.per_param // _GROUP, for_threads)
+        work, places = offsets_of(4 * most_pairs + counts + 1), offsets_of(counts)
+        blocks = work.searchsorted(np.arange(count + 1) * work[-1] // count)
+        firsts, groups = places[blocks], np.zeros((count, n_params + 1), np.int64)
+        dtype = index_type(*shape, n + count + AHEAD)
+        self.wide = dtype is np.int64
+        (order, items), (starts, targets) = np.empty((2, n), dtype), np.empty((2, n + count), dtype)
+        sources = np.zeros(n + AHEAD, dtype)
+        order_by_row(torch.float32, wide=self.wide)(1, 0, n, *map(address, (given[0], places, order)))
+        tables = map(address, (*given, order, items, groups, starts, targets, sources))
+        find_pairs(torch.float32, wide=self.wide)(count, 8 * n, address(firsts), n_params, *tables)
+        is_plain = are_ones(terms.coefs)
+        self.arrays = blocks, groups, starts, targets, sources, np.ones(1) if is_plain else terms.coefs[items]
+        self.table = count, *map(address, self.arrays), not is_plain, *shape, n_params
+
+
+class FusedTiles(ChannelSide):
+    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
+        self.terms, self.shape, self.n_params = terms, shape, n_params
+        self.pairs: dict[bool, _Pairs] = {}
+
+    def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
+        matrices, batch, _, n_in = source.shape
+        n_out = (product[1] if product is not None else outer[0]).shape[3]  # type: ignore[index]
+        needs_tasks = batch < 16
+        pairs = self.pairs.get(needs_tasks) or self.pairs.setdefault(
+            needs_tasks, _Pairs(self.terms, self.shape, self.n_params, needs_tasks)
+        )
+        source, stride = source.contiguous(), _pitch(n_out, source.itemsize) if n_out > TILE else n_out
+        shape, n_tasks = (self.n_params, n_in, stride), min(MANY_TASKS, batch * pairs.n_blocks)
+        weights = out = other = copies = None
+        if product is not None:
+            weights, out = (
+                product[0].mT,
+                product[1] if product[1].is_contiguous() else empty(product[1].shape, source),
+            )
+            if stride != n_out or not weights.is_contiguous():
+                weights = empty((matrices, *shape), source)[..., :n_out].copy_(weights)
+        if outer is not None:
+            affordable = max(_FEW_COPIES, _COPIED_VALUES // (matrices * self.n_params * n_in * stride))
+            worthwhile = max(2, batch * pairs.per_param // _PAIRS_PER_COPY)
+            n_tasks = _power_of_two_below(min(n_tasks, affordable, worthwhile))
+            other, copies = outer[0].contiguous(), empty((matrices, n_tasks, *shape), source)
+        lanes, pitch = product_lanes(n_out, source.dtype), _pitch(n_in, source.itemsize)
+        room = empty((matrices * n_tasks, TILE, pitch + lanes[0]), source)
+        multiply_tiles(source.dtype, *lanes, pairs.wide)(
+            matrices * n_tasks,
+            matrices * batch * self.terms.n_terms * (4 + n_in * n_out // 8),
+            n_tasks,
+            *pairs.table,
+            batch,
+            n_in,
+            n_out,
+            *(0 if t is None else t.data_ptr() for t in (source, weights, out, other, copies)),
+            stride,
+            room.data_ptr(),
+            pitch,
+            out is not None,
+            copies is not None,
+        )
+        if product is not None and out is not None and out is not product[1]:
+            product[1].copy_(out)
+        if outer is not None and copies is not None:
+            outer[1].mT.copy_(copies.sum(1)[..., :n_out])
