@@ -1,7 +1,19 @@
 """The table of layouts. Each has a file that says when it applies, what it costs and how its plan is made."""
 
 from ..choice import Layout
-from . import blocks, channels, convolution, differences, fourier, kronecker, mapped, panels, parts, rows, runs
+from . import (
+    blocks,
+    channels,
+    convolution,
+    differences,
+    fourier,
+    kronecker,
+    mapped,
+    panels,
+    parts,
+    rows,
+    runs,
+)
 
 #: Asked in this order. Those that need no list of terms come first, so that none is made for them.
 LAYOUTS: dict[str, Layout] = {

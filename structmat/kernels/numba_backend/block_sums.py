@@ -21,6 +21,7 @@ from ..plan import BlockSums, Segments
 from .gathers import balanced_blocks
 
 _AHEAD = 8  # how many items ahead the factors are prefetched. The indices are padded by as many.
+_PREFETCHED_BYTES = 1024  # the CPU foresees the rest of a longer item
 # In multiply-adds of one register: the cost of copying a value, of a register's total, and of a cache line.
 _COPY, _TOTAL, _LINE = 5, 6, 8
 
@@ -46,6 +47,15 @@ def _add_scaled(sums: Any, coef: Any, more: Any) -> Any:
         add(sums[2], times(coef, more[2])),
         add(sums[3], times(coef, more[3])),
     )
+
+
+@inline
+def _prefetch(values: Any, first: int, span: int, line: int) -> None:
+    prefetch_value(values, first)
+    place = first + line
+    while place < first + span:
+        prefetch_value(values, place)
+        place += line
 
 
 @kernel
@@ -77,6 +87,9 @@ def _block_sums(
     b_item: int,
     b_row: int,
     b_col: int,
+    a_span: int,  # how many values of an item are prefetched
+    b_span: int,
+    line: int,  # the values in a cache line
     lanes: Lanes,
     dots: bool,
 ) -> None:
@@ -94,8 +107,9 @@ def _block_sums(
                         zero_rows(lanes),
                     )
                     for e in range(starts[segment], starts[segment + 1]):
-                        prefetch_value(a, rows[0] + of_a[e + _AHEAD] * a_item)
-                        prefetch_value(b, origin + of_b[e + _AHEAD] * b_item)
+                        if t == 0 and row == 0:
+                            _prefetch(a, matrix * a_matrix + of_a[e + _AHEAD] * a_item, a_span, line)
+                            _prefetch(b, matrix * b_matrix + of_b[e + _AHEAD] * b_item, b_span, line)
                         at, first = of_a[e] * a_item, origin + of_b[e] * b_item
                         if dots:
                             term = _add_dots(zero_rows(lanes), a, rows, at, b, first, tiles, lanes)
@@ -195,6 +209,8 @@ class CpuBlockSums(BlockSums):
             depth,
             length,
             *(number for t in (result, a, b) for number in (t.data_ptr(), *t.stride())),
+            *(min(t.stride(1), _PREFETCHED_BYTES // t.itemsize) for t in (a, b)),
+            CACHE_LINE // out.itemsize,
         )
         if result is not out:
             out.copy_(result)

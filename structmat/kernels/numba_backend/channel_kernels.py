@@ -9,13 +9,14 @@ from typing import Any
 
 from ...simd.launch import Doubles, Indices, Lanes, Reals, Table, inline, kernel
 from ...simd.products import ROWS, add_product, row_places, zero_rows
-from ...simd.vectors import add, limit, load, masked, prefetch, register, store, times, width
+from ...simd.vectors import add, limit, load, masked, prefetch, store, times, width, zeros
 from ...simd.widths import cover, tile
 
 #: The most pairs in a tile.
 TILE = 64
 #: How many terms ahead a source is prefetched. `sources` is padded by as many.
-AHEAD = 8
+AHEAD = 32
+_LONG_PAIR = 3  # from this many terms on, a pair is summed in registers
 
 
 @kernel
@@ -38,9 +39,10 @@ def find_pairs(
     order: Indices,  # the terms by row
     items: Indices,  # gets the terms by block, parameter and row
     groups: Table,  # `(blocks, n_params + 1)`, as zeros
-    starts: Indices,
-    targets: Indices,
-    sources: Indices,
+    starts: Indices,  # for each pair, its first term
+    targets: Indices,  # and its row
+    sources: Indices,  # for each term, its column
+    pairs: Indices,  # and its pair
 ) -> None:
     """Block `b` numbers its pairs from `firsts[b] + b` on, so that it need not wait for the others."""
     for block in range(begin, end):
@@ -60,26 +62,11 @@ def find_pairs(
             groups[own + param] = pair
             for e in range(first, last):
                 row = rows[items[e]]
-                sources[e], starts[pair], targets[pair] = cols[items[e]], e, row  # kept if the row is new
+                starts[pair], targets[pair] = e, row  # kept if the row is new
                 pair, previous = pair + (row != previous), row
+                sources[e], pairs[e] = cols[items[e]], pair - 1
             first = last
         groups[own + n_params], starts[pair] = pair, stop
-
-
-@inline
-def _gather(
-    room: Any, at: int, source: Any, place: int, ahead: int, coef: Any, n_in: int, adds: Any, lanes: Any
-) -> None:
-    """One term's channels, into a row of `room` that is padded to whole registers."""
-    whole = n_in - n_in % width(lanes)
-    for k in range(0, whole, width(lanes)):
-        prefetch(source, ahead + k, lanes)
-        term = times(coef, load(source, place + k, lanes))
-        store(room, at + k, add(term, load(room, at + k, lanes)) if adds else term, lanes)
-    if whole < n_in:
-        prefetch(source, ahead + whole, lanes)
-        term = times(coef, load(source, place + whole, limit(masked(lanes), n_in - whole)))
-        store(room, at + whole, add(term, load(room, at + whole, lanes)) if adds else term, lanes)
 
 
 @inline
@@ -91,15 +78,40 @@ def _add_to(out: Any, place: int, value: Any, lanes: Any) -> None:
 
 
 @inline
+def _term(terms: Any, e: int, source: Any, f: int, lanes: Any) -> Any:
+    (_, _, sources, coefs, coef_step), (nodes, origin, n_in) = terms, source
+    prefetch(nodes, origin + sources[e + AHEAD] * n_in + f, lanes)
+    return times(coefs[e * coef_step], load(nodes, origin + sources[e] * n_in + f, lanes))
+
+
+@inline
+def _gather(sums: Any, terms: Any, head: int, count: int, source: Any, lanes: Any) -> None:
+    """The sums of `count` pairs, padded to whole vectors."""
+    (room, at, pitch), (starts, pairs), n_in = sums, terms[:2], source[2]
+    first, stop = starts[head], starts[head + count]
+    are_long = stop - first >= _LONG_PAIR * count
+    for f in range(0, n_in, width(lanes)):
+        part = limit(masked(lanes), n_in - f)
+        for k in range(count):
+            total = zeros(lanes)
+            if are_long:
+                for e in range(starts[head + k], starts[head + k + 1]):
+                    total = add(total, _term(terms, e, source, f, part))
+            store(room, at + k * pitch + f, total, lanes)
+        if not are_long:  # a loop over each pair's few terms would be mispredicted
+            for e in range(first, stop):
+                _add_to(room, at + (pairs[e] - head) * pitch + f, _term(terms, e, source, f, part), lanes)
+
+
+@inline
 def _multiply(
     out: Any, targets: Any, head: int, count: int, sums: Any, weights: Any, n_in: int, lanes: Any
 ) -> None:
     """Add the sums times the weights to the rows `targets[head:]`."""
+    (room, at, pitch), (matrices, first, stride) = sums, weights
     for k in range(0, count, ROWS):
-        rows = row_places(k * sums[2], sums[2], count - k)
-        products = add_product(
-            zero_rows(lanes), sums[0], rows, sums[1], 1, weights[0], weights[1], weights[2], n_in, lanes
-        )
+        rows = row_places(k * pitch, pitch, count - k)
+        products = add_product(zero_rows(lanes), room, rows, at, 1, matrices, first, stride, n_in, lanes)
         for r in range(ROWS):
             if k + r < count:
                 _add_to(out[0], out[1] + targets[head + k + r] * out[2], products[r], lanes)
@@ -130,6 +142,7 @@ def multiply_tiles(
     starts: Indices,
     targets: Indices,
     sources: Indices,
+    pairs: Indices,
     coefs: Doubles,
     coef_step: int,  # 0 if there is one for all
     n_rows: int,
@@ -150,7 +163,7 @@ def multiply_tiles(
     dots: int,
     lanes: Lanes,
 ) -> None:
-    size, tiles, side = n_in * stride, cover(n_out, lanes), register(lanes)
+    size, tiles, terms = n_in * stride, cover(n_out, lanes), (starts, pairs, sources, coefs, coef_step)
     sums_at = begin * TILE * (pitch + width(lanes))
     sums, panel_at = (room, sums_at, pitch), sums_at + TILE * pitch
     for task in range(begin, end):
@@ -168,26 +181,13 @@ def multiply_tiles(
                 group = block * (n_params + 1) + param
                 for head in range(groups[group], groups[group + 1], TILE):
                     count = min(TILE, groups[group + 1] - head)
-                    for k in range(count):
-                        at, first = sums_at + k * pitch, starts[head + k]
-                        for e in range(first, starts[head + k + 1]):
-                            place, ahead = origin + sources[e] * n_in, origin + sources[e + AHEAD] * n_in
-                            _gather(
-                                room, at, source, place, ahead, coefs[e * coef_step], n_in, e > first, side
-                            )
+                    _gather(sums, terms, head, count, (source, origin, n_in), lanes)
                     for t in range(tiles[0]):
                         f, part = tile(tiles, t, lanes)
                         if multiplies:
                             matrices = weights, (matrix * n_params + param) * size + f, stride
                             _multiply(
-                                (out, base + f, n_out),
-                                targets,
-                                head,
-                                count,
-                                (room, sums_at, pitch),
-                                matrices,
-                                n_in,
-                                part,
+                                (out, base + f, n_out), targets, head, count, sums, matrices, n_in, part
                             )
                         if dots:
                             for k in range(count):

@@ -50,12 +50,13 @@ class _Pairs:
         dtype = index_type(*shape, n + count + AHEAD)
         self.wide = dtype is np.int64
         (order, items), (starts, targets) = np.empty((2, n), dtype), np.empty((2, n + count), dtype)
-        sources = np.zeros(n + AHEAD, dtype)
+        sources, pairs = np.zeros((2, n + AHEAD), dtype)
         order_by_row(torch.float32, wide=self.wide)(1, 0, n, *map(address, (given[0], places, order)))
-        tables = map(address, (*given, order, items, groups, starts, targets, sources))
+        tables = map(address, (*given, order, items, groups, starts, targets, sources, pairs))
         find_pairs(torch.float32, wide=self.wide)(count, 8 * n, address(firsts), n_params, *tables)
         is_plain = are_ones(terms.coefs)
-        self.arrays = blocks, groups, starts, targets, sources, np.ones(1) if is_plain else terms.coefs[items]
+        coefs = np.ones(1) if is_plain else terms.coefs[items]
+        self.arrays = blocks, groups, starts, targets, sources, pairs, coefs
         self.table = count, *map(address, self.arrays), not is_plain, *shape, n_params
 
 
@@ -86,7 +87,8 @@ class FusedTiles(ChannelSide):
             worthwhile = max(2, batch * pairs.per_param // _PAIRS_PER_COPY)
             n_tasks = _power_of_two_below(min(n_tasks, affordable, worthwhile))
             other, copies = outer[0].contiguous(), empty((matrices, n_tasks, *shape), source)
-        lanes, pitch = product_lanes(n_out, source.dtype), _pitch(n_in, source.itemsize)
+        lanes = product_lanes(n_out, source.dtype)
+        pitch = _pitch(n_in + -n_in % lanes[0], source.itemsize)
         room = empty((matrices * n_tasks, TILE, pitch + lanes[0]), source)
         multiply_tiles(source.dtype, *lanes, pairs.wide)(
             matrices * n_tasks,

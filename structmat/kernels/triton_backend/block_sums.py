@@ -68,17 +68,14 @@ def sum_blocks(
         item, live = first + done, count > done
         left = a + (matrix * a_matrix + tl.load(of_a + item, live, 0).to(INDEX) * a_item + row * a_row)
         right = b + (matrix * b_matrix + tl.load(of_b + item, live, 0).to(INDEX) * b_item + col * b_col)
-        term = tl.full((PIECES, ROWS, COLS), 0, SUM)
+        coef = 1.0 if coefs is None else tl.load(coefs + item, live, 0).to(SUM)
         for k in range(0, depth, DEPTH):
             p = tl.load(left + (k + along) * a_col, live & (row < height) & (k + along < depth), 0.0).to(SUM)
             q = tl.load(right + (k + down) * b_row, live & (col < length) & (k + down < depth), 0.0).to(SUM)
             if DEPTH == 1:
-                term += p * q
+                sums += coef * p * q
             else:
-                term = tl.dot(p, q, term, input_precision=PRECISION)
-        if coefs is not None:
-            term *= tl.load(coefs + item, live, 0).to(SUM)
-        sums += term
+                sums = tl.dot(coef * p, q, sums, input_precision=PRECISION)
     out += matrix * out_matrix + piece * out_item + row * out_row + col * out_col
     tl.store(out, sums, exists & (row < height) & (col < length))
 
