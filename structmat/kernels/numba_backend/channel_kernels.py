@@ -79,9 +79,11 @@ def _add_to(out: Any, place: int, value: Any, lanes: Any) -> None:
 
 @inline
 def _term(terms: Any, e: int, source: Any, f: int, lanes: Any) -> Any:
-    (_, _, sources, coefs, coef_step), (nodes, origin, n_in) = terms, source
-    prefetch(nodes, origin + sources[e + AHEAD] * n_in + f, lanes)
-    return times(coefs[e * coef_step], load(nodes, origin + sources[e] * n_in + f, lanes))
+    (_, _, sources, coefs, scaled), (nodes, origin, n_in, ragged) = terms, source
+    prefetch(nodes, origin + f + sources[e + AHEAD] * n_in, lanes)
+    place = origin + f + sources[e] * n_in
+    node = load(nodes, place, limit(masked(lanes), n_in - f)) if ragged else load(nodes, place, lanes)
+    return times(coefs[e], node) if scaled else node
 
 
 @inline
@@ -91,16 +93,15 @@ def _gather(sums: Any, terms: Any, head: int, count: int, source: Any, lanes: An
     first, stop = starts[head], starts[head + count]
     are_long = stop - first >= _LONG_PAIR * count
     for f in range(0, n_in, width(lanes)):
-        part = limit(masked(lanes), n_in - f)
         for k in range(count):
             total = zeros(lanes)
             if are_long:
                 for e in range(starts[head + k], starts[head + k + 1]):
-                    total = add(total, _term(terms, e, source, f, part))
+                    total = add(total, _term(terms, e, source, f, lanes))
             store(room, at + k * pitch + f, total, lanes)
         if not are_long:  # a loop over each pair's few terms would be mispredicted
             for e in range(first, stop):
-                _add_to(room, at + (pairs[e] - head) * pitch + f, _term(terms, e, source, f, part), lanes)
+                _add_to(room, at + (pairs[e] - head) * pitch + f, _term(terms, e, source, f, lanes), lanes)
 
 
 @inline
@@ -144,7 +145,6 @@ def multiply_tiles(
     sources: Indices,
     pairs: Indices,
     coefs: Doubles,
-    coef_step: int,  # 0 if there is one for all
     n_rows: int,
     n_cols: int,
     n_params: int,
@@ -162,8 +162,10 @@ def multiply_tiles(
     multiplies: int,
     dots: int,
     lanes: Lanes,
+    scaled: bool,  # there are coefficients
+    ragged: bool,  # `n_in` is no multiple of the lanes
 ) -> None:
-    size, tiles, terms = n_in * stride, cover(n_out, lanes), (starts, pairs, sources, coefs, coef_step)
+    size, tiles, terms = n_in * stride, cover(n_out, lanes), (starts, pairs, sources, coefs, scaled)
     sums_at = begin * TILE * (pitch + width(lanes))
     sums, panel_at = (room, sums_at, pitch), sums_at + TILE * pitch
     for task in range(begin, end):
@@ -181,7 +183,7 @@ def multiply_tiles(
                 group = block * (n_params + 1) + param
                 for head in range(groups[group], groups[group + 1], TILE):
                     count = min(TILE, groups[group + 1] - head)
-                    _gather(sums, terms, head, count, (source, origin, n_in), lanes)
+                    _gather(sums, terms, head, count, (source, origin, n_in, ragged), lanes)
                     for t in range(tiles[0]):
                         f, part = tile(tiles, t, lanes)
                         if multiplies:

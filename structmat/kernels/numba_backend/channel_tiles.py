@@ -54,10 +54,10 @@ class _Pairs:
         order_by_row(torch.float32, wide=self.wide)(1, 0, n, *map(address, (given[0], places, order)))
         tables = map(address, (*given, order, items, groups, starts, targets, sources, pairs))
         find_pairs(torch.float32, wide=self.wide)(count, 8 * n, address(firsts), n_params, *tables)
-        is_plain = are_ones(terms.coefs)
-        coefs = np.ones(1) if is_plain else terms.coefs[items]
+        self.scaled = not are_ones(terms.coefs)
+        coefs = terms.coefs[items if self.scaled else items[:0]]
         self.arrays = blocks, groups, starts, targets, sources, pairs, coefs
-        self.table = count, *map(address, self.arrays), not is_plain, *shape, n_params
+        self.table = count, *map(address, self.arrays), *shape, n_params
 
 
 class FusedTiles(ChannelSide):
@@ -90,7 +90,7 @@ class FusedTiles(ChannelSide):
         lanes = product_lanes(n_out, source.dtype)
         pitch = _pitch(n_in + -n_in % lanes[0], source.itemsize)
         room = empty((matrices * n_tasks, TILE, pitch + lanes[0]), source)
-        multiply_tiles(source.dtype, *lanes, pairs.wide)(
+        multiply_tiles(source.dtype, *lanes, pairs.wide, scaled=pairs.scaled, ragged=n_in % lanes[0] != 0)(
             matrices * n_tasks,
             matrices * batch * self.terms.n_terms * (4 + n_in * n_out // 8),
             n_tasks,
