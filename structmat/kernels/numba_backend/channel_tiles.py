@@ -76,11 +76,11 @@ class FusedTiles(ChannelSide):
         shape, n_tasks = (self.n_params, n_in, stride), min(MANY_TASKS, batch * pairs.n_blocks)
         weights = out = other = copies = None
         if product is not None:
-            weights, out = (
-                product[0].mT,
-                product[1] if product[1].is_contiguous() else empty(product[1].shape, source),
-            )
-            if stride != n_out or not weights.is_contiguous():
+            weights, out = product[0].mT, product[1]
+            out = out if out.is_contiguous() else empty(out.shape, out)
+            if stride == n_out:
+                weights = weights.contiguous()
+            else:
                 weights = empty((matrices, *shape), source)[..., :n_out].copy_(weights)
         if outer is not None:
             affordable = max(_FEW_COPIES, _COPIED_VALUES // (matrices * self.n_params * n_in * stride))
@@ -108,4 +108,5 @@ class FusedTiles(ChannelSide):
         if product is not None and out is not None and out is not product[1]:
             product[1].copy_(out)
         if outer is not None and copies is not None:
-            outer[1].mT.copy_(copies.sum(1)[..., :n_out])
+            sums = copies.sum(1)
+            outer[1].mT.copy_(sums if stride == n_out else sums[..., :n_out])

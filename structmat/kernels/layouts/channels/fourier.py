@@ -49,12 +49,12 @@ class FourierSide(ChannelSide):
     def _spectrum(self, data: Tensor, image: tuple[int, ...]) -> Tensor:
         """From `(matrices, a, nodes, b)` to `(matrices, *frequencies, a, b)`."""
         spectrum = torch.fft.rfftn(transformable(data).unflatten(2, image), self.lengths, self.axes)
-        return spectrum.movedim(1, -2).contiguous()
+        return spectrum.contiguous().movedim(1, -2)  # a transposition within each sample stays in cache
 
     def _restored(self, spectrum: Tensor, image: tuple[int, ...]) -> Tensor:
         """The other way, but with the image's axes apart."""
-        values = torch.fft.irfftn(spectrum.movedim(-2, 1), self.lengths, self.axes)
-        return values[:, :, *map(slice, image)]
+        values = torch.fft.irfftn(spectrum.movedim(-2, 1).contiguous(), self.lengths, self.axes)
+        return values if image == self.lengths else values[:, :, *map(slice, image)]
 
     def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
         with without_autocast(source):
