@@ -260,7 +260,9 @@ class Kernels(ABC):
     def block_sums(self, segments: Segments) -> BlockSums:
         raise NotImplementedError
 
-    def channel_tiles(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> ChannelSide | None:
+    def channel_tiles(
+        self, terms: Explicit, shape: tuple[int, int], n_params: int, n_out: int
+    ) -> ChannelSide | None:
         """A fused kernel for matrices of channels that many terms share. Without one, `rows` and `bmm` do it."""
         return None
 

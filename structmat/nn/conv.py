@@ -93,7 +93,8 @@ class Conv(Layer):
     def operator(self) -> Operator:
         """The whole matrix without the bias: `kron(dense((out, in)), pattern)`, which acts on `x.mT.flatten(-2)`."""
         factor = fingerprint.guard(self.pattern, self.pattern_fingerprint)
-        theta = self.weight.flatten() if factor is None else self.weight.flatten() * factor
+        theta = self._checked_weight().flatten()
+        theta = theta if factor is None else theta * factor
         whole = cached(self.pattern, _channels_first, self.out_channels, self.in_channels)
         return Operator(whole, theta, backend=self.backend)
 
@@ -121,11 +122,21 @@ class Conv(Layer):
             )
         factor = fingerprint.guard(self.pattern, self._buffers[FINGERPRINT])  # type: ignore[arg-type]
         whole = cached(pattern, _channels_last, self.out_channels, self.in_channels)
-        W = Operator(whole, self.weight.permute(2, 1, 0).flatten(), backend=self.backend)
+        W = Operator(whole, self._checked_weight().permute(2, 1, 0).flatten(), backend=self.backend)
         y = W.matvec(x.flatten(-2)).unflatten(-1, (n_rows, self.out_channels))
         y = y if factor is None else y * factor
         bias = self.bias
         return y if bias is None else y + bias.to(y.dtype)
+
+    def _checked_weight(self) -> Tensor:
+        """One with its axes in another order would have the right number of values."""
+        weight = self.weight
+        if weight.dim() != 3 or weight.shape[0] != self.out_channels or weight.shape[1] != self.in_channels:
+            raise ValueError(
+                f"weight must be (out_channels, in_channels, n_params), which is ({self.out_channels}, "
+                f"{self.in_channels}, {self.pattern.n_params}), but has shape {tuple(weight.shape)}. Use permute."
+            )
+        return weight
 
     def _require_fit(self, pattern: Any) -> None:
         require_pattern(pattern)

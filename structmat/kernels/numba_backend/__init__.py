@@ -75,8 +75,10 @@ class CpuKernels(Kernels):
     def block_sums(self, segments: Segments) -> BlockSums:
         return CpuBlockSums(segments)
 
-    def channel_tiles(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> ChannelSide:
-        return FusedTiles(terms.listed(), shape, n_params)
+    def channel_tiles(
+        self, terms: Explicit, shape: tuple[int, int], n_params: int, n_out: int
+    ) -> ChannelSide:
+        return FusedTiles(terms.listed(), shape, n_params, n_out)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         return GatherPlan(inner, CpuValueMap(slots, n_params))

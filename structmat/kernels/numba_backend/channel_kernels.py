@@ -151,14 +151,14 @@ def multiply_tiles(
     batch: int,
     n_in: int,
     n_out: int,
+    stride: int,
+    pitch: int,
     source: Reals,
     weights: Reals,  # `(matrices, n_params, n_in, stride)`
     out: Reals,
     other: Reals,
     copies: Reals,  # each task's share of the weights' gradient, laid out as they are
-    stride: int,
     room: Reals,  # `(tasks, TILE * (pitch + width))`
-    pitch: int,
     multiplies: int,
     dots: int,
     lanes: Lanes,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch import Tensor
 from ..._util.arrays import index_type, offsets_of
 from ..._util.memory import empty
 from ...pattern.terms import Listed, are_ones
-from ...simd.launch import MANY_TASKS, address
+from ...simd.launch import MANY_TASKS, Launcher, address
 from ...simd.products import product_lanes
 from ...simd.registers import CACHE_LINE
 from ..plan import ChannelSide, Pair
@@ -21,6 +23,8 @@ _GROUP, _SHORT_GROUP = 128, 24
 _PAIRS_PER_COPY = 256
 # The copies may take this many values, or else there are only a few.
 _COPIED_VALUES, _FEW_COPIES = 1 << 22, 4
+_MANY_SAMPLES = 16  # these give the threads enough tasks
+_KEPT_SHAPES = 64
 
 
 def _power_of_two_below(count: int) -> int:
@@ -60,53 +64,70 @@ class _Pairs:
         self.table = count, *map(address, self.arrays), *shape, n_params
 
 
-class FusedTiles(ChannelSide):
-    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
-        self.terms, self.shape, self.n_params = terms, shape, n_params
-        self.pairs: dict[bool, _Pairs] = {}
+class _Launch(NamedTuple):
+    """All that follows from a call's sizes."""
 
-    def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
-        matrices, batch, _, n_in = source.shape
-        n_out = (product[1] if product is not None else outer[0]).shape[3]  # type: ignore[index]
-        needs_tasks = batch < 16
+    kernel: Launcher
+    leading: tuple[int, ...]  # its arguments up to the tensors
+    n_tasks: int  # per matrix
+    stride: int
+    room: tuple[int, ...]
+
+
+class FusedTiles(ChannelSide):
+    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int, n_out: int) -> None:
+        self.terms, self.shape, self.n_params, self.n_out = terms, shape, n_params, n_out
+        self.pairs: dict[bool, _Pairs] = {}
+        self.launches: dict[tuple[Any, ...], _Launch] = {}
+
+    def _launch(self, shape: torch.Size, dtype: torch.dtype, dots: bool) -> _Launch:
+        (matrices, batch, _, n_in), n_out, lanes = shape, self.n_out, product_lanes(self.n_out, dtype)
+        needs_tasks = batch < _MANY_SAMPLES
         pairs = self.pairs.get(needs_tasks) or self.pairs.setdefault(
             needs_tasks, _Pairs(self.terms, self.shape, self.n_params, needs_tasks)
         )
-        source, stride = source.contiguous(), _pitch(n_out, source.itemsize) if n_out > TILE else n_out
-        shape, n_tasks = (self.n_params, n_in, stride), min(MANY_TASKS, batch * pairs.n_blocks)
+        stride = _pitch(n_out, dtype.itemsize) if n_out > TILE else n_out
+        pitch, n_tasks = (
+            _pitch(n_in + -n_in % lanes[0], dtype.itemsize),
+            min(MANY_TASKS, batch * pairs.n_blocks),
+        )
+        if dots:
+            affordable = max(_FEW_COPIES, _COPIED_VALUES // (matrices * self.n_params * n_in * stride))
+            worthwhile = max(2, batch * pairs.per_param // _PAIRS_PER_COPY)
+            n_tasks = _power_of_two_below(min(n_tasks, affordable, worthwhile))
+        n_tasks = min(n_tasks, -(-MANY_TASKS // matrices))
+        work = matrices * batch * self.terms.n_terms * (4 + n_in * n_out // 8)
+        return _Launch(
+            multiply_tiles(dtype, *lanes, pairs.wide, scaled=pairs.scaled, ragged=n_in % lanes[0] != 0),
+            (matrices * n_tasks, work, n_tasks, *pairs.table, batch, n_in, n_out, stride, pitch),
+            n_tasks,
+            stride,
+            (matrices * n_tasks, TILE, pitch + lanes[0]),
+        )
+
+    def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
+        launch = self.launches.get(key := (source.shape, source.dtype, outer is not None))
+        if launch is None:
+            if len(self.launches) >= _KEPT_SHAPES:
+                self.launches.clear()
+            launch = self.launches[key] = self._launch(*key)
+        (matrices, _, _, n_in), is_padded = key[0], launch.stride > self.n_out
+        shape, source = (self.n_params, n_in, launch.stride), source.contiguous()
         weights = out = other = copies = None
         if product is not None:
             weights, out = product[0].mT, product[1]
             out = out if out.is_contiguous() else empty(out.shape, out)
-            if stride == n_out:
-                weights = weights.contiguous()
+            if is_padded:
+                weights = empty((matrices, *shape), source)[..., : self.n_out].copy_(weights)
             else:
-                weights = empty((matrices, *shape), source)[..., :n_out].copy_(weights)
+                weights = weights.contiguous()
         if outer is not None:
-            affordable = max(_FEW_COPIES, _COPIED_VALUES // (matrices * self.n_params * n_in * stride))
-            worthwhile = max(2, batch * pairs.per_param // _PAIRS_PER_COPY)
-            n_tasks = _power_of_two_below(min(n_tasks, affordable, worthwhile))
-            other, copies = outer[0].contiguous(), empty((matrices, n_tasks, *shape), source)
-        lanes = product_lanes(n_out, source.dtype)
-        pitch = _pitch(n_in + -n_in % lanes[0], source.itemsize)
-        room = empty((matrices * n_tasks, TILE, pitch + lanes[0]), source)
-        multiply_tiles(source.dtype, *lanes, pairs.wide, scaled=pairs.scaled, ragged=n_in % lanes[0] != 0)(
-            matrices * n_tasks,
-            matrices * batch * self.terms.n_terms * (4 + n_in * n_out // 8),
-            n_tasks,
-            *pairs.table,
-            batch,
-            n_in,
-            n_out,
-            *(0 if t is None else t.data_ptr() for t in (source, weights, out, other, copies)),
-            stride,
-            room.data_ptr(),
-            pitch,
-            out is not None,
-            copies is not None,
+            other, copies = outer[0].contiguous(), empty((matrices, launch.n_tasks, *shape), source)
+        tensors = source, weights, out, other, copies, source.new_empty(launch.room)
+        launch.kernel(
+            *launch.leading, *[0 if t is None else t.data_ptr() for t in tensors], bool(product), bool(outer)
         )
         if product is not None and out is not None and out is not product[1]:
             product[1].copy_(out)
         if outer is not None and copies is not None:
-            sums = copies.sum(1)
-            outer[1].mT.copy_(sums if stride == n_out else sums[..., :n_out])
+            outer[1].mT.copy_(copies.sum(1)[..., : self.n_out] if is_padded else copies.sum(1))

@@ -36,7 +36,8 @@ def _cost(chooser: SideChooser, workload: Workload) -> float:
 
 def _build(chooser: SideChooser) -> ChannelSide:
     nodes = chooser.nodes
-    return nodes.kernels.channel_tiles(nodes.explicit, nodes.shape, nodes.n_params) or TileSide(chooser)
+    fused = nodes.kernels.channel_tiles(nodes.explicit, nodes.shape, nodes.n_params, chooser.channels[0])
+    return fused or TileSide(chooser)
 
 
 METHOD = Method(_cost, _build)
