@@ -44,7 +44,7 @@ PARALLEL_FROM = 40_000
 MANY_TASKS = 64
 
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "_nrt": False}
-_REAL = {torch.float32: types.float32, torch.float64: types.float64}
+_REAL = {torch.float32: types.float32, torch.float64: types.float64, torch.complex128: types.complex128}
 _TASK_SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
 
 #: For kernels and the functions that they call.

@@ -32,13 +32,19 @@ REGISTER = _register_bytes()
 
 
 class Vector(types.Type):
-    """`width` is a power of two below one register's lanes, or a multiple of them."""
+    """`width` is a power of two below one register's lanes, or a multiple of them.
+
+    A complex lane is two reals side by side. Such vectors can be loaded, stored, added and multiplied by a scalar.
+    """
 
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width, self.itemsize = dtype, width, dtype.bitwidth // 8
         self.register = min(width, REGISTER // self.itemsize)
         self.starts = range(0, width, self.register)
-        self.part = ir.VectorType(ir.FloatType() if self.itemsize == 4 else ir.DoubleType(), self.register)
+        self.reals = 2 if isinstance(dtype, types.Complex) else 1  # per lane
+        self.real_size = self.itemsize // self.reals
+        real = ir.FloatType() if self.real_size == 4 else ir.DoubleType()
+        self.part = ir.VectorType(real, self.register * self.reals)
         super().__init__(f"Vector({dtype}, {width})")
 
 
@@ -83,8 +89,8 @@ def splat(builder: Any, value: Any, width: int) -> Any:
 
 def below(builder: Any, kind: Vector, start: int, count: Any) -> Any:
     """For the register at `start`: which lanes are among the vector's first `count`."""
-    places = numbers(range(start, start + kind.register))
-    return builder.icmp_signed("<", places, splat(builder, builder.trunc(count, I32), kind.register))
+    places = numbers(start + place // kind.reals for place in range(kind.part.count))
+    return builder.icmp_signed("<", places, splat(builder, builder.trunc(count, I32), kind.part.count))
 
 
 def call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
@@ -98,29 +104,29 @@ def place_of(builder: Any, pointer: Any, index: Any, start: int, kind: Any) -> A
 
 def load_parts(builder: Any, lanes: Lanes, pointer: Any, index: Any, active: Any) -> list[Any]:
     kind, parts = lanes.vector, []
-    name = f"llvm.masked.load.v{kind.register}f{kind.dtype.bitwidth}.p0"
+    name = f"llvm.masked.load.v{kind.part.count}f{8 * kind.real_size}.p0"
     for start in kind.starts:
         place = place_of(builder, pointer, index, start, kind.part)
         if start < lanes.whole:
-            parts.append(builder.load(place, align=kind.itemsize, typ=kind.part))
+            parts.append(builder.load(place, align=kind.real_size, typ=kind.part))
         else:
             mask = below(builder, kind, start, active)
-            parts.append(call(builder, name, kind.part, place, I32(kind.itemsize), mask, kind.part(None)))
+            parts.append(call(builder, name, kind.part, place, I32(kind.real_size), mask, kind.part(None)))
     return parts
 
 
 def store_parts(builder: Any, lanes: Lanes, pointer: Any, index: Any, parts: list[Any], active: Any) -> None:
     """A masked store is slow on some CPUs, so only the register that the mask cuts gets one."""
     kind = lanes.vector
-    name = f"llvm.masked.store.v{kind.register}f{kind.dtype.bitwidth}.p0"
+    name = f"llvm.masked.store.v{kind.part.count}f{8 * kind.real_size}.p0"
     for start, part in zip(kind.starts, parts, strict=True):
         place = place_of(builder, pointer, index, start, kind.part)
         if start < lanes.whole:
-            builder.store(part, place, align=kind.itemsize)
+            builder.store(part, place, align=kind.real_size)
             continue
         with builder.if_else(builder.icmp_signed(">=", active, I64(start + kind.register))) as (whole, cut):
             with whole:
-                builder.store(part, place, align=kind.itemsize)
+                builder.store(part, place, align=kind.real_size)
             with cut, builder.if_then(builder.icmp_signed(">", active, I64(start))):
                 mask = below(builder, kind, start, active)
-                call(builder, name, ir.VoidType(), part, place, I32(kind.itemsize), mask)
+                call(builder, name, ir.VoidType(), part, place, I32(kind.real_size), mask)

@@ -20,6 +20,7 @@ from .registers import (
     call,
     join,
     load_parts,
+    numbers,
     place_of,
     splat,
     split,
@@ -177,10 +178,29 @@ def _arithmetic(operation: str, a: Any, b: Vector) -> Any:
     return b(a, b), generate
 
 
+def _complex_product(a: Any, b: Vector) -> Any:
+    """Re a · b + Im a · (i b), so that several products with one b share its shuffle."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        scalar, count, parts = context.cast(builder, args[0], a, b.dtype), b.part.count, []
+        real, imaginary = (splat(builder, builder.extract_value(scalar, k), count) for k in (0, 1))
+        for part in split(builder, args[1]):
+            swapped = builder.shuffle_vector(part, part, numbers(place ^ 1 for place in range(count)))
+            turned = builder.fmul(swapped, b.part([-1.0, 1.0] * b.register))
+            terms = (
+                builder.fmul(real, part, flags=_FAST),
+                builder.fmul(imaginary, turned, flags=("contract",)),
+            )
+            parts.append(builder.fadd(*terms, flags=_FAST))
+        return join(builder, parts)
+
+    return b(a, b), generate
+
+
 @intrinsic
 def times(typing: Any, a: Any, b: Vector) -> Any:
     """`a * b`, where `a` may be a scalar. LLVM fuses it with an `add`."""
-    return _arithmetic("fmul", a, b)
+    return _arithmetic("fmul", a, b) if b.reals == 1 else _complex_product(a, b)
 
 
 @intrinsic
