@@ -152,7 +152,11 @@ def circulant(device, dtype, toy):
 
 def circulant_in_single(device, dtype, toy):
     """The same, where structmat may take its FFT in single precision as the peer does."""
-    ways = circulant(device, dtype, toy)
+    return in_single_precision(circulant(device, dtype, toy))
+
+
+def in_single_precision(ways):
+    """The same steps, with structmat's allowed less than the highest precision."""
 
     def allowed():
         before = torch.get_float32_matmul_precision()

@@ -14,13 +14,14 @@ from ...choice import Workload
 from ...plan import BlockSums, ChannelSide, Pair, Segments
 from .choice import Method, SideChooser
 
+_SLOWER = 1.3  # than tiles, whose matrix stays in the nearest cache
 _READING = 4  # reading a block costs as much as multiplying it by this many vectors
 
 
 def _cost(chooser: SideChooser, workload: Workload) -> float | None:
     if (rates := workload.rates) is None:
         return None
-    return chooser.nodes.n_terms * chooser.area * rates.blas * (1.2 * workload.width + _READING)
+    return chooser.nodes.n_terms * chooser.area * rates.blas * (_SLOWER * workload.width + _READING)
 
 
 class BlockSide(ChannelSide):

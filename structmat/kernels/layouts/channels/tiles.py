@@ -30,7 +30,7 @@ def _cost(chooser: SideChooser, workload: Workload) -> float:
     nodes, width = chooser.nodes, workload.width
     n_pairs = min(nodes.n_terms, nodes.shape[0] * nodes.n_params)
     arithmetic = (n_pairs + _SHORT_TILE * nodes.n_params) * chooser.area * rates.blas
-    moves = n_pairs * sum(chooser.channels) * rates.lane * rates.row_term
+    moves = n_pairs * sum(chooser.channels) / 2 * rates.lane * rates.row_term
     return width * (arithmetic + moves) + nodes.n_params * chooser.area * rates.reorder
 
 
