@@ -57,6 +57,7 @@ CLOUDS = {
     "with an outlier": (lambda: torch.cat([torch.full((1, 2), 1e30), torch.rand(200, 2)]), 0.3),
     "equal": (lambda: torch.rand(5, 3)[torch.randint(5, (300,))], 0),
     "all equal": (lambda: torch.zeros(150, 2), 1),
+    "equal in two blocks": (lambda: torch.randint(20, (1100, 1)).float(), 0),
     "lattice": (lambda: lattice(6, 3).float(), math.sqrt(3)),
     "integers": (lambda: lattice(15, 2), 5),
     "corners": (lambda: lattice(2, 8).bool(), math.sqrt(2)),

@@ -133,6 +133,9 @@ def _scan(
                 n_guesses = _guess(room, block, count, guesses, k, lanes)
                 for lane in range(height):
                     row, last = rows[first + lane], (mine + lane + 1) * k - 1
+                    if squares[last] == 0:  # full of equal points, which no later one displaces
+                        room[bounds + lane] = -1
+                        continue
                     for guess in range(n_guesses):
                         j = room_as_integers[guesses + guess * size + lane] & _BLOCK - 1
                         if room[block + j * size + lane] > squares[last] * factor + summand:
