@@ -13,6 +13,7 @@ nav:
   - Home: index.md
   - concepts.md
   - gallery.md
+  - data.md
   - pytorch.md
   - pruning.md
   - solves.md

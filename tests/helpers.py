@@ -135,6 +135,8 @@ PATTERNS = {
     "grid frozen": lambda: _frozen(sm.grid((30, 40))),
     "karate": lambda: sm.graph(nx.karate_club_graph()),
     "star": lambda: sm.graph(nx.star_graph(700)).tie([0] * 700),
+    "neighbours": lambda: sm.neighbors(_uniform(90, 2), 5, radius=0.12),
+    "union": lambda: sm.banded(90, 20, 0) | sm.dense((90, 90)) & sm.diagonals(90, [40]),
     "multigraph": lambda: sm.graph([(0, 1), (0, 1), (2, 2), (1, 0)], duplicates="keep"),
     "diagonals": lambda: sm.diagonals((40, 50), [7, -3, 0]),
     "band": lambda: sm.banded(200, 2, 3),

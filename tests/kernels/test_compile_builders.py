@@ -26,6 +26,8 @@ FROM_TENSORS = {
     "Pattern": lambda e: sm.Pattern(4, e[1], e[0]),
     "graph": lambda e: sm.graph(e, n_nodes=4),
     "symmetric graph": lambda e: sm.graph(e, symmetric=True),
+    "neighbors": lambda e: sm.neighbors(e.T.float(), 2),
+    "coarsen": lambda e: sm.Operator(BASE, torch.ones(4)).coarsen(e[1]).pattern,
     "from_mask": lambda e: sm.from_mask(mask_of(e)),
     "from_index_map": lambda e: sm.from_index_map(mask_of(e).long() - 1),
     "as_operator": lambda e: sm.as_operator(mask_of(e)).pattern,

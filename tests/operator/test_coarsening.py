@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import structmat as sm
+from structmat.operator.coarsening import entries
 from tests.helpers import PATTERNS, check_step, close, dense, leaf, pattern_named
 
 
@@ -33,6 +34,16 @@ def test_values_and_gradients(name, device):
             lambda theta, loops=loops: by_definition(dense(p, theta), labels, loops),
             leaf(*[2] * (p.shape[0] < 200), p.n_params, device=device),
         )
+
+
+@pytest.mark.parametrize("kernels", ["numba", "scatter"])
+def test_more_pairs_than_were_expected_and_a_machine_without_numba(kernels, monkeypatch):
+    monkeypatch.setattr(entries, "resolve", lambda *_: kernels)
+    p, labels = sm.symmetric(120, skew=True), torch.randint(-2, 60, (120,))
+    theta = leaf(p.n_params)
+    for loops in (True, False):
+        coarse = sm.Operator(p, theta).coarsen(labels, self_loops=loops)
+        close(coarse.to_dense(), by_definition(dense(p, theta), labels, loops))
 
 
 def test_against_the_region_adjacency_graph_of_scikit_image():

@@ -55,6 +55,15 @@ def test_grids_keep_their_layout_and_their_pixels():
     assert (near | far).unflatten(torch.zeros(4200)).shape == (60, 70) and near | far is near | far
 
 
+def test_they_compile_into_one_graph():
+    band, triangle, x = sm.banded(5, 1, 1), sm.triangular(5), torch.randn(5, 2)
+
+    def scores(x):
+        return (band | triangle).dot(x, x), (band & triangle).dot(x, x)
+
+    torch.testing.assert_close(torch.compile(scores, backend="eager", fullgraph=True)(x), scores(x))
+
+
 def test_labels_and_shapes_must_agree():
     named = sm.graph([("a", "b")])
     assert (sm.symmetric(2) & named).row_labels == ("a", "b")
