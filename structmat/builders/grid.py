@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import group_starts
 from .._util.checks import as_array, as_flag, as_int, as_integers, as_mask, is_scalar
 from .._util.memory import memory_size, require_memory
 from .._util.modes import outside_graphs
@@ -17,7 +18,7 @@ from ..pattern import Pattern
 from ..pattern.geometry import Geometry, Offset
 from ..pattern.state import Metadata
 from ..pattern.structure import Structure
-from ..pattern.terms import Explicit, Listed, Runs, concatenate, ones
+from ..pattern.terms import Explicit, Runs, concatenate
 
 _NEIGHBOUR_COUNTS = {2: {4: 1, 8: 2}, 3: {6: 1, 18: 2, 26: 3}}
 
@@ -128,8 +129,9 @@ def _structure(grid: Geometry) -> Structure:
     _require_room(grid)
     parts: list[Explicit] = []
     first = 0
-    for k, offset in enumerate(grid.offsets):
-        for runs in _masked_runs(grid, k) if grid.masked else _box_runs(grid, k):
+    for k, own in enumerate(_masked_runs(grid) if grid.masked else _unmasked_runs(grid)):
+        offset = grid.offsets[k]
+        for runs in own:
             params = np.full_like(runs.params, k) if grid.share else runs.params + first
             runs = runs.with_params(params)
             parts += [runs, runs.transposed()] if grid.symmetric and any(offset) else [runs]
@@ -150,17 +152,36 @@ def _require_room(grid: Geometry) -> None:
     require_memory(120 * grid.n_nodes * grid.masked, what, "Use a smaller grid.")
     if each * sum(grid.counts) > memory_size():
         if grid.masked:
-            count = sum(len(runs.length) for k in offsets for runs in _masked_runs(grid, k))
+            count = sum(len(runs.length) for (runs,) in _masked_runs(grid))
         else:
             count = sum(n_runs for k in offsets for _, _, n_runs in _regions(grid, k))
         require_memory(each * count, what, "Use a smaller grid or fewer offsets.")
 
 
-def _masked_runs(grid: Geometry, k: int) -> Iterator[Runs]:
-    ids, present, count = grid.node_ids(), grid.has_neighbour(k), grid.counts[k]
-    params = np.zeros(count, dtype=np.int64) if grid.share else np.arange(count)
-    terms = Listed(ids[present], grid.at_neighbour(ids, k)[present], params, ones(count))
-    yield Runs.down_diagonals(terms, 0 if grid.share else 1)
+def _masked_runs(grid: Geometry) -> Iterator[list[Runs]]:
+    """Each offset's runs, with parameters from 0, in time that follows the nodes and not the pixels."""
+    ids = grid.node_ids().ravel()
+    pixels = np.flatnonzero(ids >= 0)
+    axes = list(zip(grid.shape, grid.strides, grid.periodic, strict=True))
+    places = [pixels // stride % size for size, stride, _ in axes] if len(pixels) else [pixels] * len(axes)
+    for offset in grid.offsets:
+        ends, inside = pixels, np.ones(len(pixels), bool)
+        for step, place, (size, stride, wraps) in zip(offset, places, axes, strict=True):
+            if step and wraps:
+                ends = ends + stride * ((place + step % max(size, 1)) % max(size, 1) - place)
+            elif step:
+                ends = ends + stride * max(-size, min(step, size))
+                inside &= place < size - step if step > 0 else place >= -step
+        cols = ids.take(ends, mode="clip")
+        rows = np.flatnonzero(inside & (cols >= 0))
+        cols = cols[rows]
+        first = np.flatnonzero(group_starts(rows - np.arange(len(rows)), cols - rows))
+        starts = rows[first], cols[first], 0 if grid.share else first
+        yield [Runs.of(starts, (1, 1, not grid.share), np.diff(first, append=len(rows)))]
+
+
+def _unmasked_runs(grid: Geometry) -> Iterator[Iterator[Runs]]:
+    return (_box_runs(grid, k) for k in range(len(grid.offsets)))
 
 
 def _regions(grid: Geometry, k: int) -> Iterator[tuple[tuple[tuple[int, int, int], ...], int, int]]:
@@ -181,8 +202,7 @@ def _regions(grid: Geometry, k: int) -> Iterator[tuple[tuple[tuple[int, int, int
 
 def _box_runs(grid: Geometry, k: int) -> Iterator[Runs]:
     """Offset `k`'s runs, with parameters from 0."""
-    shape, box, ndim = grid.shape, grid.boxes[k], len(grid.shape)
-    node_strides = [math.prod(shape[axis + 1 :]) for axis in range(ndim)]
+    box, ndim, node_strides = grid.boxes[k], len(grid.shape), grid.strides
     param_strides = [math.prod(high - low for low, high in box[axis + 1 :]) for axis in range(ndim)]
     for region, inner, _ in _regions(grid, k):
         heads = [

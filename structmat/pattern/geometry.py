@@ -34,10 +34,10 @@ class Geometry(Owner):
     def __post_init__(self) -> None:
         self._open_cache()
         self.masked = self.mask is not None
-        self.n_nodes = math.prod(self.shape) if self.mask is None else int(self.mask.sum())
+        self.n_nodes = math.prod(self.shape) if self.mask is None else int(np.count_nonzero(self.mask))
         self.boxes = tuple(self._box(offset) for offset in self.offsets)
         self.counts = tuple(
-            int(self.has_neighbour(k).sum()) if self.masked else math.prod(b - a for a, b in box)
+            int(np.count_nonzero(self.has_neighbour(k))) if self.masked else math.prod(b - a for a, b in box)
             for k, box in enumerate(self.boxes)
         )
         self.n_params = len(self.offsets) if self.share else sum(self.counts)
@@ -68,20 +68,35 @@ class Geometry(Owner):
             for size, step, wraps in zip(self.shape, offset, self.periodic, strict=True)
         )
 
-    def at_neighbour(self, image: Array, k: int) -> Array:
-        """`image[p + offsets[k]]` at each pixel `p`, wrapped."""
-        return np.roll(image, [-step for step in self.offsets[k]], tuple(range(image.ndim)))
+    @property
+    def strides(self) -> list[int]:
+        return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
 
     def has_neighbour(self, k: int) -> Array:
-        inside = np.zeros(self.shape, dtype=bool)
-        inside[tuple(slice(*span) for span in self.boxes[k])] = True
-        return inside if self.mask is None else inside & self.mask & self.at_neighbour(self.mask, k)
+        """Whether each pixel and the one at `offsets[k]` from it are both nodes."""
+        if self.mask is None:
+            inside = np.ones(self.shape, dtype=bool)
+        else:
+            moved, shift = self.mask, 0
+            for axis, (step, stride) in enumerate(zip(self.offsets[k], self.strides, strict=True)):
+                if self.periodic[axis] and step:
+                    moved = np.roll(moved, -step, axis)
+                else:
+                    shift += step * stride  # what wraps around lies outside the box
+            inside = np.roll(moved, -shift % max(moved.size, 1))
+            inside &= self.mask
+        for axis, (low, high) in enumerate(self.boxes[k]):
+            lines = inside.swapaxes(0, axis)
+            lines[:low] = lines[high:] = False
+        return inside
 
     def node_ids(self) -> Array:
         """Each pixel's node number, or -1."""
         if self.mask is None:
             return np.arange(self.n_nodes).reshape(self.shape)
-        return np.where(self.mask, np.cumsum(self.mask).reshape(self.shape) - 1, -1)
+        ids = np.full(self.shape, -1)
+        ids[self.mask] = np.arange(self.n_nodes)
+        return ids
 
     def flatten(self, image: Tensor) -> Tensor:
         _require_trailing(image, self.shape, "image")

@@ -39,7 +39,8 @@ class Runs(Explicit):
         """Runs from arrays and scalars that broadcast together. Empty runs are dropped."""
         *fields, weights = (a.ravel() for a in np.broadcast_arrays(*start, *step, length, coefs))
         table = np.array(fields, dtype=np.int64)
-        return Runs(table[:3], table[3:6], table[6], weights.astype(np.float64)).take(table[6] > 0)
+        runs = Runs(table[:3], table[3:6], table[6], weights.astype(np.float64))
+        return runs if (table[6] > 0).all() else runs.take(table[6] > 0)
 
     @staticmethod
     def joined(parts: Sequence[Runs]) -> Runs:
@@ -99,8 +100,13 @@ class Runs(Explicit):
             return Listed(
                 rows, cols, params, ones(len(k)) if self.coefs[0] == 1 else self.coefs.repeat(len(k))
             )
-        run, k = ragged_range(self.length)
-        return self._terms(run, k)
+        run = np.repeat(np.arange(len(self.length)), self.length)
+        before, places = offsets_of(self.length)[:-1], np.arange(len(run))
+        rows, cols, params = (
+            (start - before * step)[run] + places * (step[:1] if (step == step[:1]).all() else step[run])
+            for start, step in zip(self.start, self.step, strict=True)
+        )
+        return Listed(rows, cols, params, ones(len(run)) if (self.coefs == 1).all() else self.coefs[run])
 
     def _terms(self, run: Array, k: Array) -> Listed:
         """Term `k[i]` of run `run[i]`."""
