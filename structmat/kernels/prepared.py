@@ -115,6 +115,9 @@ class _Product(Function):
         return dtheta, dx, None, None, None
 
 
+_apply_product = super(Function, _Product).apply  # as `derivatives._apply_eager`
+
+
 class RowSums(Function):
     """It saves no tensor, so any number of backward passes can go through it, and a checkpoint does not see it."""
 
@@ -148,7 +151,8 @@ class Prepared:
 
     def __init__(self, theta: Tensor) -> None:
         self.theta = theta
-        self.forms: dict[tuple[Any, ...], tuple[Tensor, dict[Plan, Plan] | None]] = {}  # None: it is W itself
+        #: θ with its prepared plans, or W itself with its transpose.
+        self.forms: dict[tuple[Any, ...], tuple[Tensor, Any]] = {}
 
     def product(
         self, structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
@@ -165,25 +169,19 @@ class Prepared:
             self.theta.requires_grad,
             torch.is_inference_mode_enabled(),
         )
-        if key not in self.forms:
-            with torch.enable_grad():
-                theta = self.theta.to(theta.dtype).reshape(theta.shape).contiguous()
-                if (
-                    backend == "numba"
-                    and theta.dim() == 1
-                    and theta.itemsize >= 4
-                    and _is_small_and_full(structure)
-                ):
-                    flat = RowSums.apply(cached(structure, _as_column), theta, backend)
-                    self.forms[key] = flat.view(structure.shape), None
-                else:
-                    self.forms[key] = GatherGradient.apply(theta), {}
-        theta, plans = self.forms[key]
-        if plans is None:
-            return (
-                x @ (theta if transpose else theta.T) if dim == -1 else (theta.T if transpose else theta) @ x
-            )
+        form = self.forms.get(key) or self.forms.setdefault(key, self._form(structure, backend, theta))
+        if isinstance(form[1], Tensor):
+            return x @ form[not transpose] if dim == -1 else form[transpose] @ x
+        theta, plans = form
         call = Call(structure, backend, dim, transpose, True)
         if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
-            return _Product.apply(theta, x, call, plans, theta.grad_fn)
+            return _apply_product(theta, x, call, plans, theta.grad_fn)
         return _run_product(theta, x, call, plans)
+
+    @torch.enable_grad()
+    def _form(self, structure: Structure, backend: str, like: Tensor) -> tuple[Tensor, Any]:
+        theta = self.theta.to(like.dtype).reshape(like.shape).contiguous()
+        if backend == "numba" and theta.dim() == 1 and theta.itemsize >= 4 and _is_small_and_full(structure):
+            matrix = RowSums.apply(cached(structure, _as_column), theta, backend).view(structure.shape)
+            return matrix, matrix.T
+        return GatherGradient.apply(theta), {}

@@ -17,6 +17,7 @@ from . import (
 
 #: Asked in this order. Those that need no list of terms come first, so that none is made for them.
 LAYOUTS: dict[str, Layout] = {
+    "listed": rows.LISTED,
     "differences": differences.LAYOUT,
     "resident": rows.RESIDENT,
     "convolution": convolution.LAYOUT,
@@ -27,7 +28,6 @@ LAYOUTS: dict[str, Layout] = {
         f"mapped {name}": mapped.in_front_of(name)
         for name in ("convolution", "kronecker", "channels", "parts", "fourier", "runs")
     },
-    "listed": rows.LISTED,
     "fourier": fourier.LAYOUT,
     "blocks": blocks.LAYOUT,
     "panels": panels.LAYOUT,

@@ -23,15 +23,16 @@ def _cost(chooser: Chooser, workload: Workload) -> float:
 
 
 def _cost_without_tables(chooser: Chooser, workload: Workload) -> float | None:
-    if workload.width == 1 == chooser.shape[0] and chooser.n_terms < min(SMALL, chooser.kernels.most_listed):
+    n, terms, most = chooser.n_terms, chooser.terms, chooser.kernels.most_listed
+    if workload.width > 1 or n > most or terms.is_described or terms.on_device:
+        return None
+    if chooser.shape[0] == 1 and n < SMALL:
         return CERTAIN  # one selected row, which is used once
-    few = chooser.n_terms <= chooser.kernels.most_listed and chooser.n_terms < 16 * chooser.shape[0]
-    is_a_list = few and not (chooser.terms.is_compressed or chooser.explicit.as_runs())
-    return CERTAIN if workload.width == 1 and is_a_list else None
+    return CERTAIN if n < 16 * chooser.shape[0] and not (terms.is_compressed or terms.find_runs()) else None
 
 
 LAYOUT = Layout(_cost, lambda c: c.kernels.rows(c.explicit, c.shape, c.n_params))
-LISTED = Layout(_cost_without_tables, lambda c: c.kernels.listed(c.explicit.listed(), c.shape, c.n_params))
+LISTED = Layout(_cost_without_tables, lambda c: c.kernels.listed(c.terms.listed(), c.shape, c.n_params))
 RESIDENT = Layout(
     lambda c, _: CERTAIN if c.terms.on_device else None,
     lambda c: c.kernels.rows(c.terms, c.shape, c.n_params),

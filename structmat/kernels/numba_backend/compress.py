@@ -64,10 +64,11 @@ class Rows(NamedTuple):
 def compress(stored: Explicit, shape: tuple[int, int], n_params: int) -> Rows:
     """Terms that are compressed by rows already are taken as they lie."""
     n = stored.n_terms
-    if isinstance(stored, Compressed) and (stored.axis, len(stored.starts), n) == (
-        ROW,
-        shape[0] + 1,
-        n_params,
+    if (
+        isinstance(stored, Compressed)
+        and stored.axis == ROW
+        and n == n_params
+        and len(stored.starts) == shape[0] + 1
     ):
         return Rows(stored.starts, stored.indices)
     terms, (kind, col_kind) = stored.listed(), index_types(shape, max(n, n_params))
@@ -76,9 +77,8 @@ def compress(stored: Explicit, shape: tuple[int, int], n_params: int) -> Rows:
         np.ascontiguousarray(a, np.int64)
         for a in (terms.rows, terms.cols, terms.params if plain else np.arange(n))
     ]
-    checks = shape[1] <= 8 * n and not isinstance(
-        stored, Compressed
-    )  # repeated entries are merged for speed alone
+    # Repeated entries are merged for speed alone. Where each term has its own parameter, that gains nothing.
+    checks = n > n_params and shape[1] <= 8 * n
     starts, cols, items = np.zeros(shape[0] + 2, kind), np.empty(n, col_kind), np.empty(n, kind)
     seen = np.zeros(shape[1] * checks, kind)
     _by_counting(torch.float32, wide=kind is np.int64, short=col_kind is np.uint16)(

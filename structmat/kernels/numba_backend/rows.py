@@ -270,6 +270,7 @@ class RowPlan(Plan):
 
     def __init__(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> None:
         self.terms, self.shape, self.n_params = terms, shape, n_params
+        self.may_spread = can_spread(n_params, shape)
 
     @cached_property
     def by_row(self) -> _Side:
@@ -305,8 +306,8 @@ class RowPlan(Plan):
         transpose: bool,
         constants: bool,
     ) -> None:
-        narrow = sizes.batch * sizes.features <= tile_width(x.dtype)
-        if narrow and not transpose and can_spread(self.n_params, self.shape) and self.by_row.map.is_identity:
+        is_narrow = self.may_spread and sizes.batch * sizes.features <= tile_width(x.dtype)
+        if is_narrow and not transpose and self.by_row.map.is_identity:
             self.by_row.spread(sizes, theta, g, x, dtheta, dx)
             return
         side = self.by_row if transpose else self.by_col

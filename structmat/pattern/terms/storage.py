@@ -36,7 +36,7 @@ def ones(count: int) -> Array:
 
 
 def are_ones(coefs: Array) -> bool:
-    return bool(((coefs[:1] if coefs.strides == (0,) else coefs) == 1).all())
+    return coefs.base is _ONE or bool(((coefs[:1] if coefs.strides == (0,) else coefs) == 1).all())
 
 
 def require_terms(count: float, what: str, each: int = 64) -> None:
