@@ -55,27 +55,26 @@ def apply_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
     return _Outer.apply(g, x, call, batch_ndim)
 
 
-def save_factors(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> bool:
-    """Each factor is needed only for the other's gradient. It tells whether both are."""
+def save_factors(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:
+    """Each factor is needed only for the other's gradient."""
     ctx.call, ctx.batch_ndim = call, batch_ndim
     needs = ctx.needs_input_grad
     ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
-    return needs[0] and needs[1]
 
 
 def product_grads(ctx: Any, g: Tensor) -> Grads:
-    return _product_grads(ctx, g, *ctx.saved_tensors)
+    theta, x = ctx.saved_tensors
+    return _product_grads(ctx.call, ctx.batch_ndim, theta, g, x)
 
 
-def _product_grads(ctx: Any, g: Tensor, theta: Any, x: Any) -> Grads:
-    call = ctx.call
+def _product_grads(call: Call, batch_ndim: int, theta: Any, g: Tensor, x: Any) -> Grads:
     if theta is not None and x is not None and not torch.is_grad_enabled() and only_reverse_mode():
         if are_plain(theta, g, x):
             return calls.run_backward(theta, g, x, call)
         if not is_grads_batched(g):
             return ops.backward_op(theta, g, x, *call.numbers())
     on_rows, on_cols = (x, g) if call.transpose else (g, x)
-    dtheta = None if x is None else apply_outer(on_rows, on_cols, call, ctx.batch_ndim)
+    dtheta = None if x is None else apply_outer(on_rows, on_cols, call, batch_ndim)
     dx = None if theta is None else apply_product(theta, g, call.but(not call.transpose, call.constants))
     return dtheta, dx
 
@@ -110,21 +109,22 @@ class _EagerProduct(Function):
 
     @staticmethod
     def forward(ctx: Any, theta: Tensor, x: Tensor, call: Call) -> Tensor:
-        batch_ndim = theta.dim() - 1
-        planned = call.planned(x, batch_ndim)
-        plan, both = planned.plan, save_factors(ctx, theta, x, call, batch_ndim)
-        if both and plan.keeps_values and not saved_tensors_are_hooked():
+        planned, (for_theta, for_x, _) = call.planned(x, theta.dim() - 1), ctx.needs_input_grad
+        plan = planned.plan
+        if plan.keeps_values and for_theta and for_x and not saved_tensors_are_hooked():
             plan = plan.prepared()
-        ctx.planned = (planned, plan) if both else None
+        ctx.save_for_backward(theta if for_x else None, x if for_theta else None)
+        ctx.kept = [call, planned, plan]
         return planned.product(theta, x, plan)
 
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
-        (theta, x), known, ctx.planned = ctx.saved_tensors, ctx.planned, None
-        if known is None or torch.is_grad_enabled() or not runs_plainly(theta, g, x):
-            return *_product_grads(ctx, g, theta, x), None
-        return *known[0].backward(theta, g, x, known[1]), None
+        (theta, x), (call, planned, plan) = ctx.saved_tensors, ctx.kept
+        ctx.kept[2] = planned.plan  # a prepared plan's values go with the first pass
+        if theta is None or x is None or torch.is_grad_enabled() or not runs_plainly(theta, g, x):
+            return *_product_grads(call, len(planned.theta_shape) - 1, theta, g, x), None
+        return *planned.backward(theta, g, x, plan), None
 
 
 class _EagerOuter(Function):

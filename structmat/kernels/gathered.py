@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -27,16 +27,25 @@ class ValueMap(Protocol):
         """Write the transposed linear part, applied to `dvalues`, into `dtheta`."""
 
 
-def groups(count: int, sizes: Sizes, *tensors: Tensor) -> Sequence[tuple[Sizes, tuple[Tensor, ...]]]:
-    """The tensors, split along the batch of matrices so that each group's `count` values stay bounded."""
+def groups(count: int, sizes: Sizes, *tensors: Any) -> Sequence[tuple[Sizes, tuple[Any, ...]]]:
+    """The tensors, split along the batch of matrices so that each group's `count` values stay bounded.
+
+    `None` stays `None`.
+    """
     if sizes.matrices == 1 or sizes.matrices * count <= GROUP_ELEMENTS:
         return ((sizes, tensors),)
     step = max(1, GROUP_ELEMENTS // count)
-    pieces = [
-        (t.view(sizes.matrices, t.numel() // sizes.matrices) if t.is_contiguous() else t).split(step)
+    flat = [
+        t.view(sizes.matrices, t.numel() // sizes.matrices) if t is not None and t.is_contiguous() else t
         for t in tensors
     ]
-    return [(sizes._replace(matrices=len(parts[0])), parts) for parts in zip(*pieces, strict=True)]
+    return [
+        (
+            sizes._replace(matrices=min(step, sizes.matrices - first)),
+            tuple(None if t is None else t[first : first + step] for t in flat),
+        )
+        for first in range(0, sizes.matrices, step)
+    ]
 
 
 class CachedValues:

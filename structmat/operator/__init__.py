@@ -51,6 +51,7 @@ class Operator(TracedMatmul):
     """
 
     __array_ufunc__ = None  # NumPy scalars defer to __rmul__, and arrays get our error
+    _sources: Sources | Snapshots | None = None
     _prepared: Prepared | None = None
     _degree_cache: DegreeCache | None = None
     _history: History | None = None
@@ -62,7 +63,6 @@ class Operator(TracedMatmul):
         if backend != "auto":
             resolve(backend, theta.device.type)
         self._pattern, self._theta, self._backend = pattern, theta, backend
-        self._sources: Sources | Snapshots | None = None
         self._origin = theta  # the tensor that θ follows
         self._moves = None if torch.compiler.is_compiling() else moves(theta)
 
@@ -208,10 +208,9 @@ class Operator(TracedMatmul):
 
     def __matmul__(self, x: Any) -> Any:
         """`torch.matmul(W.to_dense(), x)`. With an operator for x, the operator with the product's entries."""
-        if isinstance(x, Operator):
+        if type(x) is not Tensor and isinstance(x, Operator):
             return self._composed(x)
-        check_tensor(x)
-        return self._apply(x, -1, 1, False) if x.dim() == 1 else self._apply(x, -2, 2, False)
+        return self._apply(x, -1, 1, False) if check_tensor(x) == 1 else self._apply(x, -2, 2, False)
 
     @recorded
     def _composed(self, other: Operator) -> Operator:
@@ -227,8 +226,7 @@ class Operator(TracedMatmul):
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
         """`torch.matmul(x, W.to_dense())`."""
-        check_tensor(x)
-        return self._apply(x, -1, min(x.dim(), 2), True)
+        return self._apply(x, -1, min(check_tensor(x), 2), True)
 
     def matvec(self, x: Tensor) -> Tensor:
         """W applied along the last axis of x, as in `nn.Linear`.

@@ -15,16 +15,17 @@ from .products import DTYPES
 def check_theta(pattern: Pattern, theta: Any) -> None:
     if not isinstance(theta, Tensor):
         raise TypeError(f"theta must be a tensor, but is a {type(theta).__name__}. Use torch.as_tensor.")
-    if hasattr(type(theta), "is_layer_weight") and theta.dim() > 1:
+    shape = theta.shape
+    if len(shape) > 1 and hasattr(type(theta), "is_layer_weight"):
         raise TypeError(
             "theta is a layer's weight, which is its matrix. Pass layer.theta, or use layer.operator()."
         )
-    if theta.dtype not in DTYPES or theta.layout != torch.strided:
+    if theta.dtype not in DTYPES or theta.layout is not torch.strided:
         raise TypeError(
             f"theta must be a dense floating-point or complex tensor, but has dtype {theta.dtype} and layout "
             f"{theta.layout}. Convert it, with .float() say."
         )
-    if theta.dim() == 0 or theta.shape[-1] != pattern._structure.n_params:
+    if not shape or shape[-1] != pattern._structure.n_params:
         raise ValueError(
             f"theta has {theta.shape[-1] if theta.dim() else 'no axis of'} values but this pattern has "
             f"{pattern.n_params} parameters ({_describe_entries(pattern)}). Pass one value a parameter, on "

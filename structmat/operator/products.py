@@ -24,31 +24,33 @@ DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.com
 _AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def check_tensor(x: Any, name: str = "x") -> None:
+def check_tensor(x: Any, name: str = "x") -> int:
+    """Its number of axes."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(x).__name__}. Use torch.as_tensor.")
-    if x.layout != torch.strided or x.is_nested:
+    if x.layout is not torch.strided or x.is_nested:
         raise TypeError(
             f"{name} must be a dense tensor, but is nested or has layout {x.layout}. Make it dense."
         )
-    if x.dim() == 0:
+    if not (ndim := x.dim()):
         raise ValueError(
             f"{name} must have at least one axis, but is a scalar. To scale the matrix, use a * W."
         )
+    return ndim
 
 
 def agreeing(theta: Tensor, x: Tensor, names: tuple[str, str] = ("theta", "x")) -> tuple[Tensor, Tensor, str]:
     """Both after autocast, and their kind of device."""
-    if x.device != theta.device:
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if not (device_type == "cpu" and theta.is_cpu) and x.device != theta.device:
         raise ValueError(
             f"{names[1]} is on device {x.device} but {names[0]} is on {theta.device}. Move one with .to()."
         )
-    device_type = "cpu" if x.is_cpu else x.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         low = torch.get_autocast_dtype(device_type)
         theta = theta.to(low) if theta.dtype in _AUTOCAST_FROM else theta
         x = x.to(low) if x.dtype in _AUTOCAST_FROM else x
-    if x.dtype != theta.dtype:
+    if x.dtype is not theta.dtype:
         raise TypeError(
             f"{names[1]} has dtype {x.dtype} but {names[0]} has {theta.dtype}. Convert one with .to()."
         )

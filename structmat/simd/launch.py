@@ -72,6 +72,9 @@ def _find_parallel_for() -> Any:
 _parallel_for = _find_parallel_for()
 
 
+Launch = Callable[..., None]
+
+
 class Launcher:
     """One compiled variant of a kernel."""
 
@@ -86,6 +89,10 @@ class Launcher:
             self.serial(0, n_tasks, self.pack(*arguments))
         elif _parallel_for(0, n_tasks, 1, self.address, self.pack(*arguments)):
             raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
+
+    def bind(self, n_tasks: int, work: int, *first: int) -> Launch:
+        """The launch with its first arguments fixed, for one that is repeated."""
+        return functools.partial(self.__call__, n_tasks, work, *first)
 
 
 _variants: dict[str, tuple[Any, list[tuple[Any, int | None]]]] = {}

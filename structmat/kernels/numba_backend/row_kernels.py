@@ -82,11 +82,6 @@ def rows_by_vector(
     cols: Columns,
     n_rows: int,
     n_cols: int,
-    values: Reals,
-    source: Reals,
-    out: Reals,
-    other: Reals,
-    dvalues: Reals,
     params: Indices,  # if `indirect`: each entry's place in `values`
     n_values: int,  # from one matrix's `values` to the next's
     batch: int,
@@ -97,6 +92,11 @@ def rows_by_vector(
     other_node: int,
     far: int,
     continues: int,  # `dvalues` holds the sums of earlier samples
+    values: Reals,
+    source: Reals,
+    out: Reals,
+    other: Reals,
+    dvalues: Reals,
     lanes: Lanes,
     multiplies: bool,
     dots: bool,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ..._util.memory import empty
 from ...pattern.terms import Explicit
-from ...simd.launch import MANY_TASKS, Launcher, address
+from ...simd.launch import MANY_TASKS, Launch, Launcher, address
 from ...simd.widths import lanes_for, padded_width, short_width, tile_width
 from ..gathered import CachedValues, ValueMap, groups
 from ..plan import Plan, Sizes
@@ -38,6 +39,7 @@ ROW_BLOCK_WORK = 128
 NEAR_PARAMS = 1 << 18
 # From this mean length, a row's products with one value per node are taken a vector at a time.
 LONG_ROWS = 4
+_KEPT_LAUNCHES = 64
 
 
 def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
@@ -54,6 +56,7 @@ class _Side:
         self.blocks = balanced_blocks(rows.starts, ROW_BLOCK_WORK)
         self.n_blocks = len(self.blocks) - 1
         self.table = (address(self.blocks), self.n_blocks, address(rows.starts), address(rows.cols), *shape)
+        self.launches: dict[tuple[Any, ...], Launch] = {}
         self.masks = MaskedRows(rows, shape) if MaskedRows.may_suit(rows, shape) else None
         #: Where a kernel can read θ itself: the address of each entry's parameter.
         self.params = (
@@ -71,31 +74,31 @@ class _Side:
     def run(
         self,
         sizes: Sizes,
+        theta: Tensor | None,
         source: Tensor,
-        product: tuple[Tensor, Tensor, bool] | None,
-        outer: tuple[Tensor, Tensor] | None,
+        out: Tensor | None,
+        other: Tensor | None,
+        dtheta: Tensor | None,
+        constants: bool,
     ) -> None:
-        """`product` is (θ, out, constants), and `outer` is (the data on this side's rows, dθ)."""
+        """With θ and `out` a product, and with `other`, the data on this side's rows, dθ."""
         matrices, batch, features = sizes
-        values = out = other = dvalues = None
+        if matrices > 1 and len(parts := groups(self.count, sizes, theta, source, out, other, dtheta)) > 1:
+            for part, tensors in parts:
+                self.run(part, *tensors, constants)  # type: ignore[call-arg]
+            return
         # In a single pass over the entries, reading θ through an index costs less than laying it out.
-        indirect = product is not None and self.params != 0 and batch == 1 and 1 < features <= 128
-        if product is not None:
-            values, out = (
-                product[0] if indirect else self.map.values(product[0], matrices, product[2]),
-                product[1],
-            )
-        if outer is not None:
-            other = outer[0]
-            dvalues = outer[1] if self.map.is_identity else empty((matrices, self.count), source)
+        indirect = theta is not None and self.params != 0 and batch == 1 and 1 < features <= 128
+        values = theta if theta is None or indirect else self.map.values(theta, matrices, constants)
+        dvalues = dtheta if dtheta is None or self.map.is_identity else empty((matrices, self.count), source)
         if batch == features == 1:
             self._launch_single(matrices, values, source, out, other, dvalues)
         elif batch == 1 or features >= FEW_FEATURES:
             self._launch(sizes, values, source, out, other, dvalues, False, indirect)
         else:
             self._launch_tiled(sizes, values, source, out, other, dvalues)
-        if outer is not None and dvalues is not None:
-            self.map.gradient(dvalues, outer[1], matrices)
+        if dtheta is not None and dvalues is not None:
+            self.map.gradient(dvalues, dtheta, matrices)
 
     def _launch_single(
         self,
@@ -209,60 +212,56 @@ class _Side:
         shared: bool = False,
     ) -> None:
         """If `shared`, all matrices read the same values."""
-        (matrices, batch, features), dtype = sizes, source.dtype
-        strides = (self.n_cols * features, features) if source.is_contiguous() else source.stride()[:2]
-        steps = out is not None, other is not None, indirect
-        _vector_variant(dtype, features, strides[1], self.wide, self.short, self.regular, *steps)(
+        strides = (
+            None if source.is_contiguous() else source.stride()[:2],
+            None if other is None or other.is_contiguous() else other.stride()[:2],
+        )
+        key = (sizes, source.dtype, strides, out is not None, other is not None, adds, indirect, shared)
+        launch = self.launches.get(key) or self._bind(key)
+        launch(
+            0 if values is None else values.data_ptr(),
+            source.data_ptr(),
+            0 if out is None else out.data_ptr(),
+            0 if other is None else other.data_ptr(),
+            0 if dvalues is None else dvalues.data_ptr(),
+        )
+
+    def _bind(self, key: tuple[Any, ...]) -> Launch:
+        (matrices, batch, features), dtype, strides, multiplies, dots, adds, indirect, shared = key
+        of_source = strides[0] or (self.n_cols * features, features)
+        lanes = lanes_for(features, dtype)
+        if self.regular and multiplies != dots and features % (2 * tile_width(dtype)) == 0:
+            # A band's rows read from the nearest cache, so latency is the limit.
+            lanes = 2 * tile_width(dtype), False
+        flags = {
+            "multiplies": multiplies,
+            "dots": dots,
+            "indirect": indirect,
+            "packed": of_source[1] == lanes[0],
+        }
+        if len(self.launches) >= _KEPT_LAUNCHES:
+            self.launches.clear()
+        launch = self.launches[key] = rows_by_vector(
+            dtype, *lanes, self.wide, short=self.short, **flags
+        ).bind(
             matrices * self.n_blocks,
             (self.count + self.n_rows) * matrices * batch * (4 + features // 2),
             *self.table,
-            *[0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)],
             self.params,
             0 if shared else self.n_params if indirect else self.count,
             batch,
             features,
-            *strides,
-            *(
-                (self.n_rows * features, features)
-                if other is None or other.is_contiguous()
-                else other.stride()[:2]
-            ),
+            *of_source,
+            *(strides[1] or (self.n_rows * features, features)),
             not self.regular and self.n_cols * features * dtype.itemsize > NEAR_BYTES,
             adds,
         )
+        return launch
 
 
 @functools.cache
 def _scalar_variant(dtype: torch.dtype, wide: bool, short: bool, multiplies: bool, dots: bool) -> Launcher:
     return rows_by_scalar(dtype, short_width(dtype), wide=wide, short=short, multiplies=multiplies, dots=dots)
-
-
-@functools.lru_cache(1024)
-def _vector_variant(
-    dtype: torch.dtype,
-    features: int,
-    stride: int,
-    wide: bool,
-    short: bool,
-    regular: bool,
-    multiplies: bool,
-    dots: bool,
-    indirect: bool,
-) -> Launcher:
-    lanes = lanes_for(features, dtype)
-    if regular and multiplies != dots and features % (2 * tile_width(dtype)) == 0:
-        # A band's rows read from the nearest cache, so latency is the limit.
-        lanes = 2 * tile_width(dtype), False
-    return rows_by_vector(
-        dtype,
-        *lanes,
-        wide,
-        short=short,
-        multiplies=multiplies,
-        dots=dots,
-        indirect=indirect,
-        packed=stride == lanes[0],
-    )
 
 
 class RowPlan(Plan):
@@ -286,14 +285,10 @@ class RowPlan(Plan):
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
-        side = self.by_col if transpose else self.by_row
-        for part, (theta_, x_, out_) in groups(side.count, sizes, theta, x, out):
-            side.run(part, x_, (theta_, out_, constants), None)
+        (self.by_col if transpose else self.by_row).run(sizes, theta, x, out, None, None, constants)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        side = self.by_row
-        for part, (g_, x_, out_) in groups(side.count, sizes, g, x, out):
-            side.run(part, x_, None, (g_, out_))
+        self.by_row.run(sizes, None, x, None, g, out, False)
 
     def backward(
         self,
@@ -310,9 +305,7 @@ class RowPlan(Plan):
         if is_narrow and not transpose and self.by_row.map.is_identity:
             self.by_row.spread(sizes, theta, g, x, dtheta, dx)
             return
-        side = self.by_row if transpose else self.by_col
-        for part, (theta_, g_, x_, dtheta_, dx_) in groups(side.count, sizes, theta, g, x, dtheta, dx):
-            side.run(part, g_, (theta_, dx_, constants), (x_, dtheta_))
+        (self.by_row if transpose else self.by_col).run(sizes, theta, g, dx, x, dtheta, constants)
 
 
 class _PreparedRows(RowPlan):
