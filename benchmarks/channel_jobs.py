@@ -86,9 +86,10 @@ def on_voxels(volume):
     return sm.grid(volume.shape, offsets=OFFSETS, symmetric=False, mask=volume, share=True)
 
 
-def voxels(device, dtype, toy):
+def voxels(device, dtype, toy, sizes=(45, 32)):
     """A 3 × 3 × 3 submanifold convolution of 32 channels, on the 34,000 voxels of a sphere's surface."""
-    return typed_edges(on_voxels(sphere(1 if toy else 45)), 8 if toy else 32, device, dtype)
+    radius, channels = (1, 8) if toy else sizes
+    return typed_edges(on_voxels(sphere(radius)), channels, device, dtype)
 
 
 def new_voxels(device, dtype, toy):
@@ -112,9 +113,9 @@ def new_voxels(device, dtype, toy):
     return steps(ways, x, conv.weight, eager=["one kind at a time"])
 
 
-def group(device, dtype, toy):
+def group(device, dtype, toy, sizes=(5, 16, 64)):
     """A convolution of 16 channels over the 120 permutations of five letters, at batch 64."""
-    letters, channels, batch = (3, 12, 2) if toy else (5, 16, 64)
+    letters, channels, batch = (3, 12, 2) if toy else sizes
     elements = torch.tensor(list(itertools.permutations(range(letters))))
     quotients = elements.argsort(1)[:, elements]
     table = (quotients[:, :, None] == elements).all(-1).int().argmax(-1)
@@ -129,9 +130,9 @@ def group(device, dtype, toy):
     return steps({"dense weight": whole_matrix, "structmat": lambda: conv(x)}, x, conv.weight)
 
 
-def ring(device, dtype, toy):
+def ring(device, dtype, toy, sizes=(64, 16, 128)):
     """A circulant of size 64 with 16 channels, at batch 128. Both may take their FFT in single precision."""
-    n, channels, batch = (8, 8, 2) if toy else (64, 16, 128)
+    n, channels, batch = (8, 8, 2) if toy else sizes
     conv, x = layer_on(sm.circulant(n), channels, device, dtype), normal(device, dtype, batch, n, channels)
 
     def fft():
@@ -142,9 +143,9 @@ def ring(device, dtype, toy):
     return in_single_precision(steps({"torch.fft": fft, "structmat": lambda: conv(x)}, x, conv.weight))
 
 
-def sets(device, dtype, toy):
+def sets(device, dtype, toy, sizes=(100, 32, 32)):
     """A DeepSets layer of 32 channels on 32 sets of 100 elements."""
-    n, channels, batch = (8, 8, 2) if toy else (100, 32, 32)
+    n, channels, batch = (8, 8, 2) if toy else sizes
     conv = layer_on(sm.from_index_map(1 - torch.eye(n, dtype=torch.long)), channels, device, dtype)
     x = normal(device, dtype, batch, n, channels)
 
@@ -155,16 +156,16 @@ def sets(device, dtype, toy):
     return steps({"closed form": closed_form, "structmat": lambda: conv(x)}, x, conv.weight)
 
 
-def block_sparse(device, dtype, toy):
+def block_sparse(device, dtype, toy, sizes=(20_000, 4)):
     """A 4 × 4 block on each of 200,000 edges between 20,000 nodes, with 16 features, as in a sheaf network."""
-    n = 30 if toy else 20_000
+    n, d = (30, 4) if toy else sizes
     edges = hubs(n, 10 * n, "cpu")
-    pattern, (sources, targets) = sm.kron(sm.graph(edges, n_nodes=n), sm.dense(4)), edges.to(device)
-    theta, x = normal(device, dtype, pattern.n_params), normal(device, dtype, 4 * n, 16)
+    pattern, (sources, targets) = sm.kron(sm.graph(edges, n_nodes=n), sm.dense(d)), edges.to(device)
+    theta, x = normal(device, dtype, pattern.n_params), normal(device, dtype, d * n, 16)
 
     def messages():
-        stalks = x.view(n, 4, 16)
-        products = torch.bmm(theta.view(-1, 4, 4), stalks.index_select(0, sources))
+        stalks = x.view(n, d, 16)
+        products = torch.bmm(theta.view(-1, d, d), stalks.index_select(0, sources))
         return torch.zeros_like(stalks).index_add_(0, targets, products).view_as(x)
 
     return steps({"gather and bmm": messages, "structmat": lambda: sm.Operator(pattern, theta) @ x}, theta, x)

@@ -183,6 +183,9 @@ class ChannelSide(ABC):
         dweights), for `dweights[param] = Σ coef · other[row] ⊗ source[col]`, summed over the width too.
         """
 
+    def make_tables(self, source: Tensor) -> None:  # noqa: B027
+        """Make now all that `run` would make on first use, for data of this width and dtype."""
+
 
 class Segments(NamedTuple):
     """Segment `s` has the items `starts[s]` to `starts[s + 1]`. There is at least one."""

@@ -17,6 +17,7 @@ from structmat.kernels.layouts.panels import search
 from structmat.kernels.plan import Sizes
 from structmat.kernels.triton_backend import launch, tables
 from tests.helpers import PATTERNS, chooser, choosers, close, pattern_named
+from tests.kernels.test_channels import NODES, only
 
 META = torch.device("meta")
 
@@ -41,7 +42,8 @@ def launches(monkeypatch):
 
     def record(kernel, *args, grid, **constants):
         assert_on_device(kernel, args)
-        assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor)) and grid[0] > 0
+        is_contiguous = all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
+        assert (is_contiguous or "out_row" in kernel.arg_names) and grid[0] > 0  # or it is given the strides
         seen.append(dict(zip(kernel.arg_names, args, strict=False)) | constants)
 
     monkeypatch.setattr(triton.JITFunction, "run", record)
@@ -55,7 +57,17 @@ def call_for(pattern, backend, dim, transpose=False):
 @pytest.mark.parametrize("backend_name", ["triton", "scatter"])
 @pytest.mark.parametrize("name", PATTERNS)
 def test_only_the_first_call_copies(name, backend_name, launches, monkeypatch):
-    pattern = pattern_named(name)
+    check_copies(pattern_named(name), backend_name, monkeypatch)
+
+
+@pytest.mark.parametrize("backend_name", ["triton", "scatter"])
+@pytest.mark.parametrize("method", NODES)
+def test_only_the_first_call_with_channels_copies(method, backend_name, launches, monkeypatch):
+    only("tiles" if (method, backend_name) == ("blocks", "scatter") else method, monkeypatch)
+    check_copies(sm.kron(NODES[method](), sm.dense((7, 6))), backend_name, monkeypatch)
+
+
+def check_copies(pattern, backend_name, monkeypatch):
     for dtype, batch, features in [(torch.float32, 700, 1), (torch.bfloat16, 1, 32)]:
         theta = torch.empty(2, pattern.n_params, dtype=dtype, device=META)
         first = theta.new_empty(1, batch, pattern.shape[1], features)

@@ -11,9 +11,10 @@ import torch
 import structmat as sm
 from structmat.kernels import calls
 from structmat.kernels.plan import Sizes
-from structmat.kernels.triton_backend import launch, rows, sums, sweeps, values
+from structmat.kernels.triton_backend import block_sums, launch, rows, sums, sweeps, values
 from structmat.pattern.terms import Resident
 from tests.helpers import LAYOUTS, PATTERNS, check_step, close, dense, leaf, path
+from tests.kernels.test_channels import NODES, check_method, only
 from tests.kernels.test_contract import FORMS, check_form, products
 from tests.kernels.triton_helpers import in_layout, plan_of
 from tests.operator.test_distances import check_distances
@@ -85,7 +86,7 @@ def _poisoned(tensor):
 def large_tiles(monkeypatch):
     """The interpreter takes milliseconds for a program of any size, so large patterns get fewer and larger."""
     if launch.INTERPRETED:
-        for module in (launch, sums, sweeps):
+        for module in (block_sums, launch, sums, sweeps):
             monkeypatch.setattr(module, "TILE", 1 << 15)
         monkeypatch.setattr(sweeps, "MIN_CELL", 1024)
         monkeypatch.setattr(sums, "WARP", 2048)
@@ -148,6 +149,27 @@ def test_a_mapped_layout_in_half_precision(name, device, large_tiles):
         lambda t, x: (dense(pattern, t.float()) @ x.float()).half(),
         theta,
         x,
+        tolerance=4e-3,
+    )
+
+
+@pytest.mark.parametrize("method", NODES)
+def test_channels(method, device, large_tiles, monkeypatch):
+    check_method(method, "triton", device, monkeypatch, (3, 2), slice(1))
+
+
+@pytest.mark.parametrize("method", ["blocks", "tiles"])
+def test_channels_in_half_precision_with_a_long_row(method, device, large_tiles, monkeypatch):
+    """The blocks are large enough for `tl.dot`, and the row is summed in pieces."""
+    only(method, monkeypatch)
+    monkeypatch.setattr(block_sums, "PIECE", 2)
+    nodes = sm.Pattern((4, 7), [0] * 7 + [2], [*range(7), 1], [0, 1] * 4)
+    conv = sm.nn.Conv(nodes, 18, 17, bias=False, backend="triton", device=device, dtype=torch.float16)
+    check_step(
+        lambda w, x: conv(x),
+        lambda w, x: torch.einsum("oirc,bci->bro", dense(nodes, w.float()), x.float()).half(),
+        conv.weight,
+        leaf(16, 7, 18, device=device, dtype=torch.float16),
         tolerance=4e-3,
     )
 

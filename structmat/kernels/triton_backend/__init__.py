@@ -74,6 +74,7 @@ class GpuKernels(Kernels):
         )
 
     def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
+        self._refuse_capture()
         if isinstance(terms, Resident):
             return ResidentRows(self.tables, terms, shape, n_params)
         return RowPlan(self.tables, terms.listed(), shape, n_params)

@@ -44,6 +44,9 @@ class BlockSide(ChannelSide):
     def by_param(self) -> BlockSums:
         return self._sums(self.nodes.n_params, PARAM, ROW, COL)
 
+    def make_tables(self, source: Tensor) -> None:
+        _ = self.by_row, self.by_param
+
     def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
         if product is not None:
             weights, out = product

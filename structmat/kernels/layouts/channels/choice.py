@@ -43,7 +43,7 @@ class SideChooser(ChannelSide):
                 costs[name] = cost
         return min(costs, key=costs.__getitem__)
 
-    def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
+    def _side(self, source: Tensor) -> ChannelSide:
         octave, dtype = (source.shape[1] - 1).bit_length(), source.dtype
         side = self.chosen.get(key := (octave, dtype, source.is_cpu or uses_tf32()))
         if side is None:
@@ -51,4 +51,10 @@ class SideChooser(ChannelSide):
             with plain_tensors():
                 side = self.sides.get(name) or self.sides.setdefault(name, self.methods[name].build(self))
             self.chosen[key] = side
-        side.run(source, product, outer)
+        return side
+
+    def make_tables(self, source: Tensor) -> None:
+        self._side(source).make_tables(source)
+
+    def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
+        self._side(source).run(source, product, outer)

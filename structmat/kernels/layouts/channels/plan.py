@@ -49,9 +49,11 @@ class ChannelPlan(Plan):
             product = product[0].as_strided(shape, strides), self._data(product[1], sizes, transpose)
         if outer is not None:
             outer = self._data(outer[0], sizes, transpose), outer[1].as_strided(shape, strides)
-        (self.by_col if transpose else self.by_row).run(
-            self._data(source, sizes, not transpose), product, outer
-        )
+        source = self._data(source, sizes, not transpose)
+        if not source.is_cpu:  # so that only a width's first call copies tables to the device
+            self.by_row.make_tables(source)
+            self.by_col.make_tables(source)
+        (self.by_col if transpose else self.by_row).run(source, product, outer)
 
     def _run_on_one_sample(
         self, sizes: Sizes, transpose: bool, source: Tensor, product: Pair | None, outer: Pair | None

@@ -70,6 +70,9 @@ class RangeSide(ChannelSide):
         self.sums = NodeSums(nodes.kernels, (len(starts), nodes.shape[1]), span, starts[span] + k)
         self.inner = chooser.of(Structure((nodes.shape[0], len(starts)), nodes.n_params, terms))
 
+    def make_tables(self, source: Tensor) -> None:
+        self.inner.make_tables(source)
+
     def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
         self.inner.run(self.sums(source, 2), product, outer)
 

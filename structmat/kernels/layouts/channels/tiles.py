@@ -80,15 +80,19 @@ class TileSide(ChannelSide):
         self.budget = CHUNK_ELEMENTS.get(self.kernels.device.type, DEVICE_CHUNK_ELEMENTS)
         self.chunks: dict[int, list[_Chunk]] = {}
 
-    def _chunks(self, matrices: int, width: int) -> list[_Chunk]:
-        """A chunk takes about the memory of the inputs, the outputs and the weights, or else a fixed amount."""
+    def _chunks(self, width: int) -> tuple[list[_Chunk], int]:
+        """And how many matrices go through them at once. Widths within an octave share their chunks.
+
+        A chunk takes about the memory of the inputs, the outputs and the weights, or else a fixed amount.
+        """
         (n_out, n_in), (n_rows, n_cols), n_tiles = self.channels, self.shape, len(self.tiles.params)
+        width = 1 << (width - 1).bit_length()
         room = width * (n_rows * n_out + n_cols * n_in) + self.n_params * n_out * n_in
         each = width * self.tiles.height * (n_out + n_in) + n_out * n_in
-        step = 1 << min(max(2 * room, self.budget // matrices) // each, n_tiles).bit_length()
+        step = 1 << min(max(2 * room, self.budget) // each, n_tiles).bit_length()
         if step not in self.chunks:
             self.chunks[step] = [self._chunk(first, step) for first in range(0, n_tiles, step)]
-        return self.chunks[step]
+        return self.chunks[step], max(1, self.budget // (min(step, n_tiles) * each))
 
     def _chunk(self, first: int, count: int) -> _Chunk:
         params, slots = self.tiles.params[first : first + count], self.tiles.slots - first * self.tiles.height
@@ -101,14 +105,24 @@ class TileSide(ChannelSide):
             NodeSums(self.kernels, (len(params), self.n_params), np.arange(len(params)), params),
         )
 
+    def make_tables(self, source: Tensor) -> None:
+        self._chunks(source.shape[1])
+
     def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
+        chunks, count = self._chunks(source.shape[1])
+        for first in range(0, len(source), count):
+            part = slice(first, first + count)
+            pairs = (pair and (pair[0][part], pair[1][part]) for pair in (product, outer))
+            self._run(chunks, source[part], *pairs)
+
+    def _run(self, chunks: list[_Chunk], source: Tensor, product: Pair | None, outer: Pair | None) -> None:
         (matrices, width), (n_out, n_in) = source.shape[:2], self.channels
         height, source = self.tiles.height * width, source.transpose(1, 2).contiguous()
         weights = None if product is None else product[0].contiguous()
         other = None if outer is None else outer[0].transpose(1, 2).contiguous()
         total = gradient = None
         with without_autocast(source):
-            for chunk in self._chunks(matrices, width):
+            for chunk in chunks:
                 sums = chunk.of_sources(source, 1).view(-1, height, n_in)
                 if weights is not None:
                     products = torch.bmm(sums, chunk.of_weights(weights, 1).flatten(0, 1).mT)
