@@ -54,7 +54,8 @@ class ShardedInverse(Inverse):
         choice = options.preconditioner
         ranks.agree(
             f"solves {tuple(b.shape[:-2])} systems with {b.shape[-1]} right-hand sides in {self.dtype} (call "
-            f"{self.clock}) with rtol={options.rtol}, maxiter={options.maxiter}, nullspace="
+            f"{self.clock}) with rtol={options.rtol}, maxiter={options.maxiter}, strict="
+            f"{not options.best_effort}, nullspace="
             f"{options.nullspace}, preconditioner={'a function' if callable(choice) else choice}, "
             f"{'no' if guess is None else 'an'} x0 and {'no' if fixed is None else 'a'} mask of fixed nodes"
         )

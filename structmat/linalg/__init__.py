@@ -1,11 +1,12 @@
-"""Differentiable solves, determinants, eigenpairs and matrix exponentials."""
+"""Differentiable solves, least squares, determinants, eigenpairs and matrix exponentials."""
 
 from .determinants import logdet, slogdet
 from .eigenpairs import eigsh
 from .exponential import expm_multiply
 from .factorization import Factorization, factorize
+from .least_squares import lstsq
 from .solving import solve
 
 Factorization.__module__ = __name__  # the name that pickles hold
 
-__all__ = ["Factorization", "eigsh", "expm_multiply", "factorize", "logdet", "slogdet", "solve"]
+__all__ = ["Factorization", "eigsh", "expm_multiply", "factorize", "logdet", "lstsq", "slogdet", "solve"]

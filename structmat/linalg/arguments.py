@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._util.checks import as_array, as_choice, as_int, require_square
+from .._util.checks import as_array, as_choice, as_flag, as_int, require_square
 from ..operator import Operator
 from .preconditioners import PRECONDITIONERS
 from .solver import Options
@@ -16,14 +16,15 @@ from .solvers.auto import method_names
 from .tracing import refuse_recording
 
 
-def check_operator(W: Any, what: str) -> None:
+def check_operator(W: Any, what: str, square: bool = True) -> None:
     refuse_recording()
     if not isinstance(W, Operator):
         raise TypeError(
             f"{what} needs an Operator, but got a {type(W).__name__}. Use sm.Operator(pattern, theta), "
             "sm.as_operator(matrix) or layer.operator()."
         )
-    require_square((W.shape[-2], W.shape[-1]), what)
+    if square:
+        require_square((W.shape[-2], W.shape[-1]), what)
     if W.dtype in (torch.float16, torch.bfloat16):
         raise TypeError(
             f"{what} needs single or double precision, but theta is {W.dtype}. Use theta.float()."
@@ -31,7 +32,7 @@ def check_operator(W: Any, what: str) -> None:
 
 
 def as_options(
-    W: Operator, method: Any, rtol: Any, maxiter: Any, preconditioner: Any, nullspace: Any
+    W: Operator, method: Any, rtol: Any, maxiter: Any, preconditioner: Any, nullspace: Any, strict: Any = True
 ) -> Options:
     as_choice(method, "method", method_names())
     as_choice(nullspace, "nullspace", (None, "constant"))
@@ -44,7 +45,8 @@ def as_options(
     if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 < float(rtol) < 1):
         raise ValueError(f"rtol must be a number between 0 and 1, but is {rtol!r}. Pass one such as 1e-8.")
     maxiter = None if maxiter is None else as_int(maxiter, "maxiter", minimum=0)
-    return Options(method, None if rtol is None else float(rtol), maxiter, preconditioner, nullspace)
+    rtol, best_effort = None if rtol is None else float(rtol), not as_flag(strict, "strict")
+    return Options(method, rtol, maxiter, preconditioner, nullspace, best_effort=best_effort)
 
 
 def as_fixed(fixed: Any, W: Operator) -> Tensor | None:

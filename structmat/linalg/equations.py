@@ -13,7 +13,7 @@ from .._util.cache import cached
 from .._util.torch_private import only_reverse_mode, plain_tensors
 from ..kernels.prepared import GatherGradient
 from ..operator import Operator
-from ..operator.arithmetic import broadcast_batches, homogeneous
+from ..operator.arithmetic import Matrix, broadcast_batches, homogeneous
 from ..pattern import Pattern, algebra
 from ..pattern.terms.degrees import WithDegrees
 from . import derivatives
@@ -25,6 +25,14 @@ from .solver import Info, Options, Preconditioner
 from .system import Spans, System
 
 MakeInverse = Callable[[Pattern, str, torch.dtype, Options, Spans], Inverse]
+
+
+def as_real(pattern: Pattern, theta: Tensor) -> Matrix:
+    """A real matrix as it is, and a complex one in its real form."""
+    if not theta.is_complex():
+        return pattern, theta
+    pattern, theta = homogeneous(pattern, theta)
+    return cached(pattern, _real_form), torch.cat([theta.real, -theta.imag, theta.imag, theta.real], -1)
 
 
 class Equations:
@@ -50,11 +58,7 @@ class Equations:
     def _derive(self) -> tuple[Pattern, Tensor]:
         """With its history whatever the grad mode, since a factorisation may be used in another."""
         with torch.enable_grad():
-            pattern, theta = self.W._in_double()
-            if self.is_complex:
-                pattern, theta = homogeneous(pattern, theta)
-                pattern = cached(pattern, _real_form)
-                theta = torch.cat([theta.real, -theta.imag, theta.imag, theta.real], -1)
+            pattern, theta = as_real(*self.W._in_double())
             theta = self._flattened(theta)
             return pattern, GatherGradient.apply(
                 theta
@@ -81,7 +85,8 @@ class Equations:
         check_data(b, "b", self._made_for[1], self._made_for[2])
         (known, columns), key = self._last, (b.shape, type(dim), dim)
         if known != key:
-            columns = Columns(b, "b", dim, self.W, self.given_mask, self._theta.dtype)
+            masks = () if self.given_mask is None else self.given_mask.shape[:-1]
+            columns = Columns(b, "b", dim, self.W, self._theta.dtype, fixed=masks)
             self._last = key, columns
         return columns
 
@@ -89,14 +94,7 @@ class Equations:
         (theta, fixed), inverse, columns = self.matrices(), self.inverse, self.columns(b, dim)
         if not steps:
             return b.expand(columns.shape).clone()
-        if x0 is not None:
-            check_data(x0, "x0", b.dtype, b.device)
-            if x0.shape not in (b.shape, columns.shape):
-                raise ValueError(
-                    f"x0 has shape {tuple(x0.shape)} but the solution has {tuple(columns.shape)}. Pass one guess "
-                    "per right-hand side."
-                )
-            x0 = columns.gather(x0.detach())
+        x0 = columns.guess(x0, b)
         if fixed is None:
             return derivatives.run(theta, b, None, Task(inverse, None, False, True, steps, x0, columns))
         data = columns.gather(b)
@@ -173,6 +171,6 @@ def _laplacian_spans(W: Operator, pattern: Pattern) -> Spans:
 
 def _real_form(pattern: Pattern) -> Pattern:
     """[[Re, −Im], [Im, Re]], which is symmetric positive definite if W is Hermitian positive definite."""
-    n = pattern.shape[0]
-    parts = [(pattern._structure, row, col) for row in (0, n) for col in (0, n)]
-    return Pattern._of(algebra.assemble((2 * n, 2 * n), parts, disjoint=True))
+    m, n = pattern.shape
+    parts = [(pattern._structure, row, col) for row in (0, m) for col in (0, n)]
+    return Pattern._of(algebra.assemble((2 * m, 2 * n), parts, disjoint=True))

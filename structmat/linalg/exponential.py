@@ -52,7 +52,7 @@ def expm_multiply(W: Operator, x: Tensor, *, dim: int | None = None) -> Tensor:
     check_operator(W, "expm_multiply")
     check_data(x, "x", W.dtype, W.device)
     (pattern, theta), backend = W._in_double(), W.backend
-    columns = Columns(x, "x", dim, W, None, theta.dtype)
+    columns = Columns(x, "x", dim, W, theta.dtype)
     theta = theta.reshape(columns.matrices, theta.shape[-1])
     _inspect(theta, require_finite, "theta")
     _inspect(x, require_finite, "x")

@@ -40,6 +40,9 @@ class Inverse:
     def system(self, theta: Tensor, fixed: Tensor | None) -> System:
         return System(self.pattern, self.backend, *self.matrices(theta, fixed), self.dtype, self.exact)
 
+    def make(self, theta: Tensor, fixed: Tensor | None, options: Options) -> Solver:
+        return make_solver(self.system(theta, fixed), options)
+
     def at_columns(self, x: Tensor) -> Tensor:
         """As `System.at_columns`, but differentiable."""
         return x
@@ -72,7 +75,7 @@ class Inverse:
             return Inverse.apply(self, theta, fixed, b.reshape(shape), guess, transpose, strict).view(b.shape)
         count, _, columns = b.shape
         if self.solver is None and count and self.size:
-            self.solver = make_solver(self.system(theta, fixed), self.options._replace(columns=columns))
+            self.solver = self.make(theta, fixed, self.options._replace(columns=columns))
         if self.solver is None or not columns:
             return b.new_zeros(b.shape)
         if guess is not None:

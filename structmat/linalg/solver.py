@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ class Options(NamedTuple):
     reused: bool = False
     #: Whether a residual at the level of rounding will do in place of `rtol`, as it does for a direct solver.
     lenient: bool = False
+    #: Whether iterations return what they have when they end, unchecked. It is the caller's `strict=False`.
+    best_effort: bool = False
     #: The share of `rtol` that this system may use, if it is part of a larger one.
     rtol_share: float = 1.0
     #: The estimated time of the best method of another family. One that runs longer may raise `OutOfTime`.
@@ -141,15 +143,18 @@ class Factored(Solver):
 
 
 class Method(NamedTuple):
-    """A row of the table of solvers. `method=` selects rows by their `name` or their `family`."""
+    """A row of the table of solvers. `method=` selects rows by their `name` or their `family`.
+
+    Its functions take the kind of `System` that its table is for.
+    """
 
     name: str
     #: Rows that fail for like reasons, such as `"direct"` and `"iterative"`. Determinants take a direct one.
     family: str
     #: Whether it is worth trying. A row that the caller names is made anyway, and says what is wrong.
-    applies: Callable[[System, Options], bool]
+    applies: Callable[[Any, Options], bool]
     #: The seconds for one matrix's forward and backward pass on a small CPU. With 0 no other row is estimated.
-    cost: Callable[[System, Options], float]
-    make: Callable[[System, Options], Solver]
+    cost: Callable[[Any, Options], float]
+    make: Callable[[Any, Options], Solver]
     #: Whether it needs no values on the host and does not wait for them. On an accelerator it is tried first.
     stays_on_device: bool = False

@@ -29,6 +29,7 @@ def solve(
     x0: Tensor | None = None,
     preconditioner: str | Callable[[Tensor], Tensor] = "auto",
     nullspace: str | None = None,
+    strict: bool = True,
     return_info: bool = False,
 ) -> Any:
     """The x with `W @ x = b`, differentiable in θ and b to any order.
@@ -50,6 +51,8 @@ def solve(
             a function that takes a residual shaped as the result to an approximate solution.
         nullspace: `"constant"` for a bare symmetric Laplacian. Then x has mean zero on each connected
             component, and b must sum to zero on each.
+        strict: with `False`, an iterative method returns what it has at `maxiter`, in both passes, and its error
+            is not estimated. With a `maxiter`, `"auto"` then iterates.
         return_info: return `(x, info)`, with `info.method`, `info.iterations` (0 if direct),
             `info.residual`, the largest `‖b − W x‖ / ‖b‖`, and `info.attempts`, the `(method, reason)` of each
             method that was left before.
@@ -59,7 +62,7 @@ def solve(
         >>> sm.linalg.solve(L, torch.tensor([1.0, 0.0, 0.0]), fixed=[True, False, True])
         tensor([1.0000, 0.2500, 0.0000])
     """
-    arguments = b, fixed, dim, method, rtol, maxiter, x0, preconditioner, nullspace, return_info
+    arguments = b, fixed, dim, method, rtol, maxiter, x0, preconditioner, nullspace, strict, return_info
     # An operator with only some rows of a matrix calls `solve_with` itself, with its own kind of `Inverse`.
     if not isinstance(W, Operator) and hasattr(W, "_solve"):
         return W._solve(*arguments)
@@ -69,8 +72,8 @@ def solve(
 
 def solve_with(make: MakeInverse, W: Operator, b: Tensor, *arguments: Any) -> Any:
     """`solve`, with its other arguments in their order."""
-    fixed, dim, method, rtol, maxiter, x0, preconditioner, nullspace, return_info = arguments
-    options = as_options(W, method, rtol, maxiter, preconditioner, nullspace)
+    fixed, dim, method, rtol, maxiter, x0, preconditioner, nullspace, strict, return_info = arguments
+    options = as_options(W, method, rtol, maxiter, preconditioner, nullspace, strict)
     return_info, equations = as_flag(return_info, "return_info"), Equations(W, fixed, options, make)
     if callable(preconditioner):
         wrapped = functools.partial(callers_preconditioner, preconditioner, equations.columns(b, dim))

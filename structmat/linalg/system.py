@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -84,6 +84,15 @@ class System:
         )
         #: Each matrix's number in the caller's batch, if there is one.
         self.numbers = range(self.count) if self.count != 1 else None
+
+    #: A quicker `apply` for symmetric matrices, with the errors of single precision, if there is one.
+    apply_roughly: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def work(self) -> int:
+        """About how many terms a product takes the time of. A wide stencil goes by FFT, in far less than its own."""
+        terms = self.pattern._structure.n_terms
+        return terms if self.is_listable else min(terms, 200 * self.n)
 
     def total(self, partial: Tensor) -> Tensor:
         """From this process's share of some sums, which it may overwrite, to the sums."""

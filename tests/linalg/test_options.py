@@ -309,3 +309,26 @@ def test_info_lists_the_methods_that_were_left(nullspace):
     assert (method, iterations) == ("direct", 0) and residual < 1e-10
     ((left, reason),) = pickle.loads(pickle.dumps(info)).attempts
     assert left == "cg" and "did not converge" in reason and reason in repr(info)
+
+
+@pytest.mark.parametrize("method", ["auto", "cg", "bicgstab", "gmres"])
+def test_without_strict_both_passes_stop_at_maxiter(method, device):
+    W = (
+        sm.Operator(sm.grid(50), torch.ones(49, dtype=torch.float64, device=device))
+        .laplacian()
+        .add_diagonal(0.01)
+    )
+    b, calls = leaf(50, device=device), []
+
+    def unchanged(r):
+        calls.append(r)
+        return r
+
+    x, info = solve(W, b, method=method, maxiter=3, preconditioner=unchanged, strict=False, return_info=True)
+    assert info.iterations == 3 and info.residual == pytest.approx(((b - W @ x).norm() / b.norm()).item())
+    close(torch.autograd.grad(x, b, b)[0], x)
+    assert len(calls) <= 12
+    if method == "cg":
+        krylov = torch.stack([b, W @ b, W @ (W @ b)], 1)
+        close(x, krylov @ torch.linalg.solve(krylov.T @ (W @ krylov), krylov.T @ b), 1e-9)
+    assert solve(W, b, method=method, maxiter=1, strict=False, return_info=True)[1].iterations == 1

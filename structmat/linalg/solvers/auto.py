@@ -48,8 +48,8 @@ def factor_seconds(system: System) -> float:
     return min(row.cost(system, options) for row in _selected(options) if row.applies(system, options))
 
 
-def _selected(options: Options) -> list[Method]:
-    return [row for row in METHODS if options.method in ("auto", row.family, row.name)]
+def _selected(options: Options, table: list[Method] | None = None) -> list[Method]:
+    return [row for row in table or METHODS if options.method in ("auto", row.family, row.name)]
 
 
 class AutoSolver(Solver):
@@ -58,9 +58,9 @@ class AutoSolver(Solver):
     row: Method
     current: Solver
 
-    def __init__(self, system: System, options: Options) -> None:
+    def __init__(self, system: System, options: Options, table: list[Method] | None = None) -> None:
         self.system, self.options = system, options
-        rows = _selected(options)
+        rows = _selected(options, table)
         if system.device.type == "meta":
             rows = [row for row in rows if row.stays_on_device and row.applies(system, options)]
             if not rows:

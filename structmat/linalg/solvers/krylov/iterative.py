@@ -34,13 +34,17 @@ _ROUNDINGS = 16
 Measure = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
+def expects_iterations(options: Options) -> bool:
+    return options.preconditioner != "auto" or (options.best_effort and options.maxiter is not None)
+
+
 def cost(system: System, options: Options) -> float:
     """That of approximate Cholesky, which takes about the same on any Laplacian, with a handicap.
 
     Iterations bound the error only beside x's largest value. Factors also get its smallest values right, so they
     are worth a wait.
     """
-    if options.preconditioner != "auto":  # the caller expects iterations
+    if expects_iterations(options):
         return 0
     if options.reused:
         return math.inf
@@ -48,10 +52,25 @@ def cost(system: System, options: Options) -> float:
     return max(_CHEAP, _HANDICAP * 5e-7 * terms * (1 + options.columns))
 
 
-def _iterations_within(system: System, options: Options) -> float:
-    """For each of the two passes, in `options.seconds`, with the diagonal as the preconditioner."""
-    each = 5e-5 + options.columns * (4e-10 * system.pattern._structure.n_terms + 4e-9 * system.n)
-    return max(200, options.seconds / each / 2)
+def iteration_seconds(system: System, options: Options) -> float:
+    """With the diagonal as the preconditioner."""
+    return 5e-5 + options.columns * (4e-10 * system.work + 4e-9 * system.n)
+
+
+def iteration_limit(system: System, options: Options, per_node: int = 10) -> tuple[int, bool]:
+    """For each of the two passes; and whether it is what `options.seconds` allows, so that another method waits."""
+    if options.maxiter is not None:
+        return options.maxiter, False
+    limited = max(200, options.seconds / iteration_seconds(system, options) / 2)
+    return (int(limited), True) if limited <= 10_000 else (_usual_limit(system, per_node), False)
+
+
+def _usual_limit(system: System, per_node: int = 10) -> int:
+    return max(1000, min(per_node * system.size, 100_000))
+
+
+def tolerances_for(rtol: float) -> tuple[float, float]:
+    return rtol, min(100 * rtol, math.sqrt(rtol))
 
 
 class Iterative(Solver):
@@ -64,20 +83,16 @@ class Iterative(Solver):
         self.lenient = (
             options.lenient or options.reused or (options.method == "auto" and options.rtol is None)
         )
-        self.rtol_share = options.rtol_share
+        self.rtol_share, self.best_effort = options.rtol_share, options.best_effort
         # Single precision aims for what double reaches, since a gradient takes differences of x.
         self.aim, self.bound = (DEFAULT_TOLERANCES[d] for d in (system.theta.dtype, system.dtype.to_real()))
         if options.rtol is not None:
-            self.aim = self.bound = options.rtol, min(100 * options.rtol, math.sqrt(options.rtol))
-        usual, limited = max(1000, min(10 * system.size, 100_000)), _iterations_within(system, options)
-        self.is_hurried = options.maxiter is None and limited <= 10_000
-        self.maxiter = (
-            int(limited) if self.is_hurried else usual if options.maxiter is None else options.maxiter
-        )
-        self.trial_maxiter = self.maxiter if self.is_hurried else max(self.maxiter, usual)
+            self.aim = self.bound = tolerances_for(options.rtol)
+        self.maxiter, self.is_hurried = iteration_limit(system, options)
+        self.trial_maxiter = self.maxiter if self.is_hurried else max(self.maxiter, _usual_limit(system))
         self.rounding = _ROUNDINGS * torch.finfo(system.theta.dtype).eps
         self.preconditioner = make_preconditioner(system, options.preconditioner)
-        if not self.preconditioner.faithful:
+        if not (self.preconditioner.faithful or self.best_effort):
             require_anchored(system)
         self._amplifications: dict[bool, Tensor] = {}
 
@@ -97,7 +112,7 @@ class Iterative(Solver):
             if self.lenient or not strict:
                 allowed += system.norm(self._rounding_errors(x, target, transpose))
             misses = system.norm(r) / allowed
-            if not (misses <= 1).all():
+            if self.best_effort or not (misses <= 1).all():
                 return misses, torch.zeros_like(misses)
             if self.preconditioner.faithful:
                 error = 2 * system.largest(self.preconditioner.apply(r))
@@ -106,6 +121,8 @@ class Iterative(Solver):
             return misses, (error / (tolerances[1] * system.largest(x))).nan_to_num(0, 1e300)
 
         info, error = self._refine(target, transpose, x, functools.partial(measure, self.aim), self.maxiter)
+        if self.best_effort and not isinstance(error, OutOfTime):
+            error = None
         if error and self.bound != self.aim and not isinstance(error, OutOfTime):
             error = self._refine(target, transpose, x, functools.partial(measure, self.bound), 0)[1] and error
         if error:
