@@ -10,14 +10,17 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils import prune
 
+from .._util.cache import cached
 from .._util.checks import as_flag, as_int, require_version
 from .._util.modes import outside_graphs
+from .._util.torch_private import runs_plainly
 from ..builders.masks import from_mask
 from ..operator import Operator, check_tensor
 from ..pattern import Pattern
 from . import checkpoint, fingerprint, holders
 from .changes import Changes
 from .checkpoint import FINGERPRINT
+from .indexed import of_any, of_weight
 from .initial import bias_half_widths, draw, half_widths
 from .layer import LAYERS, Layer, require_pattern
 from .obstacles import has_hooks, has_own_forward
@@ -255,20 +258,35 @@ class Linear(Layer):
         bias = self.bias
         if bias is None or self.bias_pattern is None:
             return bias
+        if runs_plainly(bias) and bias.is_cpu and self.backend == "auto":
+            table = cached(self.bias_pattern._structure, of_any, bias.dtype)
+            if table and bias.shape == table.theta_shape:
+                return table.values(bias)
         return Operator(self.bias_pattern, bias, backend=self.backend).matvec(bias.new_ones(1))
 
     def forward(self, x: Tensor) -> Tensor:
+        found: Any = self._buffers[FINGERPRINT]
+        own: Any = self._parameters  # quicker than the attributes, unless they are parametrised
+        theta = own["theta"] if "theta" in own else self.theta  # noqa: SIM401
+        bias = own["bias"] if "bias" in own and self.bias_pattern is None else self.bias_vector()
+        if runs_plainly(theta, x, found) and self.backend == "auto" and self.dim == -1:
+            table = cached(self.pattern._structure, of_weight, theta.dtype)
+            if (
+                table
+                and table.takes(theta, x, bias)
+                and fingerprint.matches(self.pattern, found, self.bias_pattern)
+            ):
+                return table.linear(theta, x, bias)
         if isinstance(x, Tensor) and x.is_nested and self.dim == -1:
             return self._forward_nested(x)
         check_tensor(x)
         if not -x.dim() <= self.dim < x.dim():
             raise ValueError(f"dim is {self.dim} but x has shape {tuple(x.shape)}. Pass x with that axis.")
         dim = self.dim - x.dim() if self.dim >= 0 else self.dim
-        factor = fingerprint.guard(self.pattern, self._buffers[FINGERPRINT], self.bias_pattern)  # type: ignore[arg-type]
-        W = Operator(self.pattern, self.theta, backend=self.backend)
+        factor = fingerprint.guard(self.pattern, found, self.bias_pattern)
+        W = Operator(self.pattern, theta, backend=self.backend)
         y = W.matvec(x) if dim == -1 else W._apply(x, dim, -dim, False)
         y = y if factor is None else y * factor
-        bias = self.bias if self.bias_pattern is None else self.bias_vector()
         if bias is None:
             return y
         return y + (bias if dim == -1 else bias.reshape(-1, *[1] * (-dim - 1))).to(y.dtype)
