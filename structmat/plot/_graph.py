@@ -108,6 +108,7 @@ def graph(
         paint.scale.add_bar(ax, paint.label)
     edge_style = Style(colorbar=style.colorbar and None) if paint.takes_style else style
     colors, keys = edge_colors(ax, edges, edge_style, quiet=paint.varies)
+    notes += [("none", "dashed: negative coefficient")] * bool(edges.flipped.any())
     common.add_legend(ax, list(dict.fromkeys([*paint.keys, *keys, *notes])))
     room = np.array(common.size_in_points(ax)[::-1])
     bend = np.where((find_pairs(u, v, v, u) >= 0) & edges.directed, 0.14, 0.0)

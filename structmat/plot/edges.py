@@ -33,6 +33,8 @@ class Edges(NamedTuple):
     values: Array | None
     #: False for a line that stands for both entries of a symmetric pair.
     directed: Array
+    #: The sign of the coefficient, for a pattern's entry that has one parameter. Otherwise 0.
+    signs: Array
 
     def take(self, which: Array) -> Edges:
         return Edges(*(None if field is None else field[which] for field in self))  # type: ignore[arg-type]
@@ -45,6 +47,11 @@ class Edges(NamedTuple):
     @property
     def vary(self) -> bool:
         return self.values is not None and len(np.unique(self.values[self.scaled])) > 1
+
+    @property
+    def flipped(self) -> Array:
+        """Which edges are the negative of another that they are tied to."""
+        return (self.signs < 0) & np.isin(self.params, self.params[self.signs > 0])
 
 
 def edges_of(pattern: Pattern, theta: Tensor | None, node_of_row: Array) -> Edges:
@@ -64,7 +71,8 @@ def edges_of(pattern: Pattern, theta: Tensor | None, node_of_row: Array) -> Edge
     kept = np.flatnonzero((cols <= rows) | (mirror < 0) | ~plain)
     if values is not None:
         kept = kept[np.argsort(np.abs(values[kept]), kind="stable")]
-    return Edges(cols, node_of_row[rows], params, values, ~plain).take(kept)
+    signs = np.sign(terms.coefs[starts]) * ((params >= 0) & (theta is None))
+    return Edges(cols, node_of_row[rows], params, values, ~plain, signs).take(kept)
 
 
 def thinned(
@@ -165,7 +173,10 @@ def draw_edges(
         rank = np.searchsorted(sizes, sizes) / len(sizes)
         widths = np.maximum(usual * (0.6 + 1.6 * rank**12), 0.4)
     widths = usual if widths is None else widths
-    ax.add_collection(LineCollection(list(curves), colors=colors, linewidths=widths.tolist(), zorder=2))
+    styles: Any = np.where(edges.flipped, "dashed", "solid").tolist() if edges.flipped.any() else "solid"
+    ax.add_collection(
+        LineCollection(list(curves), colors=colors, linewidths=widths.tolist(), linestyles=styles, zorder=2)
+    )
     if (keep := edges.directed & ~loops).any():
         t_head = 0.62
         heads = (start + t_head * along + 2 * t_head * (1 - t_head) * across)[keep]

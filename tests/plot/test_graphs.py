@@ -162,6 +162,15 @@ def test_a_symmetric_pair_is_one_line_beside_arrows():
         assert len(lines) == 4 and len(only(ax, Quiver).U) == 3 and not lines[0, 0, 1, 0][:, 1].any()
 
 
+def test_the_negative_of_a_tie_is_dashed():
+    pattern = sm.Pattern(3, [1, 2, 0], [0, 1, 2], [0, 0, 1], [1, -1, -1])
+    for obj, want in ((pattern, [1]), (sm.Operator(pattern, torch.ones(2)), [])):
+        ax = sm.plot.graph(obj, pos=[(0, 0), (1, 0), (2, 1)])
+        lines = only(ax, LineCollection)
+        styles = zip(lines.get_segments(), lines.get_linestyles(), strict=False)
+        assert [line[0, 0] for line, (_, dashes) in styles if dashes] == want
+
+
 def test_positions_in_space_are_projected():
     points = np.indices((3, 3, 3)).reshape(3, -1).T
     ax = sm.plot.graph(sm.grid((3, 3, 3)), pos=dict(enumerate(torch.tensor(points))))
