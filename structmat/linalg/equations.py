@@ -15,6 +15,7 @@ from ..kernels.prepared import GatherGradient
 from ..operator import Operator
 from ..operator.arithmetic import Matrix, broadcast_batches, homogeneous
 from ..pattern import Pattern, algebra
+from ..pattern.state import Metadata
 from ..pattern.terms.degrees import WithDegrees
 from . import derivatives
 from .arguments import as_fixed, check_data
@@ -170,7 +171,11 @@ def _laplacian_spans(W: Operator, pattern: Pattern) -> Spans:
 
 
 def _real_form(pattern: Pattern) -> Pattern:
-    """[[Re, −Im], [Im, Re]], which is symmetric positive definite if W is Hermitian positive definite."""
+    """[[Re, −Im], [Im, Re]], which is symmetric positive definite if W is Hermitian positive definite.
+
+    Direct methods take W out of it again, and find W's grid as its sides.
+    """
     m, n = pattern.shape
     parts = [(pattern._structure, row, col) for row in (0, m) for col in (0, n)]
-    return Pattern._of(algebra.assemble((2 * m, 2 * n), parts, disjoint=True))
+    halves = Metadata(sides=(pattern._metadata.grid,) * 2)
+    return Pattern._of(algebra.assemble((2 * m, 2 * n), parts, disjoint=True), halves)

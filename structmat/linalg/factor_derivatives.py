@@ -65,7 +65,7 @@ class MatrixFunction(Function):
 
 
 class Slogdet(MatrixFunction):
-    """The fourth argument says whether the matrices must be positive definite."""
+    """The fourth argument says whether the matrices must be positive definite. A complex sign is left to `Phase`."""
 
     @staticmethod
     @outside_graphs
@@ -75,7 +75,7 @@ class Slogdet(MatrixFunction):
         if _is_empty(inverse, theta):
             return theta.new_ones(theta.shape[:-1]), theta.new_zeros(theta.shape[:-1])
         factors = inverse.factors(theta, fixed)
-        signs, logs = (result.reshape(theta.shape[:-1]).detach() for result in factors.slogdet())
+        signs, logs = (result.real.reshape(theta.shape[:-1]).detach() for result in factors.slogdet())
         if definite:
             _require_definite(factors, theta, "logdet")
         return signs, logs
@@ -132,9 +132,9 @@ class Phase(MatrixFunction):
     @staticmethod
     @outside_graphs
     def forward(theta: Tensor, fixed: None, inverse: Inverse) -> Tensor:
-        from .solvers.superlu.factorization import complex_angles
-
-        return complex_angles(inverse.system(theta, None)).reshape(theta.shape[:-1]).detach()
+        if _is_empty(inverse, theta):
+            return theta.new_zeros(theta.shape[:-1])
+        return inverse.factors(theta, None).slogdet()[0].angle().reshape(theta.shape[:-1]).detach()
 
     @staticmethod
     @outside_graphs

@@ -64,8 +64,12 @@ def require_conditioned(system: System, conditions: Tensor, error: type[LinAlgEr
         )
 
 
-def require_regular(system: System, solve: Callable[[Tensor, bool], Tensor], exact: bool = True) -> None:
+def require_regular(
+    system: System, solve: Callable[[Tensor, bool], Tensor], exact: bool = True, is_stable: bool = True
+) -> None:
     """Raise if the matrix is singular; or if `solve` should be `exact`, and is not.
+
+    Unless its method `is_stable`, its errors must also be too small to make or to hide a singular matrix.
 
     The least change of each entry that makes it singular is about 1 / ρ(|A⁻¹| |A|) of that entry, which no scaling
     of rows or columns affects. Near a singular matrix A⁻¹ has almost rank one, so one step of the power method from
@@ -94,11 +98,14 @@ def require_regular(system: System, solve: Callable[[Tensor, bool], Tensor], exa
     conditions, residuals = new / old, torch.zeros_like(old)
     if exact:
         residuals = (system.apply(trial) - start).abs().sum((1, 2)) / before.sum((1, 2)).clamp(min=1e-300)
-    is_stable = (residuals <= 1e-9 + 16 * torch.finfo(system.theta.dtype).eps).all()
-    if ((conditions < suspect_from(system)).all() & is_stable).item():
+    rounding = 16 * torch.finfo(system.theta.dtype).eps
+    allowed = 1e-9 if is_stable else (0.05 / conditions.flatten()).clamp(max=1e-11)
+    is_exact = (residuals.flatten() <= allowed + rounding).all()
+    if ((conditions < suspect_from(system)).all() & is_exact).item():
         return
-    require_conditioned(system, conditions)
-    if not is_stable:
+    if is_stable or is_exact:
+        require_conditioned(system, conditions)
+    if not is_exact:
         raise Unsolved(
             f"{system.which(int(residuals.argmax()))} has no stable factorisation: a trial solve left the "
             f"relative residual {float(residuals.max()):.1e}. Use solve with method='iterative'."

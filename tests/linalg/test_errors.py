@@ -193,7 +193,7 @@ def test_a_factorisation_keeps_its_own_mask():
         ({"W": full(torch.eye(3).half())}, TypeError, "single or double"),
         ({"W": full(torch.eye(3)).to("meta")}, ValueError, "device"),
         (
-            {"W": full(torch.eye(3)).to("meta"), "b": torch.ones(3, device="meta")},
+            {"W": full(torch.eye(3)).to("meta"), "b": torch.ones(3, device="meta"), "method": "cg"},
             NotImplementedError,
             "meta",
         ),

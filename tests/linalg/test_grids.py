@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import structmat as sm
 from structmat.linalg import factorize, logdet, solve
 from structmat.linalg.solvers import dissection, triangular
-from structmat.linalg.solvers.dissection import cholesky, fronts
+from structmat.linalg.solvers.dissection import factors, fronts
 from tests.helpers import check_step, close, leaf
 
 F64 = torch.float64
@@ -22,9 +22,9 @@ F64 = torch.float64
 def dissected(request, monkeypatch):
     """Small grids are dissected too, and their levels fall into several groups."""
     monkeypatch.setattr(dissection, "DISSECT_FROM", 0)
-    monkeypatch.setattr(fronts, "group_values", lambda device: 3000)
+    monkeypatch.setattr(fronts, "limits", lambda device: fronts.Limits(3000, 20, 200))
     if request.param == "plain":
-        monkeypatch.setattr(cholesky, "has_kernels", lambda device: False)
+        monkeypatch.setattr(factors, "has_kernels", lambda device: False)
 
 
 def heat(grid, theta):
@@ -41,9 +41,9 @@ def check_everything(make, theta, fixed):
     eye = torch.eye(n, dtype=F64, device=theta.device)
 
     def ours(theta, b):
-        factors = factorize(make(theta), fixed=fixed)
-        assert isinstance(factors._equations.inverse.solver.factors, cholesky.Dissection)
-        return factors.solve(b) * factors.logdet()[..., None, None]
+        kept = factorize(make(theta), fixed=fixed)
+        assert isinstance(kept._equations.inverse.solver.factors, factors.Dissection)
+        return kept.solve(b) * kept.logdet()[..., None, None]
 
     def theirs(theta, b):
         matrix = torch.where(fixed[..., None], eye, make(theta).to_dense())

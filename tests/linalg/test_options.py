@@ -36,7 +36,7 @@ def test_auto_weighs_time():
 
     assert method_for(on(sm.grid((70, 70)))) == method_for(on(sm.grid((70, 70)), 3)) == "direct"
     assert method_for(on(sm.grid((44, 44, 44)))) == "cg"
-    assert method_for(on(sm.random(4000, density=0.002, symmetric=True, seed=0))) == "cg"
+    assert method_for(on(sm.random(12_000, density=0.0007, symmetric=True, seed=0))) == "cg"
     assert method_for(on(sm.banded(90, 0, 1))) == "triangular"
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import structmat as sm
 from benchmarks import solve_jobs
 from structmat.linalg import factorize, inverse, solve
-from structmat.linalg.solvers import superlu
+from structmat.linalg.solvers import fill
 from tests.helpers import check_step, close, dense, leaf, path, run_python
 
 F64 = torch.float64
@@ -296,7 +296,7 @@ def test_estimate_of_the_factor(shape):
     grid = sm.grid(shape)
     W = shifted(grid.laplacian(), weights(grid))
     lu = scipy.sparse.linalg.splu(W.to_scipy().tocsc(), "MMD_AT_PLUS_A", options={"SymmetricMode": True})
-    assert 0 <= math.log2(superlu.factor_entries(W.pattern) / lu.L.nnz) < 2
+    assert 0 <= math.log2(fill.factor_entries(W.pattern) / lu.L.nnz) < 2
 
 
 def test_solving_loads_no_compiler():

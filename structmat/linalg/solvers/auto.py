@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..solver import (
 from ..system import System
 from ..tracing import NEEDS_VALUES
 from . import METHODS
+from .free_nodes import on_free_nodes
 from .nullspace import NullspaceSolver
 
 
@@ -33,7 +35,8 @@ def method_names() -> tuple[str, ...]:
 def make_solver(system: System, options: Options) -> Solver:
     if system.device.type == "meta" and options.nullspace:
         raise NotImplementedError(NEEDS_VALUES)
-    return NullspaceSolver(system, options, AutoSolver) if options.nullspace else AutoSolver(system, options)
+    make = functools.partial(on_free_nodes, make=AutoSolver)
+    return NullspaceSolver(system, options, make) if options.nullspace else make(system, options)
 
 
 def make_factors(system: System, nullspace: str | None = None) -> Factored:

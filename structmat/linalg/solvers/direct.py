@@ -10,19 +10,29 @@ import torch
 from torch import Tensor
 
 from ..._util.memory import require_memory
-from ..solver import Factored, Options, Unsolved
+from ..solver import Factored, Options
 from ..system import System
 
 # One factorisation is given no more than this many entries of a factor, unless the caller insists on it.
 MAX_FACTOR_ENTRIES = 10**8
+#: A residual this small, beside the magnitudes that it is the sum of, is rounding.
+ROUNDING = 1e-14
 
 
 class Estimate(NamedTuple):
     """Of factoring one matrix, from its pattern alone."""
 
     seconds: float
-    entries: float  # of the factor
+    entries: float  # of the factor, in reals
     workspace: float  # in bytes, while it is made
+
+    def in_dtype_of(self, system: System) -> Estimate:
+        """From that of a real matrix."""
+        return (
+            Estimate(3 * self.seconds, 2 * self.entries, 2 * self.workspace)
+            if system.dtype.is_complex
+            else self
+        )
 
     def cost(self, options: Options) -> float:
         """With the solves of a forward and a backward pass."""
@@ -79,7 +89,7 @@ class Pieces(Factored):
 
     def slogdet(self) -> tuple[Tensor, Tensor]:
         both = self._each(lambda solver, _: torch.stack(solver.slogdet(), 1))
-        return both[:, 0], both[:, 1]
+        return both[:, 0], both[:, 1].real
 
     def inverse_entries(self) -> Tensor:
         return self._each(lambda solver, _: solver.inverse_entries())
@@ -88,18 +98,27 @@ class Pieces(Factored):
         return self._each(lambda solver, part: solver.sample(noise[part]))
 
 
-def refined(system: System, substitute: Callable[[Tensor], Tensor], b: Tensor, transpose: bool) -> Tensor:
-    """x for the matrix as given, from the factors of one that is within rounding of it.
+def obstacle_of(system: System) -> str:
+    """For matrices that were found not to be symmetric positive definite."""
+    return "symmetric but not positive definite" if system.traits.symmetric else "not symmetric"
 
-    Each equation is met at its own scale. Where that takes long, the two matrices' determinants differ too.
+
+def residual_of(system: System, x: Tensor, b: Tensor, transpose: bool, scale: Tensor) -> tuple[Tensor, float]:
+    """b − W x, and its largest share of `scale`."""
+    r = system.free(b - system.apply(x, transpose))
+    return r, float((r.abs() / scale.clamp(min=1e-290)).nan_to_num(0, 0).max())
+
+
+def refined(
+    system: System, substitute: Callable[[Tensor, bool], Tensor], b: Tensor, transpose: bool
+) -> tuple[Tensor, bool]:
+    """x for the matrix as given, from the factors of one that is near it.
+
+    Also whether each equation is met at its own scale. It gives up when a step gains less than two digits.
     """
-    x, before = substitute(b), math.inf
+    x, before = substitute(b, transpose), math.inf
     while True:
-        r = system.free(b - system.apply(x, transpose))
-        scale = system.apply_magnitudes(x.abs(), transpose) + b.abs()
-        error = float((r.abs() / scale.clamp(min=1e-290)).nan_to_num(0, 0).max())
-        if error <= 1e-14:
-            return x
-        if error > before / 100:
-            raise Unsolved("The matrix is symmetric only to rounding, and the difference decides x.")
-        x, before = x.add_(substitute(r)), error
+        r, error = residual_of(system, x, b, transpose, system.apply_magnitudes(x.abs(), transpose) + b.abs())
+        if not ROUNDING < error <= before / 100:
+            return x, error <= ROUNDING
+        x, before = x.add_(substitute(r, transpose)), error

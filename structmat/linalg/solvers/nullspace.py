@@ -7,8 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..solver import Attempt, Factored, Options, Solver
+from ..solver import Options, Solver
 from ..system import System
+from .wrapper import Wrapper
 
 # How far from zero a row's sum may be, relative to the sum of its magnitudes.
 _ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-12}
@@ -16,7 +17,7 @@ _ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-12}
 _CENTRED = {torch.float32: 1e-4, torch.float64: 1e-10}
 
 
-class NullspaceSolver(Factored):
+class NullspaceSolver(Wrapper):
     """A component *floats* if no fixed node holds it. The others are solved as usual."""
 
     def __init__(self, system: System, options: Options, make: Callable[[System, Options], Solver]) -> None:
@@ -37,24 +38,6 @@ class NullspaceSolver(Factored):
             # A pinned node's residual is the sum of the others'.
             options = options._replace(rtol_share=system.size**-0.5, lenient=True)
         self.inner = make(system.with_fixed((self.pins | (system.ones == 0))[..., 0]), options)
-        self.info = self.inner.info
-
-    @property
-    def attempts(self) -> tuple[Attempt, ...]:  # type: ignore[override]
-        return self.inner.attempts
-
-    @property
-    def factors(self) -> Factored | None:
-        return None if self.inner.factors is None else self
-
-    @property
-    def _pinned(self) -> Factored:
-        assert self.inner.factors is not None
-        return self.inner.factors
-
-    @property
-    def obstacle(self) -> str | None:  # type: ignore[override]
-        return self._pinned.obstacle
 
     def _means(self, x: Tensor) -> Tensor:
         """At each node, its component's mean; or 0, if that does not float."""
@@ -66,7 +49,6 @@ class NullspaceSolver(Factored):
         if guess is not None:
             guess = guess - self.components.sums(guess * self.pins)
         x = self.inner.solve(b - self._means(b), transpose, guess, strict)
-        self.info = self.inner.info
         return x - self._means(x)
 
     def _require_balanced(self, b: Tensor) -> None:
@@ -89,19 +71,19 @@ class NullspaceSolver(Factored):
 
     def slogdet(self) -> tuple[Tensor, Tensor]:
         """Of the product of the non-zero eigenvalues, by the matrix-tree theorem."""
-        signs, logs = self._pinned.slogdet()
+        signs, logs = self.inner_factors.slogdet()
         return signs, logs - torch.where(self.pins, self.shares, 1).log().sum((1, 2))
 
     def inverse_entries(self) -> Tensor:
         """Those of S, which has the same gradient wherever θ keeps the matrix a Laplacian."""
-        return self._pinned.inverse_entries()
+        return self.inner_factors.inverse_entries()
 
     def inverse_diagonal(self) -> Tensor:
-        means = self._pinned.solve(self.shares, False)
-        return self._pinned.inverse_diagonal() + (self._means(means) - 2 * means)[..., 0]
+        means = self.inner_factors.solve(self.shares, False)
+        return self.inner_factors.inverse_diagonal() + (self._means(means) - 2 * means)[..., 0]
 
     def sample(self, noise: Tensor) -> Tensor:
-        draws = self._pinned.sample(noise)
+        draws = self.inner_factors.sample(noise)
         return draws - self._means(draws)
 
 

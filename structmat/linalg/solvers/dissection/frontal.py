@@ -6,6 +6,7 @@ Small fronts are assembled and eliminated one at a time, within the cache. BLAS 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,210 +14,192 @@ import torch
 from torch import Tensor
 
 from ...._util.memory import empty
-from ....simd.launch import Doubles, Indices, Lanes, Table, address, inline, kernel
-from ....simd.vectors import add, load, store, times, zeros
+from ....simd.launch import Indices, Lanes, Launcher, Reals, Table, address, inline, kernel
+from ....simd.registers import CACHE_LINE
+from ....simd.vectors import store, width, zeros
+from . import tiles
 from .fronts import Group
-from .pointers import doubles_at, indices_at, shifted, table_at
-
-# A product is made in tiles of 4 rows and this many columns, which run over into padding.
-TILE = 8
+from .pointers import indices_at, shifted, table_at, values_at
 
 
 @inline
-def _tile(out: Any, step: int, a: Any, b: Any, stride: int, count: int, adds: bool, lanes: Any) -> None:
-    """One tile of −aᵀ b, for `count` rows of a and b, stored or added."""
-    s0 = s1 = s2 = s3 = zeros(lanes)
-    for at in range(0, count * stride, stride):
-        y = load(b, at, lanes)
-        s0, s1 = add(s0, times(-a[at], y)), add(s1, times(-a[at + 1], y))
-        s2, s3 = add(s2, times(-a[at + 2], y)), add(s3, times(-a[at + 3], y))
-    if adds:
-        s0, s1 = add(s0, load(out, 0, lanes)), add(s1, load(out, step, lanes))
-        s2, s3 = add(s2, load(out, 2 * step, lanes)), add(s3, load(out, 3 * step, lanes))
-    store(out, 0, s0, lanes)
-    store(out, step, s1, lanes)
-    store(out, 2 * step, s2, lanes)
-    store(out, 3 * step, s3, lanes)
+def _add_children(target: Any, stride: int, low: int, high: int, source: Any, whole: int) -> None:
+    """Add a box's children to rows `low` to `high` of its front, whose row and column `low` meet at `target`.
 
-
-@inline
-def _reduce_rows(t: Any, stride: int, own: int, size: int, roots: Any, lanes: Any) -> None:
-    """[A, B, I] becomes [Lᵀ, L⁻¹ B, L⁻¹]. A pivot that is not positive leaves a root that is not."""
-    for top in range(0, own, 4):
-        first, stop = top - top % TILE, size + min(top + 4, own)
-        for j in range(first, stop if top else 0, TILE):
-            _tile(
-                shifted(t, top * stride + j), stride, shifted(t, top), shifted(t, j), stride, top, True, lanes
-            )
-        for i in range(top, min(top + 4, own)):
-            pivot = t[i * stride + i]
-            for k in range(top, i):
-                pivot -= t[k * stride + i] * t[k * stride + i]
-            roots[i] = math.sqrt(pivot)
-            scale = 1 / roots[i]
-            for j in range(first, stop, TILE):
-                y = load(t, i * stride + j, lanes)
-                for k in range(top, i):
-                    y = add(y, times(-t[k * stride + i], load(t, k * stride + j, lanes)))
-                store(t, i * stride + j, times(scale, y), lanes)
-
-
-@inline
-def _add_children(
-    target: Any, stride: int, low: int, high: int, children: Any, count: int, matrix: int, box: int
-) -> None:
-    """Add the upper triangles of a box's children to rows `low` to `high` of its front, which start at `target`."""
-    for kind in range(count):
-        row = shifted(children, 7 * kind)
-        spans, ring, step = table_at(row[0]), row[3], row[6]
+    Unless they are wanted `whole`, only their upper triangles are read.
+    """
+    children, kinds, matrix, box = source
+    for kind in range(kinds):
+        row = shifted(children, 9 * kind)
+        spans, extents, step = table_at(row[0]), table_at(row[1]), row[8]
         for child in range(spans[box], spans[box + 1]):
-            above = shifted(indices_at(row[1]), child * ring)
-            update = shifted(doubles_at(row[2]), matrix * row[4] + child * row[5])
+            above, ring = shifted(indices_at(row[2]), child * row[4]), extents[2 * child + 1] - row[5]
+            update = shifted(values_at(row[3], target), matrix * row[6] + child * row[7])
             for i in range(ring):
                 if low <= above[i] < high:
-                    line, source = shifted(target, (above[i] - low) * stride - low), shifted(update, i * step)
-                    for j in range(i, ring):
-                        line[above[j]] += source[j]
+                    line, given = shifted(target, (above[i] - low) * stride - low), shifted(update, i * step)
+                    for j in range(0 if whole else i, ring):
+                        line[above[j]] += given[j]
 
 
-@kernel
-def _eliminate(
-    begin: int,
-    end: int,
-    values: Doubles,
-    roots: Doubles,
-    factor: Doubles,
-    updates: Doubles,
-    work: Doubles,
-    places: Indices,
-    spots: Indices,
-    entry_starts: Table,
-    children: Table,
-    kinds: int,
-    n_entries: int,
-    n_slots: int,
-    n_values: int,
-    fronts: int,
-    share: int,
-    boxes: int,
-    own: int,
-    ring: int,
-    stride: int,
-    room: int,
-    lanes: Lanes,
-) -> None:
-    """A task is `share` fronts. It has `room` values to work in: the pivots' rows, and one row of tiles."""
-    size, step, t = own + ring, -(-ring // TILE) * TILE, shifted(work, begin * room)
-    tiles, coupling = shifted(t, room - 4 * stride), shifted(t, own)
-    for front in range(begin * share, min(end * share, fronts)):
-        matrix, box = divmod(front, boxes)
-        pivots = shifted(roots, matrix * n_slots + box * own)
-        for j in range(0, room - 4 * stride, TILE):
-            store(t, j, zeros(lanes), lanes)
-        for i in range(own):
-            t[i * stride + i], t[i * stride + size + i] = pivots[i], 1.0
-        for e in range(entry_starts[box], entry_starts[box + 1]):
-            row, col = divmod(np.uint32(spots[e] - box * size * size), np.uint32(size))
-            t[np.int64(row) * stride + np.int64(col)] += values[matrix * n_entries + places[e]]
-        _add_children(t, stride, 0, own, children, kinds, matrix, box)
-        _reduce_rows(t, stride, own, size, pivots, lanes)
+@inline
+def _stride(columns: int, tile: int) -> int:
+    """An odd number of cache lines per row keeps a column's values from evicting one another."""
+    return tile * (-(-columns // tile) + 1 | 1)
 
-        block = shifted(factor, matrix * n_values + box * own * size)
-        for top in range(0, own, 4):
-            inverse = shifted(t, top * stride + size + top)
-            for j in range(0, ring, TILE):
-                _tile(
-                    shifted(tiles, j),
-                    stride,
-                    inverse,
-                    shifted(coupling, top * stride + j),
-                    stride,
-                    own - top,
-                    False,
-                    lanes,
-                )
-            for i in range(top, min(top + 4, own)):
-                for j in range(own):
-                    block[i * size + j] = t[j * stride + size + i]
-                for j in range(ring):
-                    block[i * size + own + j] = tiles[(i - top) * stride + j]
 
-        update = shifted(updates, front * step * step)
-        for j in range(0, ring, TILE):
-            for i in range(0, min(j + TILE, ring), 4):
-                _tile(
-                    shifted(update, i * step + j),
-                    step,
-                    shifted(coupling, i),
-                    shifted(coupling, j),
-                    stride,
-                    own,
-                    False,
-                    lanes,
-                )
-        _add_children(update, step, own, size, children, kinds, matrix, box)
+def _elimination(finish: Any, whole: bool) -> Callable[..., Launcher]:
+    """The kernel that assembles each front, `whole` or only its pivots' rows, and lets `finish` factor it."""
+
+    def eliminate(
+        begin: int,
+        end: int,
+        values: Reals,
+        diagonal: Reals,
+        left: Reals,
+        right: Reals,
+        updates: Reals,
+        work: Reals,
+        spots: Indices,
+        places: Indices,
+        mirrors: Indices,
+        extents: Table,
+        entry_starts: Table,
+        children: Table,
+        kinds: int,
+        n_entries: int,
+        n_slots: int,
+        fronts: int,
+        share: int,
+        boxes: int,
+        pivots: int,
+        wide: int,
+        step: int,
+        room: int,
+        lanes: Lanes,
+    ) -> None:
+        """A task is `share` fronts. It has `room` values to work in: the front's rows, and 4 spare ones."""
+        t, w = shifted(work, begin * room), width(lanes)
+        for front in range(begin * share, min(end * share, fronts)):
+            matrix, box = divmod(front, boxes)
+            first, stop = extents[2 * box], extents[2 * box + 1]
+            own, size, given = pivots - first, stop - first, shifted(values, matrix * n_entries)
+            stride, rows = _stride(size + own, w), size if whole else own
+            spare = (rows + 3) * stride
+            for j in range(0, spare, w):
+                store(t, j, zeros(lanes), lanes)
+            own_diagonal = shifted(diagonal, matrix * n_slots + box * pivots + first)
+            for i in range(own):
+                t[i * stride + i], t[i * stride + size + i] = own_diagonal[i], 1.0
+            corner = (box * wide + first) * wide + first
+            for e in range(entry_starts[box], entry_starts[box + 1]):
+                row, col = divmod(np.uint32(spots[e] - corner), np.uint32(wide))
+                t[np.int64(row) * stride + np.int64(col)] += given[places[e]]
+                if whole:
+                    t[np.int64(col) * stride + np.int64(row)] += given[mirrors[e]]
+            source = children, kinds, matrix, box
+            _add_children(t, stride, first, first + rows, source, whole)
+
+            start, update = front * pivots * wide, shifted(updates, front * step * step)
+            for j in range(start, start + pivots * wide if size < wide else start):
+                right[j] = 0.0
+                if whole:
+                    left[j] = 0.0
+            start += first * wide + first
+            results = shifted(left, start), shifted(right, start), wide, update, step
+            finish((t, stride, own, size), own_diagonal, shifted(t, spare), results, lanes)
+            if not whole:
+                _add_children(update, step, pivots, stop, source, whole)
+
+    eliminate.__name__ = f"eliminate_{finish.__name__}"
+    return kernel(eliminate)
+
+
+_CHOLESKY, _LU = _elimination(tiles.cholesky, False), _elimination(tiles.lu, True)
 
 
 def _table(group: Group, updates: list[Tensor]) -> Any:
     """Where `_add_children` finds each group of children."""
     rows = [
-        (address(child.spans), child.above.data_ptr(), update.data_ptr(), child.ring, *update.stride()[:3])
-        for child, update in zip(group.children, updates, strict=True)
+        (
+            address(c.spans),
+            address(c.extents),
+            c.above.data_ptr(),
+            u.data_ptr(),
+            c.ring,
+            c.pivots,
+            *u.stride()[:3],
+        )
+        for c, u in zip(group.children, updates, strict=True)
     ]
     return np.array(rows, np.int64)
 
 
-def eliminate(group: Group, updates: list[Tensor], values: Tensor, roots: Tensor, block: Tensor) -> Tensor:
-    """Fill in the group's `roots` and `block` of the factor, and return its Schur complements."""
-    own, ring, fronts = group.pivots, group.ring, len(values) * group.count
-    # An odd number of cache lines per row keeps a column's values from evicting one another.
-    stride, step = TILE * (-(-(group.size + own) // TILE) + 1 | 1), -(-ring // TILE) * TILE
-    room, share = (-(-own // 4) * 4 + 4) * stride, -(-fronts // torch.get_num_threads())
+def eliminate(
+    group: Group,
+    updates: list[Tensor],
+    values: Tensor,
+    diagonal: Tensor,
+    left: Tensor,
+    right: Tensor,
+    whole: bool,
+) -> Tensor:
+    """Fill in the group's `diagonal` and blocks, by LU if `whole` and else by Cholesky. Returns its updates."""
+    own, fronts, tile = group.pivots, len(values) * group.count, CACHE_LINE // values.itemsize
+    step, share = -(-group.ring // tile) * tile, -(-fronts // torch.get_num_threads())
+    room = ((group.size if whole else own) + 7) * _stride.py_func(group.size + own, tile)
     result, tasks = empty((len(values), group.count, step, step), values), -(-fronts // share)
     work, children = empty((tasks, room), values), _table(group, updates)
-    _eliminate(torch.float64, TILE)(
+    tensors = values, diagonal, left, right, result, work, group.spots, group.places, group.mirrors
+    (_LU if whole else _CHOLESKY)(values.dtype, tile)(
         tasks,
         fronts * group.size**2,
-        *(tensor.data_ptr() for tensor in (values, roots, block, result, work, group.places, group.spots)),
-        *(address(group.entry_starts), address(children), len(children)),
-        *(
-            values.stride(0),
-            roots.stride(0),
-            block.stride(0),
-            fronts,
-            share,
-            group.count,
-            own,
-            ring,
-            stride,
-            room,
-        ),
+        *(tensor.data_ptr() for tensor in tensors),
+        *map(address, (group.extents, group.entry_starts, children)),
+        *(len(children), values.stride(0), diagonal.stride(0), fronts, share, group.count, own, group.size),
+        *(step, room),
     )
-    return result[..., :ring, :ring]
+    return result
 
 
 @kernel
 def _extend(
-    begin: int, end: int, fronts: Doubles, children: Table, kinds: int, boxes: int, size: int
+    begin: int,
+    end: int,
+    fronts: Reals,
+    children: Table,
+    kinds: int,
+    boxes: int,
+    size: int,
+    bands: int,
+    whole: int,
 ) -> None:
-    for front in range(begin, end):
-        target = shifted(fronts, front * size * size)
-        _add_children(target, size, 0, size, children, kinds, front // boxes, front % boxes)
+    """A task is one band of rows of one front."""
+    for task in range(begin, end):
+        front, band = divmod(task, bands)
+        # Bands from the top and from the bottom take turns, since the rows of a triangle get shorter.
+        band = bands - 1 - band // 2 if band % 2 else band // 2
+        low, high = band * size // bands, (band + 1) * size // bands
+        target = shifted(fronts, (front * size + low) * size)
+        for j in range((high - low) * size):
+            target[j] = 0.0
+        source = children, kinds, front // boxes, front % boxes
+        _add_children(shifted(target, low), size, low, high, source, whole)
 
 
-def extend(fronts: Tensor, group: Group, updates: list[Tensor]) -> None:
-    """Add the upper triangles of the children's Schur complements to a group's fronts."""
-    children = _table(group, updates)
-    arguments = fronts.data_ptr(), address(children), len(children), group.count, group.size
-    _extend(torch.float64)(len(fronts) * group.count, fronts.numel(), *arguments)
+def extend(fronts: Tensor, group: Group, updates: list[Tensor], whole: bool) -> None:
+    """Fill a group's fronts with the sum of their children's updates, whole or their upper triangles."""
+    children, bands = _table(group, updates), -(-group.size // 32)
+    arguments = fronts.data_ptr(), address(children), len(children), group.count, group.size, bands, whole
+    _extend(fronts.dtype)(len(fronts) * group.count * bands, fronts.numel(), *arguments)
 
 
 @kernel
 def _restrict(
     begin: int,
     end: int,
-    fronts: Doubles,
-    rings: Doubles,
+    fronts: Reals,
+    rings: Reals,
     parents: Table,
     above: Indices,
     boxes: int,
@@ -238,7 +221,7 @@ def restrict(fronts: Tensor, child: Group) -> Tensor:
     matrices, boxes, size, _ = fronts.shape
     rings = empty((matrices, child.count, child.ring, child.ring), fronts)
     tensors = (tensor.data_ptr() for tensor in (fronts, rings, child.parents, child.above))
-    _restrict(torch.float64)(
+    _restrict(fronts.dtype)(
         math.prod(rings.shape[:3]), rings.numel(), *tensors, boxes, size, child.count, child.ring
     )
     return rings

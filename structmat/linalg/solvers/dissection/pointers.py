@@ -22,7 +22,13 @@ def _pointer_to(element: Any) -> Any:
     return cast
 
 
-table_at, indices_at, doubles_at = map(_pointer_to, (types.int64, types.int32, types.float64))
+table_at, indices_at = map(_pointer_to, (types.int64, types.int32))
+
+
+@intrinsic
+def values_at(typing: Any, place: Any, like: Any) -> Any:
+    """A pointer of the same type as `like`."""
+    return like(place, like), lambda context, builder, _, args: builder.inttoptr(args[0], args[1].type)
 
 
 @intrinsic
@@ -31,7 +37,7 @@ def shifted(typing: Any, pointer: Any, index: Any) -> Any:
 
 
 @intrinsic
-def one_register(typing: Any) -> Any:
-    """The lanes of float64 that fill it."""
-    count = REGISTER // 8
-    return Lanes(types.float64, count)(), lambda context, *_: context.get_constant(types.int64, count)
+def one_register(typing: Any, like: Any) -> Any:
+    """The lanes that fill it with values such as `like` points to."""
+    count = 8 * REGISTER // like.dtype.bitwidth
+    return Lanes(like.dtype, count)(like), lambda context, *_: context.get_constant(types.int64, count)

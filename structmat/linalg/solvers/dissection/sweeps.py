@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ...._util.memory import empty
-from ....simd.launch import Doubles, Lanes, Table, address, inline, kernel
+from ....simd.launch import Lanes, Reals, Table, address, inline, kernel
 from ....simd.registers import REGISTER
 from ....simd.vectors import add, limit, load, masked, store, times, width, zeros
 from ..substitution.factors import tile_columns
 from .fronts import Group, Plan
-from .pointers import doubles_at, indices_at, one_register, shifted, table_at
+from .pointers import indices_at, one_register, shifted, table_at, values_at
 
 _WIDEST = max(8, REGISTER // 4)  # so that four sums stay in registers
 
@@ -25,14 +25,16 @@ def _add_at(x: Any, place: int, value: Any, lanes: Any) -> None:
 
 
 @inline
-def _forward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
+def _forward(
+    factor: Any, step: int, own: int, size: int, below: int, slots: Any, x: Any, t: Any, lanes: Any
+) -> None:
     """blockᵀ · (x at the pivots) replaces x at the pivots and is added to it on the ring.
 
-    The block's rows are `step` apart. From row `own` on, and from column `size` on, it is padding.
+    The block has `own` rows, `step` apart, of `size` values. Those more than `below` under the diagonal are zero.
     """
     w, first = width(lanes), slots[0]
     if w == 1:
-        row = one_register()
+        row = one_register(x)
         v = width(row)
         if size < 2 * v:
             for j in range(size):
@@ -43,7 +45,7 @@ def _forward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t:
             for start in range(0, size, 2 * v):
                 j = min(start, size - 2 * v)  # the last columns overlap those before
                 left = right = zeros(row)
-                for i in range(min(own, j + 2 * v)):
+                for i in range(min(own, j + 2 * v + below)):
                     a, p = x[first + i], i * step + j
                     left = add(left, times(a, load(factor, p, row)))
                     right = add(right, times(a, load(factor, p + v, row)))
@@ -61,7 +63,7 @@ def _forward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t:
         # Past the last column, that column is computed again, and dropped.
         j1, j2, j3 = min(j + 1, size - 1), min(j + 2, size - 1), min(j + 3, size - 1)
         s0 = s1 = s2 = s3 = zeros(lanes)
-        for i in range(min(own, j + 4)):
+        for i in range(min(own, j + 4 + below)):
             y, p = load(t, i * w, lanes), i * step
             s0, s1 = add(s0, times(factor[p + j], y)), add(s1, times(factor[p + j1], y))
             s2, s3 = add(s2, times(factor[p + j2], y)), add(s3, times(factor[p + j3], y))
@@ -75,7 +77,9 @@ def _forward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t:
 
 
 @inline
-def _backward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t: Any, lanes: Any) -> None:
+def _backward(
+    factor: Any, step: int, own: int, size: int, below: int, slots: Any, x: Any, t: Any, lanes: Any
+) -> None:
     """x at the pivots = block · (x on the front)."""
     w, first = width(lanes), slots[0]
     for j in range(size):
@@ -92,7 +96,7 @@ def _backward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t
             x[first + i], x[first + i1], x[first + i2], x[first + i3] = a, b, c, d
         else:
             s0 = s1 = s2 = s3 = zeros(lanes)
-            for j in range(i, size):
+            for j in range(max(0, i - below), size):
                 y = load(t, j * w, lanes)
                 s0, s1 = add(s0, times(factor[p0 + j], y)), add(s1, times(factor[p1 + j], y))
                 s2, s3 = add(s2, times(factor[p2 + j], y)), add(s3, times(factor[p3 + j], y))
@@ -106,17 +110,20 @@ def _backward(factor: Any, step: int, own: int, size: int, slots: Any, x: Any, t
 def _substitute(
     begin: int,
     end: int,
-    b: Doubles,
-    out: Doubles,
-    work: Doubles,
+    b: Reals,
+    out: Reals,
+    work: Reals,
     node_slots: Table,
     table: Table,
     groups: int,
     n: int,
     n_slots: int,
     room: int,
+    below: int,
+    hermitian: int,
     columns: int,
     tiles: int,
+    transpose: int,
     both_ways: int,
     lanes: Lanes,
 ) -> None:
@@ -132,50 +139,75 @@ def _substitute(
         for j in range(n):
             store(x, node_slots[j] * w, load(b, origin + j * columns, part), lanes)
         for step in range(-groups if both_ways else 0, groups):
-            row = shifted(table, 6 * (step if step >= 0 else -1 - step))
-            boxes, pivots, stride = row[0], row[1], row[2]
+            # The way up takes the conjugate transpose: conj(blockᵀ · conj(x)).
+            if hermitian and both_ways and (step == -groups or step == 0):
+                for j in range(n_slots * w):
+                    x[j] = x[j].conjugate()
+            row = shifted(table, 7 * (step if step >= 0 else -1 - step))
+            boxes, pivots, stride, blocks = (
+                row[0],
+                row[1],
+                row[2],
+                values_at(row[5 + ((step >= 0) ^ transpose)], b),
+            )
             for box in range(boxes):
-                block = shifted(doubles_at(row[4]), (matrix * boxes + box) * pivots * stride)
-                slots, extent = shifted(indices_at(row[3]), box * stride), shifted(table_at(row[5]), 2 * box)
+                first, stop = table_at(row[4])[2 * box], table_at(row[4])[2 * box + 1]
+                block = shifted(blocks, ((matrix * boxes + box) * pivots + first) * stride + first)
+                slots = shifted(indices_at(row[3]), box * stride + first)
+                if first == pivots:
+                    continue
                 if step < 0:
-                    _forward(block, stride, extent[0], extent[1], slots, x, t, lanes)
+                    _forward(block, stride, pivots - first, stop - first, below, slots, x, t, lanes)
                 else:
-                    _backward(block, stride, extent[0], extent[1], slots, x, t, lanes)
+                    _backward(block, stride, pivots - first, stop - first, below, slots, x, t, lanes)
         for j in range(n):
             store(out, origin + j * columns, load(x, node_slots[j] * w, lanes), part)
 
 
 class Sweeps:
-    """Substitution with one factor, whose `blocks` are `(matrices, count, pivots, size)`, one per group."""
+    """Substitution with one factorisation. Blocks are `(matrices, count, pivots, size)`, one per group.
 
-    def __init__(self, plan: Plan, blocks: dict[Group, Tensor]) -> None:
-        self.blocks, self.room = blocks, plan.n_slots + plan.widest
-        self.matrices = len(blocks[plan.groups[0]])
-        self.entries = self.matrices * plan.n_values
+    If `left` is `right` they are Cholesky's, and otherwise an LU's, which can also be used transposed.
+    """
+
+    def __init__(self, plan: Plan, left: dict[Group, Tensor], right: dict[Group, Tensor]) -> None:
+        self.plan, self.blocks, self.room = plan, (left, right), plan.n_slots + plan.widest
+        self.like = right[plan.groups[0]]
+        self.entries = len(self.like) * plan.n_values
         rows = [
-            (g.count, g.pivots, g.size, g.slots.data_ptr(), blocks[g].data_ptr(), address(g.extents))
+            (
+                g.count,
+                g.pivots,
+                g.size,
+                g.slots.data_ptr(),
+                address(g.extents),
+                left[g].data_ptr(),
+                right[g].data_ptr(),
+            )
             for g in plan.groups
         ]
-        self.plan, self.table = plan, np.array(rows, np.int64)
-        self.is_small = self.entries <= 1 << 20
+        self.table, self.is_small = np.array(rows, np.int64), self.entries <= 1 << 20
         self.spare: dict[int, tuple[Any, int, int, Tensor]] = {}
-        addresses = plan.slots.data_ptr(), address(self.table)
-        self.arguments = (*addresses, len(rows), len(plan.slots), plan.n_slots, self.room)
+        sizes = len(rows), len(plan.slots), plan.n_slots, self.room
+        kind = (0, self.like.is_complex()) if left is right else (plan.widest, False)
+        self.arguments = (plan.slots.data_ptr(), address(self.table), *sizes, *kind)
 
-    def __call__(self, b: Tensor, both_ways: bool) -> Tensor:
+    def __call__(self, b: Tensor, transpose: bool, both_ways: bool) -> Tensor:
         b, columns = b.contiguous(), b.shape[-1]
         # A loop of small solves finds its kernel and workspace here. A call takes them, so threads share none.
         launch, tasks, tiles, work = ready = self.spare.pop(columns, None) or self._prepare(columns)
         out = torch.empty_like(b) if self.is_small else empty(b.shape, b)
-        pointers = b.data_ptr(), out.data_ptr(), work.data_ptr()
-        launch(
-            tasks, self.entries * columns * (tasks > 1), *pointers, *self.arguments, columns, tiles, both_ways
+        pointers, effort = (
+            (b.data_ptr(), out.data_ptr(), work.data_ptr()),
+            self.entries * columns * (tasks > 1),
         )
+        launch(tasks, effort, *pointers, *self.arguments, columns, tiles, transpose, both_ways)
         if self.is_small:
             self.spare = {columns: ready}
         return out
 
     def _prepare(self, columns: int) -> tuple[Any, int, int, Tensor]:
-        lanes, tiles = tile_columns(columns, self.matrices, _WIDEST)
-        tasks, like = self.matrices * tiles, self.blocks[self.plan.groups[0]]
-        return _substitute(torch.float64, lanes), tasks, tiles, empty((tasks * self.room * lanes,), like)
+        like = self.like
+        lanes, tiles = tile_columns(columns, like.dtype, len(like), _WIDEST)
+        tasks = len(like) * tiles
+        return _substitute(like.dtype, lanes), tasks, tiles, empty((tasks * self.room * lanes,), like)

@@ -31,8 +31,8 @@ class Triangle(NamedTuple):
         n = matrix.shape[0]
         starts, blocks = matrix.indptr.astype(np.int64), np.zeros(n, np.int64)
         rows = np.ascontiguousarray(matrix.indices, index_type(n))
-        values = np.ascontiguousarray(matrix.data, np.float64)
-        launch = find_blocks(torch.float64, wide=rows.itemsize == 8)
+        values = np.ascontiguousarray(matrix.data, np.promote_types(matrix.dtype, np.float64))
+        launch = find_blocks(_dtype_of(values), wide=rows.itemsize == 8)
         launch(1, 0, n, *map(address, (starts, rows, values)), lower, address(blocks))
         return Triangle(starts, rows, values, blocks)
 
@@ -46,10 +46,14 @@ class Triangle(NamedTuple):
         return Triangle.of(csc_array((n, n)), False)
 
 
-def tile_columns(count: int, matrices: int = 1, widest: int = 16) -> tuple[int, int]:
+def _dtype_of(values: Array) -> torch.dtype:
+    return torch.complex128 if np.iscomplexobj(values) else torch.float64
+
+
+def tile_columns(count: int, dtype: torch.dtype, matrices: int = 1, widest: int = 16) -> tuple[int, int]:
     """How many right-hand sides a thread substitutes at a time, and how many such tiles a matrix has."""
     share = -(-count // max(1, torch.get_num_threads() // matrices))
-    width = 1 if count == 1 else 4 if share <= 4 else 8 if share <= 8 else widest
+    width = 1 if count == 1 else 4 if share <= 4 or dtype.is_complex else 8 if share <= 8 else widest
     return width, -(-count // width)
 
 
@@ -59,7 +63,7 @@ class Factors:
     def __init__(
         self, lower: Triangle, pivots: Array, upper: Triangle | None, rows: Array, cols: Array
     ) -> None:
-        self.lower, self.pivots, self.upper = lower, pivots, upper
+        self.lower, self.pivots, self.upper, self.dtype = lower, pivots, upper, _dtype_of(pivots)
         with np.errstate(over="ignore"):
             self.reciprocals = 1 / pivots
         self.rows, self.cols = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(cols, np.int64)
@@ -75,13 +79,13 @@ class Factors:
 
     def solve(self, b: Tensor, transpose: bool) -> Tensor:
         """b is `(..., k)`, with all of A's rows on its leading axes. Those not in the factors get zeros."""
-        data = (b if b.is_cpu else b.cpu().double()).contiguous()
+        data = (b if b.is_cpu else b.cpu().to(self.dtype)).contiguous()
         n, count = len(self.pivots), b.shape[-1]
         out = empty(b.shape, data) if n * count == b.numel() else torch.zeros_like(data)
         transpose = transpose and self.upper is not None
-        width, tiles = tile_columns(count)
+        width, tiles = tile_columns(count, self.dtype)
         work = empty((tiles, n, width), data)
-        substitute(torch.float64, width, wide=self.wide)(
+        substitute(self.dtype, width, wide=self.wide)(
             tiles,
             self.entries * count,
             n,
@@ -111,13 +115,27 @@ class Factors:
         fill_in(torch.float64)(1, 0, n, *map(address, (*tree, cursor, filled)), True)
 
         sides = (self.lower,) if self.upper is None else (self.lower, self.upper.transposed())
-        triangles = np.zeros((len(sides), len(filled)))
+        triangles = np.zeros((len(sides), len(filled)), self.pivots.dtype)
         for triangle, side in zip(triangles, sides, strict=True):
-            arrays: tuple[Any, ...] = (*side[:3], starts, filled, spread := np.zeros(n), triangle)
-            spread_factor(torch.float64, wide=self.wide)(1, 0, n, *map(address, arrays))
+            arrays: tuple[Any, ...] = (
+                *side[:3],
+                starts,
+                filled,
+                spread := np.zeros_like(self.pivots),
+                triangle,
+            )
+            spread_factor(self.dtype, wide=self.wide)(1, 0, n, *map(address, arrays))
         below, above = triangles[0], triangles[-1]
-        arrays = (self.reciprocals, starts, filled, *np.empty((2, n)), below, above, spread)
-        invert_selected(torch.float64, symmetric=self.upper is None)(1, 0, n, *map(address, arrays))
+        arrays = (
+            self.reciprocals,
+            starts,
+            filled,
+            *np.empty((2, n), self.pivots.dtype),
+            below,
+            above,
+            spread,
+        )
+        invert_selected(self.dtype, symmetric=self.upper is None)(1, 0, n, *map(address, arrays))
         result = spread[low]
         for triangle, inside in ((below, rows > cols), (above, rows < cols)):
             if inside.any():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....simd.launch import Doubles, Indices, Table, kernel
+from ....simd.launch import Indices, Reals, Table, kernel
 
 
 @kernel
@@ -43,11 +43,11 @@ def spread_factor(
     n: int,
     factor_starts: Table,
     factor_rows: Indices,
-    factor_values: Doubles,
+    factor_values: Reals,
     starts: Table,
     rows: Table,
-    spread: Doubles,
-    values: Doubles,
+    spread: Reals,
+    values: Reals,
 ) -> None:
     """A factor's values on the larger pattern that `fill_in` gave. `spread` arrives as zeros."""
     for j in range(n):
@@ -62,14 +62,14 @@ def invert_selected(
     begin: int,
     end: int,
     n: int,
-    reciprocals: Doubles,
+    reciprocals: Reals,
     starts: Table,
     rows: Table,
-    column: Doubles,
-    row: Doubles,
-    below: Doubles,
-    above: Doubles,
-    diagonal: Doubles,
+    column: Reals,
+    row: Reals,
+    below: Reals,
+    above: Reals,
+    diagonal: Reals,
     symmetric: bool,
 ) -> None:
     """Takahashi's recurrence for Z = (L D U)⁻¹, which overwrites L in `below` and Uᵀ in `above`.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ....simd.launch import Doubles, Indices, Lanes, Table, inline, kernel
+from ....simd.launch import Indices, Lanes, Reals, Table, inline, kernel
 from ....simd.vectors import (
     add,
     limit,
@@ -27,7 +27,7 @@ AHEAD = 1024
 
 @kernel
 def find_blocks(
-    begin: int, end: int, n: int, starts: Table, rows: Indices, values: Doubles, lower: int, blocks: Table
+    begin: int, end: int, n: int, starts: Table, rows: Indices, values: Reals, lower: int, blocks: Table
 ) -> None:
     """Remove the diagonal in place, and set `blocks` to 1 at each block's first column and −1 at its last."""
     kept, first = 0, 0
@@ -120,19 +120,19 @@ def substitute(
     end: int,
     n: int,
     count: int,
-    b: Doubles,
-    out: Doubles,
-    work: Doubles,
-    reciprocals: Doubles,
+    b: Reals,
+    out: Reals,
+    work: Reals,
+    reciprocals: Reals,
     sources: Table,
     targets: Table,
     starts: Table,
     rows: Indices,
-    values: Doubles,
+    values: Reals,
     blocks: Table,
     upper_starts: Table,
     upper_rows: Indices,
-    upper_values: Doubles,
+    upper_values: Reals,
     from_lower: int,
     to_lower: int,
     lanes: Lanes,

@@ -18,50 +18,53 @@ from ...singular import ADVICE, require_anchored, require_regular
 from ...solver import Factored
 from ...system import System
 from ..assembly import Assembly
+from ..direct import obstacle_of
+from ..forms import form_of
 from ..substitution.factors import Factors, Triangle
 
 
 class SuperLU(Factored):
-    """L D Lᵀ if the matrices are symmetric positive definite, and LU otherwise, always in float64.
+    """L D Lᵀ if the matrices are symmetric positive definite, and LU otherwise, always in double precision.
 
-    One that is symmetric only to rounding keeps both triangles, so all results are those of the matrix as given.
+    One that is complex keeps both triangles. So does one that is symmetric only to rounding, so that all results are
+    those of the matrix as given.
     """
 
     def __init__(self, system: System) -> None:
-        self.system = system
-        self.assembly = assembly = Assembly(system)
+        self.system, self.form = system, form_of(system)
+        self.assembly = assembly = Assembly(system, self.form)
         require_anchored(system)
         _require_matching(assembly)
         definite = _definite_factors(assembly)
         self.lu = definite or _general_factors(assembly)
         if not definite:
-            self.obstacle = (
-                "symmetric but not positive definite" if system.traits.symmetric else "not symmetric"
-            )
+            self.obstacle = obstacle_of(system)
         require_regular(system, self.solve)
 
     def solve(self, b: Tensor, transpose: bool, guess: Tensor | None = None, strict: bool = False) -> Tensor:
-        return self.lu.solve(b, transpose)
+        return self.form.through(self.lu.solve, b, transpose)
 
     def slogdet(self) -> tuple[Tensor, Tensor]:
         assembly, (rows, cols) = self.assembly, self._positions
         pivots = self.lu.pivots[rows]
-        flips = (pivots < 0) if self.lu.upper is None else (pivots < 0) + _swaps(np.argsort(cols)[rows])
-        signs, logs = 1 - assembly.per_matrix(flips) % 2 * 2, assembly.per_matrix(np.log(np.abs(pivots)))
+        swaps = 0 if self.lu.upper is None else _swaps(np.argsort(cols)[rows])
+        half_turns = assembly.per_matrix(np.angle(pivots) / np.pi + swaps) % 2
+        signs = np.exp(1j * np.pi * half_turns) if np.iscomplexobj(pivots) else 1 - 2 * half_turns
+        logs = self.form.copies * assembly.per_matrix(np.log(np.abs(pivots)))
         return self._on_device(signs), self._on_device(logs)
 
     def inverse_entries(self) -> Tensor:
         assembly, (rows, cols) = self.assembly, self._positions
-        result = np.zeros(self.system.values.shape)
-        result.ravel()[assembly.places] = self.lu.inverse_at(cols[assembly.cols], rows[assembly.rows])
-        return self._on_device(result)
+        result = np.zeros((self.system.count, self.form.pattern.nnz), self.lu.pivots.dtype)
+        result.ravel()[assembly.places] = self.lu.inverse_at(cols[assembly.cols], rows[assembly.rows]).conj()
+        return self.form.real_values(self._on_device(result))
 
     def sample(self, noise: Tensor) -> Tensor:
-        """L⁻ᵀ D^(-1/2) noise."""
+        """L⁻ᴴ D^(-1/2) noise."""
         factors = self.lu
         nothing = Triangle.identity(len(factors.pivots))
         half = Factors(factors.lower, np.sqrt(factors.pivots), nothing, factors.rows, factors.cols)
-        return half.solve(noise, True)
+        return self.form.through(half.solve, noise, True)
 
     @cached_property
     def _positions(self) -> tuple[Array, Array]:
@@ -69,7 +72,10 @@ class SuperLU(Factored):
         return np.argsort(self.lu.rows), np.argsort(self.lu.cols)
 
     def _on_device(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self.system.theta)
+        dtype = self.system.theta.dtype
+        return torch.from_numpy(array).to(
+            self.system.device, dtype.to_complex() if np.iscomplexobj(array) else dtype
+        )
 
 
 def _swaps(permutation: Array) -> Array:
@@ -81,24 +87,15 @@ def _swaps(permutation: Array) -> Array:
     return result
 
 
-def complex_angles(system: System) -> Tensor:
-    """The angles of the determinants of complex matrices, from their real form [[Re, −Im], [Im, Re]]."""
-    angles, n = np.zeros(system.count), system.n // 2
-    for matrix in range(system.count if n else 0):
-        left = Assembly(system.part(slice(matrix, matrix + 1))).matrix[:, :n]
-        lu = splu((left[:n] + 1j * left[n:]).tocsc())
-        angles[matrix] = np.angle(lu.U.diagonal()).sum() + np.pi * (_swaps(lu.perm_r[lu.perm_c]).sum() % 2)
-    return torch.from_numpy(angles % (2 * np.pi)).to(system.theta)
-
-
 def _require_matching(assembly: Assembly) -> None:
     """Raise if the zeros alone make the matrix singular. SuperLU must not see such a matrix."""
     system = assembly.system
-    if system.diagonal.all():
+    if assembly.matrix.diagonal().all():
         return
     partners = maximum_bipartite_matching(assembly.nonzeros(), perm_type="column")
     if (partners < 0).any():
-        matrix, node = divmod(int(assembly.nodes[partners.argmin()]), system.n)
+        matrix, row = divmod(int(assembly.nodes[partners.argmin()]), assembly.form.n)
+        node = int(system.node_numbers()[row])
         raise LinAlgError(
             f"{system.which(matrix)} is singular: it has too few non-zero entries to give row {node} a pivot. "
             f"{ADVICE}"
@@ -134,16 +131,18 @@ def _superlu(matrix: Any, pivots_on_diagonal: bool) -> Any:
 
 def _definite_factors(assembly: Assembly) -> Factors | None:
     if not assembly.size:
-        return Factors(Triangle.identity(0), np.ones(0), None, assembly.nodes, assembly.nodes)
+        return Factors(
+            Triangle.identity(0), np.ones(0, assembly.matrix.dtype), None, assembly.nodes, assembly.nodes
+        )
     system = assembly.system
     if not (system.traits.positive_diagonal and system.traits.symmetric):
         return None
-    closely = system.traits.closely_symmetric
+    closely = system.traits.closely_symmetric and not system.dtype.is_complex
     lu = _superlu(assembly.matrix.T if closely else assembly.matrix.tocsc(), True)
     if lu is None or not np.array_equal(lu.perm_r, lu.perm_c):
         return None
     pivots, order = lu.U.diagonal(), assembly.nodes[np.argsort(lu.perm_c)]
-    if not (pivots > 0).all():
+    if not (pivots.real > 0).all():
         return None
     return Factors(Triangle.of(lu.L, True), pivots, None if closely else _unit_upper(lu), order, order)
 
@@ -155,12 +154,17 @@ def _unit_upper(lu: Any) -> Triangle:
     return Triangle.of(upper, False)
 
 
+def _shifted(values: Array, exponents: Array) -> Array:
+    """`np.ldexp`, also of complex values."""
+    return np.ldexp(values.reshape(-1, 1).view(np.float64), exponents[:, None]).view(values.dtype)[:, 0]
+
+
 def _general_factors(assembly: Assembly) -> Factors:
     # Rows are scaled by powers of two, so that their units do not decide the pivots.
     matrix, system = assembly.nonzeros(), assembly.system
     dominant = max(system.traits.dominance, float(system.dominance(True).min())) > -16 * system.eps
     exponents = np.frexp(np.maximum.reduceat(np.abs(matrix.data), matrix.indptr[:-1]))[1]
-    matrix.data = np.ldexp(matrix.data, -np.repeat(exponents, np.diff(matrix.indptr)))
+    matrix.data = _shifted(matrix.data, -np.repeat(exponents, np.diff(matrix.indptr)))
     lu = _superlu(matrix.tocsc(), dominant)
     if lu is None:
         require_anchored(system, suspect=True)
@@ -169,10 +173,10 @@ def _general_factors(assembly: Assembly) -> Factors:
     rows, cols = np.argsort(lu.perm_r), np.argsort(lu.perm_c)
     lower, pivots, exponents = lu.L, lu.U.diagonal(), exponents[rows]
     with np.errstate(over="ignore"):
-        lower.data = np.ldexp(
+        lower.data = _shifted(
             lower.data, exponents[lower.indices] - np.repeat(exponents, np.diff(lower.indptr))
         )
-        pivots = np.ldexp(pivots, exponents)
+        pivots = _shifted(pivots, exponents)
     return Factors(
         Triangle.of(lower, True), pivots, _unit_upper(lu), assembly.nodes[rows], assembly.nodes[cols]
     )

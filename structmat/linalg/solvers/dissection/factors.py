@@ -1,0 +1,189 @@
+"""Factors by nested dissection, as batched dense algebra on any device: what Cholesky and LU share.
+
+A front [[A, B], [C, D]] hands the *update* D − C A⁻¹ B to its parent. With A⁻¹ = R Sᵀ it keeps two blocks,
+`right` = [R, −A⁻¹ B] and `left` = [S, −(C A⁻¹)ᵀ]. So each sweep of a solve is one product per group: up the tree
+with leftᵀ, and down with right. On a CPU, kernels take the small fronts and the substitution.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...._util.memory import empty
+from ....operator.arithmetic import scale_rows
+from ...entries import take
+from ...solver import Factored
+from ...system import System
+from ..forms import form_of
+from .fronts import Group, Plan
+
+Blocks = dict[Group, Tensor]
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+class Dissection(Factored):
+    """It factors these `values` of the system. A failure shows in `diagonal`, which the subclass checks."""
+
+    #: Whether both triangles of a front count. If not, `left` is `right`, and stands for its conjugate.
+    whole: bool
+    #: On a CPU, BLAS is faster than our kernel for fronts with more pivots than this.
+    kernel_pivots: int
+
+    def __init__(self, system: System, plan: Plan, values: Tensor) -> None:
+        self.system, self.plan, self.form = system, plan, form_of(system)
+        self.has_kernels, values = has_kernels(system.device), self.form.values(values)
+        values = F.pad(values, (0, 1)) if self.whole or plan.has_gaps else values.contiguous()
+        self.right = self._new_blocks(values)
+        self.left = self._new_blocks(values) if self.whole else self.right
+        #: One pivot per slot. Until it is found, 1 for the padding and the fixed nodes, and else 0.
+        self.diagonal = values.new_ones(system.count, plan.n_slots)
+        self.diagonal.index_copy_(1, plan.slots, (1 - system.ones[:, : self.form.n, 0]).to(values.dtype))
+        for part in self._parts():
+            self._eliminate(plan.groups[0], part, values[part])
+
+    @abstractmethod
+    def _factor(self, fronts: Tensor, own: int, diagonal: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        """Fill in the last three from a batch of fronts with `own` pivots, and return their updates."""
+
+    def _new_blocks(self, like: Tensor) -> Blocks:
+        """In one allocation, which is large enough for huge pages."""
+        shapes = {g: (len(like), g.count, g.pivots, g.size) for g in self.plan.groups}
+        sizes = [torch.Size(shape).numel() for shape in shapes.values()]
+        pieces = empty((sum(sizes),), like).split(sizes)
+        return {
+            group: piece.view(shape) for (group, shape), piece in zip(shapes.items(), pieces, strict=True)
+        }
+
+    def _parts(self) -> list[slice]:
+        return [
+            slice(first, first + self.plan.batch) for first in range(0, self.system.count, self.plan.batch)
+        ]
+
+    def _eliminate(self, group: Group, part: slice, values: Tensor) -> Tensor:
+        """Factor a group and all below it. Returns its updates."""
+        updates, own = [self._eliminate(child, part, values) for child in group.children], group.pivots
+        diagonal, left, right = (
+            self.diagonal[part, group.own_slots],
+            self.left[group][part],
+            self.right[group][part],
+        )
+        if self.has_kernels:
+            from . import frontal
+
+            is_alone = len(values) * group.count == 1  # the kernel would leave the other threads idle
+            if own <= self.kernel_pivots // (2 if is_alone else 1) and group.is_narrow:
+                return frontal.eliminate(group, updates, values, diagonal, left, right, self.whole)
+        fronts = empty((len(values), group.count, group.size, group.size), values)
+        flat = fronts.flatten(1)
+        if self.has_kernels:
+            frontal.extend(fronts, group, updates, self.whole)
+        else:
+            flat.zero_()
+            for child, update in zip(group.children, updates, strict=True):
+                flat.scatter_add_(1, _in_parent(child, group, len(flat)), update.flatten(1))
+        updates.clear()
+        flat.scatter_add_(1, group.spots.long().expand(len(flat), -1), take(values, group.places))
+        if self.whole:
+            flat.scatter_add_(1, _mirrored_spots(group).expand(len(flat), -1), take(values, group.mirrors))
+        fronts, diagonal = fronts.flatten(0, 1), diagonal.unflatten(1, (group.count, own))
+        fronts.diagonal(0, 1, 2)[:, :own] += diagonal.flatten(0, 1)
+        update = self._factor(fronts, own, diagonal, left.flatten(0, 1), right.flatten(0, 1))
+        return update.unflatten(0, right.shape[:2])
+
+    @cached_property
+    def _sweeps(self) -> Callable[[Tensor, bool, bool], Tensor]:
+        from .sweeps import Sweeps
+
+        return Sweeps(self.plan, self.left, self.right)
+
+    def substitute(self, b: Tensor, transpose: bool = False, both_ways: bool = True) -> Tensor:
+        """The two sweeps, or only the one down the tree."""
+        if self.system.fixed is not None:
+            b = self.system.free(b.clone())
+        sweeps = self._sweeps if self.has_kernels else self._plain_sweeps
+        return self.form.through(sweeps, b, transpose and self.whole, both_ways)
+
+    def _plain_sweeps(self, b: Tensor, transpose: bool, both_ways: bool) -> Tensor:
+        """The first set of slots has b and then x, and the second what lies between the sweeps."""
+        plan, (up, down) = self.plan, (self.right, self.left) if transpose else (self.left, self.right)
+        work = b.new_zeros(len(b), 2 * plan.n_slots, b.shape[-1])
+        ends, between = work.chunk(2, 1)
+        (ends if both_ways else between).index_copy_(1, plan.slots, b)
+
+        def own(x: Tensor, group: Group) -> Tensor:
+            return x[:, group.own_slots].unflatten(1, (group.count, -1))
+
+        for group in reversed(plan.groups) if both_ways else ():
+            block = up[group].mT if self.whole else up[group].mH
+            if group.ring:
+                work.index_add_(1, plan.staged_slots[group], (block @ own(ends, group)).flatten(1, 2))
+            else:
+                torch.matmul(block, own(ends, group), out=own(between, group))
+        for group in plan.groups:
+            if group.ring:
+                known = work.index_select(1, plan.staged_slots[group]).unflatten(1, group.slots.shape)
+            torch.matmul(down[group], known if group.ring else own(between, group), out=own(ends, group))
+        return ends.index_select(1, plan.slots)
+
+    def inverse_entries(self) -> Tensor:
+        system = self.system
+        result = self.diagonal.new_zeros(system.count, self.plan.n_entries + 1)
+        for part in self._parts():
+            self._invert(
+                self.plan.groups[0], part, result.new_empty(len(result[part]), 1, 0, 0), result[part]
+            )
+        values = self.form.real_values(result[:, :-1].conj())
+        if system.fixed is None:
+            return values
+        # A fixed node's row is one of the identity, so only its diagonal entry must be cleared.
+        return scale_rows(system.entries, values, system.ones[..., 0], True, system.backend)[1]
+
+    def _invert(self, group: Group, part: slice, ring: Tensor, result: Tensor) -> None:
+        """From the inverse on a group's rings, its transpose at the entries of the group and of all below it."""
+        left, right, own = self.left[group][part], self.right[group][part], group.pivots
+        left = left.mT if self.whole else left.mH
+        across = right[..., own:] @ ring
+        rows = torch.cat([torch.cat([right[..., :own], across], -1) @ left, across], -1)
+        columns = torch.cat([rows[..., :own], ring @ left[..., own:, :]], -2) if self.whole else rows.mH
+        spots = group.spots - group.spots // group.size**2 * (group.ring * group.size)
+        upper = take(rows.flatten(1), spots)
+        lower = take(columns.mT.flatten(1), spots) if self.whole else upper.conj()
+        for places, found in ((group.places, lower), (group.mirrors, upper)):
+            result.scatter_(1, places.long().expand_as(found), found)
+        if group.children:
+            fronts = empty((*rows.shape[:2], group.size, group.size), rows)
+            fronts[:, :, :own], fronts[:, :, own:, :own], fronts[:, :, own:, own:] = (
+                rows,
+                columns[:, :, own:],
+                ring,
+            )
+            for child in group.children:
+                self._invert(child, part, self._restrict(fronts, child, group), result)
+
+    def _restrict(self, fronts: Tensor, child: Group, group: Group) -> Tensor:
+        if self.has_kernels:
+            from .frontal import restrict
+
+            return restrict(fronts, child)
+        rings = fronts.flatten(1).gather(1, _in_parent(child, group, len(fronts)))
+        return rings.unflatten(1, (child.count, child.ring, child.ring))
+
+
+def _in_parent(child: Group, group: Group, matrices: int) -> Tensor:
+    """Where each value of the child's ring × ring blocks lies in the group's flattened fronts."""
+    rows = torch.add(child.above, child.parents, alpha=group.size)
+    return torch.add(child.above[:, None], rows[..., None], alpha=group.size).view(1, -1).expand(matrices, -1)
+
+
+def _mirrored_spots(group: Group) -> Tensor:
+    spots, size = group.spots.long(), group.size
+    return torch.add(spots, spots % size - spots // size % size, alpha=size - 1)
