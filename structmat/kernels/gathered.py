@@ -70,11 +70,13 @@ class GatherPlan(Plan):
 
     def __init__(self, inner: Plan, value_map: ValueMap) -> None:
         self.inner, self.map = inner, value_map
-        self.keeps_values = inner.keeps_values and not value_map.is_identity
+        #: It takes the values of a whole θ, and `inner` those of a group of its matrices.
+        self.whole = inner
+        self.keeps_values = inner.keeps_values
 
     def prepared(self) -> Plan:
         plan = copy.copy(self)
-        plan.map = CachedValues(self.map)
+        plan.whole, plan.map = self.inner.prepared(), CachedValues(self.map)
         return plan
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:
@@ -84,9 +86,8 @@ class GatherPlan(Plan):
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
         for part, (theta_, x_, out_) in groups(self.map.count, sizes, theta, x, out):
-            self.inner.product(
-                self.map.values(theta_, part.matrices, constants), x_, out_, part, transpose, constants
-            )
+            values = self.map.values(theta_, part.matrices, constants)
+            (self.whole if part is sizes else self.inner).product(values, x_, out_, part, transpose, constants)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
         for part, (g_, x_, out_) in groups(self.map.count, sizes, g, x, out):
@@ -107,5 +108,6 @@ class GatherPlan(Plan):
     ) -> None:
         for part, (theta_, g_, x_, dtheta_, dx_) in groups(self.map.count, sizes, theta, g, x, dtheta, dx):
             values, dvalues = self.map.values(theta_, part.matrices, constants), self._room(dtheta_, part)
-            self.inner.backward(values, g_, x_, dvalues, dx_, part, transpose, constants)
+            inner = self.whole if part is sizes else self.inner
+            inner.backward(values, g_, x_, dvalues, dx_, part, transpose, constants)
             self.map.gradient(dvalues, dtheta_, part.matrices)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import weakref
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,6 +17,7 @@ from ..._util.modes import allows_less_precision
 from ...pattern.structure import Structure
 from ...pattern.terms import COL, PARAM, ROW, Listed, Runs
 from ..choice import CERTAIN, FEW_TERMS, SMALL, Chooser, Layout, Workload
+from ..gathered import GROUP_ELEMENTS
 from ..plan import Plan, Rates, Sizes, Slots
 from ..scatter import widest
 from .parts import PartsPlan, Piece
@@ -63,9 +66,13 @@ def transform_cost(size: int, count: float, rates: Rates) -> float:
     return count * size * math.log2(size) * rates.run_term * _TRANSFORMS + 4 * rates.call
 
 
-def transformable(data: Tensor) -> Tensor:
+def transform_dtype(data: Tensor) -> torch.dtype:
     """Each output's error is relative to the largest, so single precision is used only where it was allowed."""
-    return data.float() if data.itemsize < 8 and allows_less_precision(data) else data.double()
+    return torch.float32 if data.itemsize < 8 and allows_less_precision(data) else torch.float64
+
+
+def transformable(data: Tensor) -> Tensor:
+    return data.to(transform_dtype(data))
 
 
 def stencil_for(chooser: Chooser) -> Stencil | None:
@@ -144,11 +151,18 @@ def _fast_length(least: int) -> int:
 
 
 class FourierPlan(Plan):
-    """A plan whose θ is the padded filter."""
+    """A plan whose θ is the padded filter.
+
+    Setting a transform up costs as much as several small images. So the filter is transformed as one more image
+    after x's, and its gradient after dx's. Spectra are `(matrices, images, *frequencies)`.
+    """
+
+    keeps_values = True
 
     def __init__(self, stencil: Stencil) -> None:
-        self.images, self.lengths = stencil.images, stencil.lengths
+        self.stencil, self.images, self.lengths = stencil, stencil.images, stencil.lengths
         self.axes = tuple(range(-len(self.lengths), 0))
+        self.corners = [(..., *map(slice, image)) for image in self.images]
 
     def _images(self, data: Tensor, sizes: Sizes, side: int) -> Tensor:
         """A view as `(matrices, batch, features, *image)`."""
@@ -156,40 +170,36 @@ class FourierPlan(Plan):
             return data.view(*sizes, *self.images[side])
         return data.view(*sizes[:2], *self.images[side], sizes.features).movedim(-1, 2)
 
-    def _spectrum(self, images: Tensor) -> Tensor:
-        return torch.fft.rfftn(transformable(images), self.lengths, self.axes)
+    def _spectrum(self, data: Tensor, sizes: Sizes, side: int) -> Tensor:
+        images = transformable(self._images(data, sizes, side))
+        return torch.fft.rfftn(images, self.lengths, self.axes).flatten(1, 2)
 
-    def _filter(self, theta: Tensor) -> Tensor:
-        return self._spectrum(theta.view(-1, 1, 1, *self.lengths))
-
-    def _restore(self, spectrum: Tensor, out: Tensor, images: Tensor) -> None:
-        values = torch.fft.irfftn(spectrum, self.lengths, self.axes)
-        if values.shape == images.shape:
-            deliver(out, images, values)
-        else:
-            images.copy_(values[tuple(map(slice, images.shape))])
-
-    def _apply(self, theta: Tensor, spectrum: Tensor, out: Tensor, sizes: Sizes, transpose: bool) -> None:
-        """It overwrites `spectrum`."""
-        weights = self._filter(theta)
-        self._restore(
-            spectrum.mul_(weights if transpose else weights.conj_physical_()),
-            out,
-            self._images(out, sizes, transpose),
+    def _spectra(self, theta: Tensor, x: Tensor, sizes: Sizes, side: int, again: bool) -> Sequence[Tensor]:
+        """Those of x and of the filter, for a product or `again` for its backward pass."""
+        width, is_padded = sizes.batch * sizes.features, self.images[side] != self.lengths
+        stack = (x.new_zeros if is_padded else x.new_empty)(
+            (sizes.matrices, width + 1, *self.lengths), dtype=transform_dtype(x)
         )
+        images, weights = stack.split_with_sizes((width, 1), 1)
+        images = images[self.corners[side]] if is_padded else images
+        images.unflatten(1, sizes[1:]).copy_(self._images(x, sizes, side))
+        weights.copy_(theta.view(weights.shape))
+        return torch.fft.rfftn(stack, self.lengths, self.axes).split_with_sizes((width, 1), 1)
 
-    def _correlate(self, on_rows: Tensor, on_cols: Tensor, out: Tensor) -> None:
-        self._restore((on_rows.conj() * on_cols).sum((1, 2)), out, out.view(-1, *self.lengths))
+    def _write(self, images: Tensor, out: Tensor, sizes: Sizes, side: int) -> None:
+        images = images if self.images[side] == self.lengths else images[self.corners[side]]
+        deliver(out, self._images(out, sizes, side), images)
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
-        self._apply(theta, self._spectrum(self._images(x, sizes, not transpose)), out, sizes, transpose)
+        of_x, weights = self._spectra(theta, x, sizes, not transpose, False)
+        of_y = of_x * (weights if transpose else weights.conj_physical())
+        self._write(torch.fft.irfftn(of_y, self.lengths, self.axes), out, sizes, transpose)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self._correlate(
-            self._spectrum(self._images(g, sizes, ROW)), self._spectrum(self._images(x, sizes, COL)), out
-        )
+        total = self._spectrum(g, sizes, ROW).conj_physical_().mul_(self._spectrum(x, sizes, COL)).sum(1)
+        deliver(out, out, torch.fft.irfftn(total, self.lengths, self.axes))
 
     def backward(
         self,
@@ -202,9 +212,32 @@ class FourierPlan(Plan):
         transpose: bool,
         constants: bool,
     ) -> None:
-        of_g, of_x = (
-            self._spectrum(self._images(g, sizes, transpose)),
-            self._spectrum(self._images(x, sizes, not transpose)),
-        )
-        self._correlate(*((of_x, of_g) if transpose else (of_g, of_x)), dtheta)
-        self._apply(theta, of_g, dx, sizes, not transpose)
+        of_x, weights = self._spectra(theta, x, sizes, not transpose, True)
+        of_g, parts = self._spectrum(g, sizes, transpose), (sizes.batch * sizes.features, 1)
+        stack = of_g.new_empty((sizes.matrices, sum(parts), *of_g.shape[2:]))
+        of_dx, of_dtheta = stack.split_with_sizes(parts, 1)
+        torch.mul(of_g, weights.conj_physical() if transpose else weights, out=of_dx)
+        torch.sum(of_g.conj_physical_().mul_(of_x), 1, True, out=of_dtheta)
+        if transpose:
+            of_dtheta.conj_physical_()
+        images, dweights = torch.fft.irfftn(stack, self.lengths, self.axes).split_with_sizes(parts, 1)
+        dtheta.copy_(dweights.view(dtheta.shape))
+        self._write(images, dx, sizes, not transpose)
+
+    def prepared(self) -> Plan:
+        return _KeptSpectra(self.stencil)
+
+
+class _KeptSpectra(FourierPlan):
+    """It keeps the last product's spectra, if they are small, for that product's backward pass."""
+
+    kept: tuple[weakref.ref[Tensor], tuple[Sizes, int], Sequence[Tensor]] | None = None
+
+    def _spectra(self, theta: Tensor, x: Tensor, sizes: Sizes, side: int, again: bool) -> Sequence[Tensor]:
+        kept, self.kept = self.kept, None
+        if again and kept and kept[0]() is x and kept[1] == (sizes, side):
+            return kept[2]
+        spectra = super()._spectra(theta, x, sizes, side, again)
+        if not again and x.requires_grad and spectra[0].numel() <= GROUP_ELEMENTS:
+            self.kept = weakref.ref(x), (sizes, side), spectra
+        return spectra
