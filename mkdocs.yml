@@ -11,6 +11,7 @@ validation:
   anchors: warn
 nav:
   - Home: index.md
+  - tutorial.md
   - concepts.md
   - gallery.md
   - data.md
@@ -25,6 +26,7 @@ nav:
   - performance.md
   - coming-from.md
   - examples.md
+  - glossary.md
   - api.md
   - architecture.md
 plugins:

@@ -1,19 +1,21 @@
-"""Draw the pictures of gallery.md, plots.md and the README from the code that those pages show.
+"""Draw the pictures of the manual and the README from the code that their pages show.
 
 Each Python block is run, and the figure that it leaves is saved under the name of the image that follows
 it. Run `python docs/draw_gallery.py [folder]`; the folder is docs/images by default.
 """
 
+import contextlib
 import io
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 from PIL import Image
 
 DOCS = Path(__file__).resolve().parent
-PAGES = ("gallery.md", "plots.md", "../README.md")
+PAGES = ("tutorial.md", "gallery.md", "plots.md", "../README.md")
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n!\[[^\]]*\]\((?:docs/)?images/([\w-]+\.png)\))?", re.DOTALL)
 
 
@@ -43,4 +45,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if len(sys.argv) > 1 else DOCS / "images")
+    images = Path(sys.argv[1]).resolve() if len(sys.argv) > 1 else DOCS / "images"
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # some blocks write files
+        main(images)

@@ -21,7 +21,9 @@ SCRIPTS = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem 
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    """Each Python block, with the block of output that follows it, if any."""
+    block = r"^```python\n(.*?)^```$(?:\n\n```text\n(.*?)^```$)?"
+    return re.findall(block, page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -33,10 +35,12 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_code_blocks_run(page):
+def test_code_blocks_run_and_print_what_is_shown(page, capsys):
     namespace = {}
-    for code in blocks(page):
+    for code, shown in blocks(page):
         exec(compile(code, page.name, "exec"), namespace)
+        printed = capsys.readouterr().out
+        assert printed == shown or not shown
     assert namespace["sm"] is sm
 
 

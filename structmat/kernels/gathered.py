@@ -87,7 +87,9 @@ class GatherPlan(Plan):
     ) -> None:
         for part, (theta_, x_, out_) in groups(self.map.count, sizes, theta, x, out):
             values = self.map.values(theta_, part.matrices, constants)
-            (self.whole if part is sizes else self.inner).product(values, x_, out_, part, transpose, constants)
+            (self.whole if part is sizes else self.inner).product(
+                values, x_, out_, part, transpose, constants
+            )
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
         for part, (g_, x_, out_) in groups(self.map.count, sizes, g, x, out):

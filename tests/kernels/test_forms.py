@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import structmat as sm
-from structmat.kernels import calls, prepared
+from structmat.kernels import calls, gathered, prepared
 from structmat.kernels.choice import Chooser
 from structmat.kernels.layouts import kronecker
 from structmat.kernels.numba_backend.masked_copy import MaskedCopy
@@ -86,6 +86,25 @@ def test_small_degrees_are_not_left_to_the_fft(within):
     theta = torch.logspace(0, -12, 1500)
     assert chooser(p).layout_for(1) == "fourier"
     close(sm.Operator(within(p), theta).normalize("row").degree(), torch.ones(1500), 1e-4)
+
+
+@pytest.mark.parametrize("in_groups", [False, True])
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_kept_spectra_serve_only_their_own_product(is_prepared, in_groups, monkeypatch):
+    monkeypatch.setattr(Chooser, "layout_for", lambda *_: "fourier")
+    monkeypatch.setattr(gathered, "GROUP_ELEMENTS", 1 if in_groups else 1 << 22)
+    p = sm.toeplitz(150)
+
+    def both_ways(W, x):
+        y = W @ x + x * ((W.T if isinstance(W, sm.Operator) else W.mT) @ x) + W @ (W @ x)
+        torch.autograd.grad(y.sum(), x, retain_graph=True)
+        return y
+
+    def ours(theta, x):
+        W = sm.Operator(p, theta)
+        return both_ways(W.prepared() if is_prepared else W, x)
+
+    check_step(ours, lambda theta, x: both_ways(dense(p, theta), x), leaf(3, p.n_params), leaf(3, 150, 2))
 
 
 def test_convolution_against_torch(device):
