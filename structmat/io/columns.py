@@ -138,7 +138,8 @@ def find_columns(header: list[str], body: list[list[str]], width: int, request: 
     if numbering if request.index is None else request.index:
         free.pop(0, None)
     if not {"source", "target"} <= chosen.keys():
-        ends, doubt = _named_ends(names, free, chosen) or _first_ends(names, free, chosen)
+        by_name = _named_ends(names, free, chosen)
+        ends, doubt = by_name or _first_ends(names, free, chosen)
         if len(chosen | ends) - ("weight" in chosen) < 2:
             raise ValueError(
                 f"An edge needs a source and a target column, but the first row is {quoted(header or body[0])}. "
@@ -149,6 +150,8 @@ def find_columns(header: list[str], body: list[list[str]], width: int, request: 
                 f"The columns {[names[i] or i for i in ends.values()]} may not be the edges' ends: {doubt}. Pass "
                 "source= and target=, or format='table' if this is a matrix."
             )
+        if not by_name and len(ends) == 2 and _could_follow_ids(names, free, sorted(ends.values())):
+            ends["id"] = min(ends.values())  # all rows must show that it is none
         chosen |= ends
     others = {i: free[i] for i in free if i not in chosen.values()}
     if (weight := find_weight(names, others, request, min(chosen.values()))) is not None:
@@ -213,6 +216,14 @@ def _could_be_an_end(names: list[str], free: Columns, first: list[int], other: i
     like_nodes = max(_same_range(v, w), _same_range(u + v, w)) > 0.5
     numbering = is_tag(names[first[0]]) or (counts(u) and any(names)) or _are_serial(u)
     return len(set(u)) == len(u) and (like_nodes or numbering) and not path
+
+
+def _could_follow_ids(names: list[str], free: Columns, first: list[int]) -> bool:
+    """Whether the second of these columns and a later one could be the ends. Numbers after two words are weights."""
+    if all(_OF_NODES(_key(names[i])) for i in first) or not any(all(map(is_number, free[i])) for i in first):
+        return False
+    later = [i for i in free if i > first[1] and free[i] and not (is_weight(names[i]) or is_tag(names[i]))]
+    return not all(are_measures(free[i]) for i in later)
 
 
 def _are_serial(cells: list[str]) -> bool:

@@ -23,7 +23,7 @@ from ..operator.arithmetic import Matrix
 from ..operator.freshness import Sources
 from ..pattern import Pattern
 from ..pattern.matrices import aligned, entries_of, is_networkx, is_scipy, is_table
-from .frames import from_frame, is_plain_matrix
+from .frames import filled, from_frame, is_plain_matrix
 from .request import Request
 
 _FOR_GRAPHS = ("weight", "nodes", "sources", "targets", "unknown")
@@ -164,8 +164,8 @@ def _from_array(source: Any) -> Matrix:
             f"source must be a matrix or a networkx graph, but is a {type(source).__name__}. {advice}"
         )
     require_constant(source, "source")
-    if is_table(source):  # a missing cell, as after `pivot`, is a blank
-        source = aligned(type(source)(source.to_numpy(na_value=0), *source.axes).infer_objects())
+    if is_table(source):
+        source = aligned(type(source)(filled(source), *source.axes))
     shape, rows, cols, values = entries_of(source, "source")
     pattern = from_entries(shape, rows, cols, False)
     if hasattr(source, "index") and hasattr(source, "columns"):

@@ -128,6 +128,8 @@ def from_edges(frame: Any, columns: dict[str, int], at: Place, request: Request,
     def place(row: int) -> str:
         return at(edges.index[row])
 
+    if "id" in columns:
+        _doubt_the_first_column(*ends[:: 1 if columns["id"] == columns["source"] else -1, start:])
     if "type" in columns:  # Gephi's
         request.symmetric = _are_undirected(edges[columns["type"]])
     weights = parse_numbers(edges[columns["weight"]], place, sep, request) if "weight" in columns else None
@@ -162,6 +164,30 @@ def from_edges(frame: Any, columns: dict[str, int], at: Place, request: Request,
     pattern = from_entries(listing.shape, listing.rows, listing.cols, bool(request.symmetric))
     theta = torch.from_numpy(listing.weights())
     return Operator(pattern.with_labels(nodes[-1], nodes[0] if bipartite else None), theta)
+
+
+def are_sizes(cells: list[str], sources: Any, targets: Any) -> bool:
+    """Whether these digits count the nodes and then the edges. An undirected edge may be counted, or listed, twice."""
+    numbers, listed, loops = list(map(float, cells)), len(sources), int((sources == targets).sum())
+    claims = {(max(numbers[:-1]), numbers[-1]), (numbers[0], numbers[1])}  # as in `n n m`, and `n m flag`
+    for most, count in claims:
+        if count not in (listed, (listed + loops) / 2, 2 * listed - loops):
+            continue
+        pairs = set(zip(map(str, sources), map(str, targets), strict=True))
+        nodes = {node for pair in pairs for node in pair}
+        fits = len(nodes) == most or all(node.isdecimal() and float(node) <= most for node in nodes)
+        if fits and (count >= listed or pairs == {(v, u) for u, v in pairs}):
+            return True
+    return False
+
+
+def _doubt_the_first_column(first: Array, second: Array) -> None:
+    """Values that never repeat, and that the next column seldom names, could be ids before the two ends."""
+    if len(first) > 2 and np.bincount(first).max() == 1 and np.isin(second, first).mean() < 0.5:
+        raise ValueError(
+            "The first two columns may not be the edges' ends: the first never repeats, as if it held the rows' "
+            "ids, and a later one could be an end too. Pass source= and target=."
+        )
 
 
 def _are_sorted(ends: Array, order: Array) -> bool:

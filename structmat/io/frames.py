@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from ..operator import Operator
 from .arrays import could_be_edges
 from .cells import tidy
@@ -23,17 +25,31 @@ def _is_square(frame: Any) -> bool:
     return len(frame) == frame.shape[1] and set(frame.columns) == set(frame.index)
 
 
+def filled(frame: Any) -> Any:
+    """The cells as an array, with zero for a missing one, as `pivot` leaves them."""
+    cells = np.where(frame.isna(), False, frame.to_numpy())
+    return np.array(cells.tolist()).reshape(frame.shape) if cells.dtype == object else cells
+
+
+def _kind(column: Any) -> str:
+    """NumPy's letter for its values. Booleans with gaps are held as objects."""
+    from pandas.api.types import infer_dtype
+
+    is_boolean = column.dtype == object and infer_dtype(column.dropna()) in ("boolean", "empty")
+    return "b" if is_boolean else str(column.dtype.kind)
+
+
 def is_plain_matrix(frame: Any, said: bool) -> bool:
     """Whether a DataFrame is a matrix of numbers, which needs none of the rules. The caller may have `said` so."""
     names = [str(name) for name in [*frame.index.names, *frame.columns] if name is not None]
-    kinds, numbered = [dtype.kind for dtype in frame.dtypes], frame.index.dtype.kind == "i"
+    kinds, numbered = [_kind(column) for _, column in frame.items()], frame.index.dtype.kind == "i"
     numeric, ids = set(kinds) <= set("biufc"), set(kinds[:2]) <= set("iu")
     if said or _is_square(frame) or not numeric:
         return numeric or _is_square(frame)
     if names_ends(names, numbered):
         whole = sum(c.dtype.kind != "f" or not (c % 1 > 0).any() for _, c in frame.head(SAMPLE).items())
         return whole + len(names) - len(kinds) < 2
-    if numbered and ((ids and names_columns(names)) or could_be_edges(frame.to_numpy(na_value=0), ids)):
+    if numbered and ((ids and names_columns(names)) or could_be_edges(filled(frame), ids)):
         raise ValueError(
             f"{quoted(names)} could head edges or a matrix. Pass format='edges' or format='table'."
         )

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from itertools import pairwise
 from xml.etree.ElementTree import Element, SubElement, fromstring
+
+import numpy as np
 
 from ..operator import Operator
 from .cells import from_cells, node_order, tidy
 from .columns import find_weight
 from .disk import decode
-from .edges import from_edges
+from .edges import are_sizes, from_edges
 from .request import Request, parsing, quoted
 from .sheet import SPACES, ragged_rows
 
 _OWN = {"graph", "node", "edge", "id", "key", "source", "target", "sourceport", "targetport", "directed"}
 _IN_A_LITERAL = re.compile(r"\{['}]|(-?\d+|'\w*')\)$").match
+_IS_A_CODE = re.compile(r"\w|\w[-\w]*\d").fullmatch
+_FROM_NETWORKX = re.compile(r"#.*\n# GMT ").match  # which gives each node one line
 Edge = tuple[str, str, bool, dict[str, str]]  # the ends' ids, whether it is directed, and its attributes
 
 
@@ -92,19 +95,25 @@ def read_adjlist(data: bytes, request: Request) -> Operator:
     rows = ragged_rows(text, sep, request)
     neighbours = {node for row in rows if row[0][0] != "#" for node in row[1:]}
     rows = [row for row in rows if row[0][0] != "#" or row[0] in neighbours]
+    rows = rows if _FROM_NETWORKX(text) or ':"' in text or ":" not in text else _without_colons(rows, sep)
     for node in (node for node in sorted(neighbours) if _IN_A_LITERAL(node)):
         raise ValueError(
             f"{quoted(node)} is part of a tuple or of an edge's attributes, and no node. A multiline adjacency "
             "list, or one with spaces in its labels, is not supported. Save the graph as GraphML."
         )
-    for word in _pieces_of_labels(rows, text)[:1] if request.sep is None and sep == SPACES else []:
+    for word in _doubtful_words(rows, text, sep)[:1] if request.sep is None else []:
         raise ValueError(
-            f"{quoted(word)} could be a node, or a piece of a label that has spaces. Pass sep=, the character "
-            "between nodes. If spaces both separate labels and stand in them, save the list again with tabs."
+            f"{quoted(word)} could be a node, several, or a piece of a label that has spaces. Pass sep=, the one "
+            "character between nodes, such as ' '. If it also stands in labels, save the list again with tabs."
         )
     pairs = [(row[0], node) for row in rows for node in row[1:]]
     if not pairs and request.sep is None:
         raise ValueError("No line has a node and a neighbour. Pass sep=, the character between them.")
+    if request.skip_rows is None and not _FROM_NETWORKX(text) and _starts_with_sizes(rows, pairs):
+        raise ValueError(
+            f"The first row, {rows[0]}, could count the nodes and edges. Pass skip_rows= with the number of lines "
+            "up to that one, or skip_rows=0 if it is a node."
+        )
     if not request.given("symmetric", "bipartite") and set(pairs) != {(v, u) for u, v in pairs}:
         raise ValueError("The edges could be directed or undirected. Pass symmetric=False or symmetric=True.")
     nodes = list(dict.fromkeys(node for row in rows for node in row))
@@ -112,15 +121,42 @@ def read_adjlist(data: bytes, request: Request) -> Operator:
     return _from_graph(cells, [(u, v, True, {}) for u, v in pairs], {}, request)
 
 
-def _pieces_of_labels(rows: list[list[str]], text: str) -> list[str]:
-    """Words that hold another separator, or that have no line and always follow the same node, as York does New."""
-    heads, uses = Counter(row[0] for row in rows), Counter(word for row in rows for word in row)
-    joined = [word for word in uses if re.search("[,;|]", word)] if '"' not in text else []
-    if joined or re.match(r"#.*\n# GMT ", text):  # networkx gives each node one line
-        return joined or [word for word in uses if heads[word] != 1]
-    pairs = Counter(pair for row in rows for pair in pairwise(row))
-    bound = [v for (u, v), count in pairs.items() if 1 < count == uses[v] and u in heads and v not in heads]
-    return [word for word in bound if len(word) > 1 and word.isalpha()]
+def _without_colons(rows: list[list[str]], sep: str) -> list[list[str]]:
+    """In `a: b c` the colon ends the node, if each line has one such. A lone word needs none."""
+    colon, spaced = re.compile(":(?![^\0])" if sep == SPACES else ":(?![^\0 ])"), sep == SPACES
+    lines = [colon.split("\0".join(row)) for row in rows]
+    for (node, *rest), row in zip(lines, rows, strict=True):
+        is_lone = spaced and len(row) == 1 and not rest
+        if not is_lone and (len(rest) != 1 or not node or not (spaced or "\0" not in node[:-1])):
+            return rows
+    cells = ([node.replace("\0", " "), *"".join(rest).split("\0")] for node, *rest in lines)
+    return [list(filter(None, map(str.strip, row))) for row in cells]
+
+
+def _doubtful_words(rows: list[list[str]], text: str, sep: str) -> list[str]:
+    """Words that hold another separator, or that lack a line of their own, as the York of New York does.
+
+    A list of only numbers, letters and codes such as `n7` may leave lines out, and so may one that quotes labels.
+    """
+    heads, words = Counter(row[0] for row in rows), dict.fromkeys(word for row in rows for word in row)
+    if sep != SPACES:  # a tab may follow the node alone
+        lists = {word: re.split("[ ,;|]+", word) for word in words if word not in heads}
+        return [
+            w for w, parts in lists.items() if parts[1:] and all(p in heads or p.isdigit() for p in parts)
+        ]
+    joined = [word for word in words if re.search("[,;|]", word)] if '"' not in text else []
+    if not _FROM_NETWORKX(text) and ('"' in text or all(map(_IS_A_CODE, words))):
+        return joined
+    return joined or [word for word in words if heads[word] != 1]
+
+
+def _starts_with_sizes(rows: list[list[str]], pairs: list[tuple[str, str]]) -> bool:
+    if len(rows) < 3 or len(rows[0]) > 2 or not all(map(str.isdecimal, rows[0])):
+        return False
+    counts_nodes = float(rows[0][0]) == len({node for row in rows[1:] for node in row})
+    return counts_nodes and (
+        not rows[0][1:] or are_sizes(rows[0], *np.array(pairs[1:], object).reshape(-1, 2).T)
+    )
 
 
 def _from_graph(

@@ -257,6 +257,12 @@ def _separator(text: str, comment: str) -> str:
     if len(rivals) > 1 and "\t" not in rivals:
         raise ValueError(f"Both {rivals[0]!r} and {rivals[1]!r} could separate {quoted(bare[0])}. Pass sep=.")
     best = max(found, key=lambda sep: (len(widths[sep]), even[sep]), default=SPACES)
+    firsts = ["".join(line.split(None if best == SPACES else best)[:1]).strip() for line in bare]
+    if all(re.fullmatch(r"[^:]+:|[(\[][^)\]]+", cell) for cell in firsts):
+        raise ValueError(
+            f"The colon or bracket in {quoted(bare[0])} may be no part of a label. Pass sep={best!r} if it is. If not, "
+            "pass sep=':', or format='adjlist' for a node and its neighbours, or remove the brackets."
+        )
     mixed = best == "\t" and spaced and re.search(r"\S +\S", "\n".join(bare))  # tabs here, and spaces there
     return SPACES if mixed and all(map(is_number, bare[-1].split())) else best
 

@@ -15,7 +15,7 @@ from . import table
 from .cells import evident_mark, is_number, is_written_float, key_of, mostly_numbers
 from .columns import counts, find_columns, find_weight, is_weight, names_columns, names_ends
 from .disk import decode
-from .edges import from_edges
+from .edges import are_sizes, from_edges
 from .request import Request, quoted
 from .sheet import SPACES, Row, Sheet, open_sheet
 
@@ -99,10 +99,8 @@ def _doubt_the_first_row(frame: Any, sheet: Sheet) -> None:
     """It could give the sizes, number the columns as pandas does, or hold words that no other row has."""
     (cells, *body), below = [row[: sheet.width] for row in sheet.body], frame.iloc[1:]
     doubt = f"Line {frame.index[0]}, {quoted(cells)}, could be an edge. Pass header=False if it is, or"
-    if len(below) > 1 and cells[-1] == str(len(below)) and all(map(str.isdecimal, cells)):
-        nodes, most = set(map(str, below[[0, 1]].stack().unique())), max(map(int, cells[:-1]))
-        if len(nodes) == most or all(node.isdecimal() and int(node) <= most for node in nodes):
-            raise ValueError(f"{doubt} skip_rows={frame.index[0]} if it has the numbers of nodes and edges.")
+    if len(below) > 1 and all(map(str.isdecimal, cells)) and are_sizes(cells, below[0], below[1]):
+        raise ValueError(f"{doubt} skip_rows={frame.index[0]} if it has the numbers of nodes and edges.")
     if cells == list(map(str, range(len(cells)))):
         header = any(not any(map(str.isdigit, column)) for column in zip(*body, strict=False))
     else:

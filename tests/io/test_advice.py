@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import structmat as sm
@@ -67,6 +69,12 @@ REFUSED = [
      [({"source": 1, "target": 2, "weight": False}, "70 95, 31 42, 98 80, 55 28")]),
     ("2 0 1\n0 1 3\n3 3 2\n1 1 0\n", {}, "[2] could be",
      [({"source": 1, "target": 2, "weight": False}, "0 1, 1 3, 3 2, 1 0"), (ENDS, "2 0 1, 0 1 3, 3 3 2, 1 1 0")]),
+    ("9041 31 2\n127 58 2\n5530 44 1\n78 31 1\n", {}, "never repeats",
+     [({"source": 1, "target": 2, "weight": False}, "31 2, 58 2, 44 1, 31 1"),
+      (ENDS, "9041 31 2, 127 58 2, 5530 44 1, 78 31 1")]),
+    ("e9 31 2\ne1 58 2\ne5 44 1\n", {}, "never repeats", [({"source": 1, "target": 2}, "31 2, 58 2, 44 1")]),
+    ("904 31 x\n127 58 x\n553 44 y\n", {}, "never repeats",
+     [({"source": 1, "target": 2, "weight": False}, "31 x, 58 x, 44 y")]),
     # A header with one cell fewer than the rows
     ("from,to,weight\n1,2,1,000\n", {}, "Line 2 has 4 cells", [({"index": True}, "2 1 0")]),
     ("from,to,km\n1,2,1,500\n2,3,2,250\n3,1,1,200\n", {}, "Line 2 has 4 cells",
@@ -94,6 +102,13 @@ REFUSED = [
     ("buyer,seller,2020\n1,2,3\n2,5,4\n", {}, "is a header", [({"header": True}, "1 2 3, 2 5 4")]),
     ("3 2\n2 1\n3 1\n", {}, "numbers of nodes", [({"skip_rows": 1}, "2 1, 3 1"), ({"header": False}, "3 2, 2 1, 3 1")]),
     ("3 3 2\n2 1 5\n3 1 6\n", {"format": "edges"}, "numbers of nodes", [({"skip_rows": 1}, "2 1 5, 3 1 6")]),
+    ("3 2\n0 1\n1 0\n1 2\n2 1\n", {}, "numbers of nodes", [({"skip_rows": 1}, "0 1, 1 0, 1 2, 2 1")]),
+    ("2 2\na b\nb a\nb b\n", {}, "numbers of nodes", [({"skip_rows": 1}, "a b, b a, b b")]),
+    ("3 4\n0 1\n1 2\n", {}, "numbers of nodes", [({"skip_rows": 1}, "0 1, 1 2"), ({"header": False}, "3 4, 0 1, 1 2")]),
+    ("3 2 1\n1 2 5\n2 3 6\n", {"format": "edges"}, "numbers of nodes", [({"skip_rows": 1}, "1 2 5, 2 3 6")]),
+    ("3 2\n0 1 2\n1 0\n2 0\n", {"format": "adjlist", "symmetric": False}, "count the nodes",
+     [({"skip_rows": 1}, "0 1, 0 2, 1 0, 2 0"), ({"skip_rows": 0}, "3 2, 0 1, 0 2, 1 0, 2 0")]),
+    ("2\n0 1\n1 0\n", {"format": "adjlist"}, "count the nodes", [({"skip_rows": 1}, "0 1, 1 0")]),
     ("0,1\na,b\n", {}, "is a header", [({"header": True}, "a b"), ({"header": False}, "0 1, a b")]),
     ("0,1,2\n4,5,0.5\n", {}, "is a header", [({"header": True}, "4 5 .5")]),
     ("Wer,Wen\na,b\n", {}, "is a header", [({"header": True}, "a b")]),
@@ -121,6 +136,14 @@ REFUSED = [
      [({"sep": ","}, "La_Paz Lima, Lima La_Paz")]),
     ("Ann Bob Cy\nBob Cy\n", {"format": "adjlist", "symmetric": False}, "'Cy' could be a node",
      [({"sep": " "}, "Ann Bob, Ann Cy, Bob Cy")]),
+    ("Lima La Paz\nQuito Lima\n", {"format": "adjlist", "symmetric": False}, "'La' could be a node",
+     [({"sep": " "}, "Lima La, Lima Paz, Quito Lima")]),
+    ("Lima: La Paz, Quito\nLa Paz:\n", {"format": "adjlist", "symmetric": False}, "piece of a label",
+     [({"sep": ","}, "Lima La_Paz, Lima Quito")]),
+    ("1\t2 3\n2\t1\n3\t1\n", {"format": "adjlist"}, "several", [({"sep": " "}, "1 2, 1 3, 2 1, 3 1")]),
+    ("1 2 0.5\n2 1\n", {"format": "adjlist", "symmetric": False}, "'0.5'", [({"sep": " "}, "1 2, 1 0.5, 2 1")]),
+    ("a: b\nb: c\na: c\n", {}, "colon", [({"sep": ":"}, "a b, b c, a c"), ({"sep": " "}, "a: b, b: c, a: c")]),
+    ("(1, 2)\n(1, 3)\n", {}, "bracket", [({"sep": ","}, "(1 2), (1 3)")]),
     ('a b\n"b c\nb a\n', {"format": "adjlist"}, "Line 2 has a quote", [({"skip_rows": [2]}, "a b, b a")]),
     ("from,to\na,9 % fat\n", {}, "a remark", [({"comment": ""}, "a 9_%_fat"), ({"comment": "%"}, "a 9")]),
     ("from,to\na,b # first\n", {}, "a remark", [({"comment": "#"}, "a b"), ({"comment": ""}, "a b_#_first")]),
@@ -169,3 +192,40 @@ def test_no_label_is_cut_and_no_row_is_taken_for_a_title(tmp_path):
     path.write_text("a,b\n\nb,c,1\nc,a,2\n")
     with pytest.raises(ValueError, match="Line 1 has 2 cells"):
         sm.read(path)
+
+
+def test_all_rows_decide_whether_the_first_column_could_hold_ids(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = np.column_stack([rng.choice(10**6, (2, 400), replace=False).T, rng.integers(1, 4, 400)])
+    np.savetxt(path := tmp_path / "graph.txt", rows, "%d")
+    with pytest.raises(ValueError, match="source= and target="):
+        sm.read(path)
+    rows[-1, 0] = rows[0, 0]
+    np.savetxt(path, rows, "%d")
+    assert sm.read(path).theta.tolist() == rows[:, 2].tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "edges"),
+    [
+        ("a: b c\nb: c\nc:\n", "a b, a c, b c"),
+        ("# note: by hand\n1 : 2 3\n2 : 3\n3\n", "1 2, 1 3, 2 3"),
+        ("La Paz:\tLima\tSan José\nLima: Quito\n", "La_Paz Lima, La_Paz San_José, Lima Quito"),
+        ("a: b:\nb:\n", "a: b:"),
+        ('"in:" a\na\n', "in: a"),
+        ("#\n# GMT Thu\nin: a\na\n", "in: a"),
+        ("GO:1 GO:2\nGO:2\n", "GO:1 GO:2"),
+        ("I: Sea\tLand\nLand\n", "I:_Sea Land"),
+    ],
+)
+def test_a_colon_after_each_node_of_an_adjacency_list_is_no_part_of_it(tmp_path, content, edges):
+    (path := tmp_path / "a.adjlist").write_text(content, encoding="utf-8")
+    assert edges_of(sm.read(path, symmetric=False)) == {tuple(edge.split()): 1 for edge in edges.split(", ")}
+
+
+@pytest.mark.parametrize("dtype", [bool, "boolean", object])
+@pytest.mark.parametrize("columns", ["bca", "xyz", "xyx", [4, 5, 4]])
+def test_a_pivoted_frame_of_booleans_with_gaps(dtype, columns):
+    long = pd.DataFrame({"i": [*"abc"], "j": [*columns], "on": pd.Series([True, True, False], dtype=dtype)})
+    W = sm.as_operator(long.pivot(index="i", columns="j", values="on"))
+    assert edges_of(W) == {(str(columns[0]), "a"): 1, (str(columns[1]), "b"): 1}

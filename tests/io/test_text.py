@@ -340,7 +340,7 @@ def test_symmetric(read):
         read("a,b,2\nb,c,1\nb,a,3\n", symmetric=True)
 
 
-@pytest.mark.parametrize("text", ["5 7 2\n6 5 3\n9 7 4\n", ",5,6,9\n5,0,3,0\n7,2,0,4\n"])
+@pytest.mark.parametrize("text", ["5 7 2\n6 5 3\n9 7 4\n5 5 0\n", ",5,6,9\n5,0,3,0\n7,2,0,4\n"])
 def test_given_names_fix_the_order(read, text):
     W = read(text, bipartite=True)
     assert (W.pattern.row_labels, W.pattern.col_labels) == ((5, 7), (5, 6, 9))
