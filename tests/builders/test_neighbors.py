@@ -113,6 +113,12 @@ def test_values_beyond_what_float64_can_square_or_hold(way):
     assert lists(sm.neighbors(times + 1_700_000_000 * 10**9, 3)) == by_definition(times, 3)
 
 
+@pytest.mark.parametrize("dtype", [">f4", ">i2", np.longdouble])
+def test_arrays_that_torch_does_not_take(dtype):
+    points = torch.randint(99, (30, 2))
+    assert lists(sm.neighbors(points.numpy().astype(dtype), 3)) == by_definition(points, 3)
+
+
 @pytest.mark.parametrize("dims", [3, 20])
 def test_against_scikit_learn(dims, way):
     from sklearn.neighbors import kneighbors_graph, radius_neighbors_graph

@@ -116,6 +116,8 @@ def _as_points(points: Any) -> Tensor:
             f"points must have shape (n, d) with d at least 1, but has {tuple(given.shape)}. For points on a line "
             "pass points[:, None]; for several clouds concatenate them, and pass batch=."
         )
+    if not stays:  # torch takes neither the other byte order, which FITS files have, nor long doubles
+        given = given.astype(f"{given.dtype.kind}{min(given.itemsize, 8)}", copy=False)
     with plain_tensors():
         points = given.detach() if stays else to_tensor(given)
         if points.is_floating_point():

@@ -149,7 +149,7 @@ def _scan(
                     hits = at_most(load(room, block + j * size, lanes), reach)
                     while hits:
                         lane = trailing_zeros(hits)
-                        hits &= hits - 1
+                        hits ^= 1 << lane
                         if low + j != rows[first + lane]:
                             _insert(points, dims, rows[first + lane], low + j, lists, mine + lane, k)
             for place in range(height * k):
