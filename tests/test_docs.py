@@ -71,7 +71,7 @@ def test_site_builds(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path / "site")]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "One parameter a diagonal" in (tmp_path / "site/api/index.html").read_text(encoding="utf-8")
+    assert "constant along its diagonals" in (tmp_path / "site/api/index.html").read_text(encoding="utf-8")
 
 
 def run_example(script, arguments, monkeypatch, tmp_path):

@@ -24,6 +24,13 @@ def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = F
         offsets: col − row of each diagonal.
         symmetric: tie each diagonal to its mirror image. An offset and its negative are then one diagonal.
 
+    Returns:
+        A pattern with one parameter per entry, or per mirrored pair.
+
+    Raises:
+        ValueError: if an offset repeats or lies outside the matrix, or `symmetric` is asked of a shape that is
+            not square.
+
     Examples:
         >>> sm.diagonals(3, [0, 1]).index_map().tolist()
         [[0, 3, -1], [-1, 1, 4], [-1, -1, 2]]
@@ -44,6 +51,12 @@ def diagonals(shape: int | tuple[int, int], offsets: Any, *, symmetric: bool = F
 def banded(shape: int | tuple[int, int], lower: int, upper: int) -> Pattern:
     """The main diagonal with `lower` diagonals below it and `upper` above. θ runs from the lowest up.
 
+    Returns:
+        A pattern with one parameter per entry.
+
+    Raises:
+        ValueError: if `lower` or `upper` is negative.
+
     Examples:
         >>> sm.banded(4, 1, 1).n_params
         10
@@ -56,7 +69,17 @@ def banded(shape: int | tuple[int, int], lower: int, upper: int) -> Pattern:
 
 @outside_graphs
 def toeplitz(shape: int | tuple[int, int], offsets: Any = None) -> Pattern:
-    """One parameter a diagonal (offset = col − row), as given, or else for all diagonals, ascending.
+    """A matrix that is constant along its diagonals.
+
+    Args:
+        shape: `(rows, cols)`, or one integer for a square.
+        offsets: col − row of each diagonal; by default all of them, ascending.
+
+    Returns:
+        A pattern with one parameter per diagonal, in the order of `offsets`.
+
+    Raises:
+        ValueError: if an offset repeats or lies outside the matrix.
 
     Examples:
         >>> sm.toeplitz(2).index_map().tolist()
@@ -71,7 +94,18 @@ def toeplitz(shape: int | tuple[int, int], offsets: Any = None) -> Pattern:
 
 @outside_graphs
 def circulant(n: int, offsets: Any = None) -> Pattern:
-    """One parameter a wrapped diagonal (offset = col − row, modulo `n`), as given, or else 0 to n − 1.
+    """An n × n matrix in which each row is the one above it, rotated one place to the right.
+
+    Args:
+        n: the size.
+        offsets: col − row of each wrapped diagonal, modulo `n`; by default 0 to n − 1, so that θ is the first
+            row.
+
+    Returns:
+        A pattern with one parameter per wrapped diagonal, in the order of `offsets`.
+
+    Raises:
+        ValueError: if an offset repeats or lies outside the matrix.
 
     Examples:
         >>> sm.circulant(3).index_map().tolist()

@@ -24,10 +24,16 @@ _SHORT_ROW = 16
 
 @outside_graphs
 def dense(shape: int | tuple[int, int]) -> Pattern:
-    """A full matrix with one parameter per entry. θ is row-major, and nothing is stored for each entry.
+    """A full matrix. Nothing is stored for each entry.
 
     Args:
         shape: `(rows, cols)`, or one integer for a square.
+
+    Returns:
+        A pattern with one parameter per entry, row-major.
+
+    Raises:
+        ValueError: if a size is negative.
 
     Examples:
         >>> sm.dense((2, 3)).index_map().tolist()
@@ -54,6 +60,9 @@ def kron(a: Any, b: Any) -> Pattern:
     Two patterns give one parameter for each pair: number `i * b.n_params + j` joins a's parameter `i` and b's `j`.
     So `kron(p, dense(d))` has a d × d block where p has a number. Tied blocks are equal, not transposed. For two
     trained factors, pass `torch.outer(theta_a, theta_b).flatten()` as θ.
+
+    Returns:
+        A pattern whose numbers of rows and columns are the products of the factors'.
 
     Raises:
         TypeError: if neither factor is a pattern.
@@ -88,9 +97,16 @@ def _factor(factor: Any) -> Structure:
 
 @outside_graphs
 def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
-    """A block matrix, where `None` is an empty block. θ is the blocks' θ, row by row.
+    """A block matrix, where `None` is an empty block.
 
     Labels are kept on an axis where every block row or column has them and no two are equal.
+
+    Returns:
+        A pattern whose θ is the blocks' θ, row by row.
+
+    Raises:
+        ValueError: if the blocks of a row or column differ in size, or all of them are `None`.
+        TypeError: if a block is neither a pattern nor `None`.
 
     Examples:
         >>> sm.block([[sm.triangular(2), None], [sm.toeplitz((1, 2)), sm.symmetric(1)]]).shape
@@ -109,7 +125,13 @@ def block(rows_of_blocks: Sequence[Sequence[Pattern | None]]) -> Pattern:
 
 @outside_graphs
 def block_diag(*patterns: Pattern) -> Pattern:
-    """The patterns along the diagonal, with their θ one after another.
+    """The patterns along the diagonal of a larger matrix.
+
+    Returns:
+        A pattern whose θ is the blocks' θ, one after another.
+
+    Raises:
+        TypeError: if a block is no pattern.
 
     Examples:
         >>> sm.block_diag(sm.symmetric(2), sm.triangular(3))

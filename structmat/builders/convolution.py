@@ -35,6 +35,12 @@ def convolution(
         dilation: the step between kernel taps.
         share: θ is `ConvNd.weight.flatten()`. If false, each entry has its own parameter, row-major.
 
+    Returns:
+        A pattern of shape `(out_channels × output pixels, in_channels × input pixels)`.
+
+    Raises:
+        ValueError: if the kernel is larger than the padded input, or `"same"` is asked with a stride.
+
     Examples:
         >>> sm.convolution(4, 1, 1, 3).index_map().tolist()
         [[0, 1, 2, -1], [-1, 0, 1, 2]]

@@ -62,6 +62,15 @@ def graph(
             listed in both directions is then one edge, at its first place.
         duplicates: for a repeated edge, `"error"`, `"merge"` (one parameter) or `"keep"` (one each, summed).
 
+    Returns:
+        A pattern of shape `(nodes, nodes)`, or `(targets, sources)`, with one parameter per edge. `edge_params`
+        gives each input edge's parameter.
+
+    Raises:
+        ValueError: if an edge repeats or has an unknown node, unless that is allowed, or `edges` could be read
+            in two ways.
+        TypeError: if `edges` is a matrix or a file name.
+
     Examples:
         >>> p = sm.graph([("a", "b"), ("b", "c"), ("c", "a")])
         >>> p.row_labels, p.index_map().tolist()

@@ -51,6 +51,13 @@ def grid(
         mask: true at the pixels that are nodes.
         share: one parameter an offset.
 
+    Returns:
+        A pattern of shape `(nodes, nodes)`, with one node per pixel that is not masked out.
+
+    Raises:
+        ValueError: if `connectivity`, `offsets`, `periodic` or `mask` does not fit the number or the sizes of
+            the axes.
+
     Examples:
         >>> sm.grid((4, 4))
         Pattern(shape=(16, 16), nnz=48, n_params=24, grid=(4, 4))

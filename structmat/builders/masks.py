@@ -23,6 +23,12 @@ def from_mask(mask: Any, *, symmetric: bool = False) -> Pattern:
         mask: a dense, torch sparse or SciPy matrix. A sparse matrix's stored zeros are left out too.
         symmetric: tie mirrored entries; θ is then the upper triangle. The mask must be symmetric.
 
+    Returns:
+        A pattern of the mask's shape.
+
+    Raises:
+        ValueError: if the mask is an additive one, of zeros and −inf, or is not symmetric where that is asked.
+
     Examples:
         >>> sm.from_mask([[1, 0], [1, 1]]).index_map().tolist()
         [[0, -1], [1, 2]]
@@ -54,6 +60,12 @@ def from_entries(shape: tuple[int, int], rows: Array, cols: Array, symmetric: bo
 @outside_graphs
 def from_index_map(ids: Any) -> Pattern:
     """The pattern in which `ids[i, j]` is the parameter of entry `(i, j)`, and -1 means no entry.
+
+    Returns:
+        A pattern of the shape of `ids`, whose `n_params` is the highest number plus one.
+
+    Raises:
+        ValueError: if `ids` is not a matrix, or has a number below -1.
 
     Examples:
         >>> sm.from_index_map([[0, 1], [-1, 0]])

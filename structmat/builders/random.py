@@ -36,6 +36,12 @@ def random(
         symmetric: draw `density` of the upper triangle and mirror it.
         seed: the same seed gives the same pattern on every machine and in every release.
 
+    Returns:
+        A pattern with one parameter per entry, or per mirrored pair.
+
+    Raises:
+        ValueError: unless exactly one of `density` and `fan_in` is given, within its range.
+
     Examples:
         >>> sm.random((100, 50), fan_in=3, seed=0).nnz
         300

@@ -25,6 +25,12 @@ def triangular(
         diagonal: the last diagonal that belongs to it (col − row), as in `torch.tril`.
         unit: fix the main diagonal at 1.
 
+    Returns:
+        A pattern with one parameter per entry, apart from a unit diagonal.
+
+    Raises:
+        ValueError: if `unit` is asked of a triangle that goes past the main diagonal.
+
     Examples:
         >>> sm.triangular(3).index_map().tolist()
         [[0, -1, -1], [1, 2, -1], [3, 4, 5]]
@@ -44,7 +50,13 @@ def triangular(
 
 @outside_graphs
 def symmetric(n: int, *, skew: bool = False) -> Pattern:
-    """A full symmetric matrix, or with `skew` one where Wᵀ = −W. θ is the upper triangle, row-major.
+    """A full symmetric matrix, or with `skew` one where Wᵀ = −W.
+
+    Returns:
+        A pattern of shape `(n, n)`, whose θ is the upper triangle, row-major. With `skew` it has no diagonal.
+
+    Raises:
+        ValueError: if `n` is negative.
 
     Examples:
         >>> sm.symmetric(2).index_map().tolist()

@@ -35,14 +35,20 @@ Scalar = int | float | complex | Tensor
 class Operator(TracedMatmul):
     """The matrix `W[row, col] += coef * theta[param]`, which is never formed.
 
-    It is cheap, so make one on each step. It follows `theta` as that trains. The methods that compute
-    new values return operators that raise if used after a tensor they came from was changed in place.
+    It is cheap, so make one on each step. It follows `theta` as that trains. A method that computes new values,
+    such as `normalize`, returns a derived operator, which raises `RuntimeError` if it is used after a tensor
+    that it came from was changed in place. `a * W`, `W / a`, `-W`, `A + B` and `A - B` are derived operators
+    too.
 
     Args:
         pattern: the structure.
         theta: `(..., n_params)`; the leading axes are a batch of matrices.
         backend: `"auto"` for the fastest that is present, or `"numba"`, `"triton"`, `"scatter"` or
             `"torch_scatter"`.
+
+    Raises:
+        ValueError: if θ's last axis is not `n_params`, or the backend is unknown or cannot run on θ's device.
+        TypeError: if θ is not a dense floating-point or complex tensor.
 
     Examples:
         >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
@@ -110,7 +116,15 @@ class Operator(TracedMatmul):
         return self._on(self._pattern.T)
 
     def to(self, *args: Any, **kwargs: Any) -> Operator:
-        """The operator with `theta.to(...)`."""
+        """Move or cast θ, with the arguments of `Tensor.to`.
+
+        Returns:
+            The operator on `theta.to(...)`, which is this one if nothing changes.
+
+        Examples:
+            >>> sm.Operator(sm.grid(3), torch.ones(2)).to(torch.float64).dtype
+            torch.float64
+        """
         theta = self._unmoved().to(*args, **kwargs)
         if theta is self._theta:
             return self
@@ -121,15 +135,30 @@ class Operator(TracedMatmul):
 
     @recorded
     def detach(self) -> Operator:
-        """The operator through which no gradient reaches θ."""
+        """Stop the gradient.
+
+        Returns:
+            The same matrix, on `theta.detach()`.
+
+        Examples:
+            >>> sm.Operator(sm.grid(3), torch.ones(2, requires_grad=True)).detach().theta
+            tensor([1., 1.])
+        """
         return self._view(self._pattern, self._unmoved().detach())
 
     @recorded
     def prepared(self) -> Operator:
-        """The same matrix for many products, as in a recurrent network or repeated diffusion.
+        """Get ready for many products with one θ, as in a recurrent network or repeated diffusion.
 
-        Its values are laid out once, and the gradient of θ is gathered once for all the products. Like any
-        derived operator it is made again after θ changes.
+        θ is arranged for the kernel once, and its gradient is gathered once for all the products.
+
+        Returns:
+            A derived operator for the same matrix. Make it again after θ changes.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.ones(2)).prepared()
+            >>> W @ (W @ torch.tensor([1.0, 0.0, 0.0]))
+            tensor([1., 0., 1.])
         """
         result = self._derive((self._pattern, self._values()))
         if not torch.compiler.is_compiling():
@@ -137,11 +166,31 @@ class Operator(TracedMatmul):
         return result
 
     def select(self, rows: Any, cols: Any) -> Operator:
-        """A submatrix on the same θ, as `Pattern.select` gives it."""
+        """Some rows and columns, with the arguments and errors of `Pattern.select`.
+
+        Returns:
+            The submatrix, as an operator on the same θ.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.select([1], None).to_dense()
+            tensor([[2., 0., 3.]])
+        """
         return self._on(self._pattern.select(rows, cols))
 
     def __getitem__(self, index: Any) -> Operator:
-        """The matrices at `index` of θ's batch axes."""
+        """Index θ's batch axes.
+
+        Returns:
+            The operator for the matrices at `index`.
+
+        Raises:
+            IndexError: if the index reaches the rows or columns. Use `select` for those.
+
+        Examples:
+            >>> sm.Operator(sm.grid(3), torch.ones(8, 2))[:4].shape
+            torch.Size([4, 3, 3])
+        """
         index = index if isinstance(index, tuple) else (index,)
         check_batch_index(index, self._theta)
         return self._at(*[item if _is_basic(item) else torch.as_tensor(item).clone() for item in index])
@@ -207,7 +256,23 @@ class Operator(TracedMatmul):
         return history.in_double(self)._matrix()
 
     def __matmul__(self, x: Any) -> Any:
-        """`torch.matmul(W.to_dense(), x)`. With an operator for x, the operator with the product's entries."""
+        """`W @ x`, as `torch.matmul(W.to_dense(), x)`.
+
+        Args:
+            x: `(cols,)` or `(..., cols, features)`, or another operator.
+
+        Returns:
+            `(..., rows)` or `(..., rows, features)`. For an operator, the operator with the product's entries.
+
+        Raises:
+            ValueError: if a shape does not fit, or x is on another device.
+            TypeError: if x has another dtype than θ.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> (W @ torch.ones(3, 16)).shape, (W @ W).diagonal()
+            (torch.Size([3, 16]), tensor([ 4., 13.,  9.]))
+        """
         if type(x) is not Tensor and isinstance(x, Operator):
             return self._composed(x)
         return self._apply(x, -1, 1, False) if check_tensor(x) == 1 else self._apply(x, -2, 2, False)
@@ -225,13 +290,40 @@ class Operator(TracedMatmul):
         return self._derive(composition.compose(a, b, self.backend), other)
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
-        """`torch.matmul(x, W.to_dense())`."""
+        """`x @ W`, as `torch.matmul(x, W.to_dense())`, for x of shape `(..., rows)`.
+
+        Returns:
+            `(..., cols)`.
+
+        Raises:
+            ValueError: if a shape does not fit, or x is on another device.
+            TypeError: if x has another dtype than θ.
+
+        Examples:
+            >>> torch.ones(2) @ sm.Operator(sm.triangular(2), torch.ones(3))
+            tensor([2., 1.])
+        """
         return self._apply(x, -1, min(check_tensor(x), 2), True)
 
     def matvec(self, x: Tensor) -> Tensor:
-        """W applied along the last axis of x, as in `nn.Linear`.
+        """Apply W along the last axis of x, as `nn.Linear` does.
 
-        θ's batch axes broadcast against x's. If both have some, they must have equally many.
+        Args:
+            x: `(..., cols)`. θ's batch axes broadcast against x's. If both have some, they must have equally
+                many.
+
+        Returns:
+            `(..., rows)`.
+
+        Raises:
+            ValueError: if a shape does not fit, or x is on another device.
+            TypeError: if x has another dtype than θ.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.matvec(torch.ones(2, 3))
+            tensor([[2., 5., 3.],
+                    [2., 5., 3.]])
         """
         check_tensor(x)
         ndim = self._theta.dim()
@@ -258,6 +350,13 @@ class Operator(TracedMatmul):
 
         x is shaped as in `W @ x`. An empty row gives 0. At a tie the lowest column takes the gradient.
 
+        Returns:
+            A tensor of the shape of `W @ x`.
+
+        Raises:
+            ValueError: if `kind` is unknown, or a shape does not fit.
+            TypeError: for the maximum or minimum of complex values.
+
         Examples:
             >>> sm.Operator(sm.grid(3), torch.ones(2)).reduce(torch.tensor([1.0, 10.0, 100.0]), "max")
             tensor([ 10., 100.,  10.])
@@ -267,60 +366,166 @@ class Operator(TracedMatmul):
         return products.reduce(*self._matrix(), self.backend, x, kind)
 
     def to_dense(self) -> Tensor:
-        """The matrix as a dense tensor, differentiably."""
+        """The matrix as a dense tensor.
+
+        Returns:
+            `(..., rows, cols)`, differentiable in θ.
+
+        Raises:
+            MemoryError: if it cannot fit.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.to_dense()
+            tensor([[0., 2., 0.],
+                    [2., 0., 3.],
+                    [0., 3., 0.]])
+        """
         return conversions.to_dense(*self._matrix())
 
     def to_sparse(self, layout: torch.layout = torch.sparse_coo) -> Tensor:
         """The matrix as a COO, CSR or CSC tensor, batch axes included. Differentiable, with no dense gradient.
 
         Some of torch's own sparse functions, such as `torch.sparse.mm`, do have a dense backward.
+
+        Returns:
+            A sparse tensor `(..., rows, cols)`.
+
+        Raises:
+            ValueError: for any other `layout`.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.to_sparse().values()
+            tensor([2., 2., 3., 3.])
         """
         return conversions.to_sparse(*self._matrix(), layout)
 
     def to_scipy(self) -> Any:
-        """One matrix as a `scipy.sparse.csr_array`, with stored zeros kept. Half precision becomes float32."""
+        """One matrix for SciPy, without gradients.
+
+        Returns:
+            A `scipy.sparse.csr_array`, with stored zeros kept. Half precision becomes float32.
+
+        Raises:
+            ValueError: if θ is a batch.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.to_scipy().nnz
+            4
+        """
         return conversions.to_scipy(*self._matrix())
 
     def to_linear_operator(self) -> Any:
-        """One matrix as a `scipy.sparse.linalg.LinearOperator`, without gradients."""
+        """One matrix for SciPy's iterative methods, without gradients.
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` that takes and gives NumPy arrays.
+
+        Raises:
+            ValueError: if θ is a batch.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.to_linear_operator().matvec([1, 1, 1]).tolist()
+            [2.0, 5.0, 3.0]
+        """
         return conversions.to_linear_operator(*self._matrix(), self.backend)
 
     def to_fields(self, fill: float = 0) -> tuple[tuple[Offset, ...], Tensor]:
-        """On a grid's nodes: `(offsets, fields)`, with `fields[..., k, *p] = W[p, p + offsets[k]]`.
+        """On a grid's nodes: the matrix as one image of weights per offset.
 
-        It has every offset with entries, ascending, and `fill` where a pixel has no such entry.
+        Returns:
+            `(offsets, fields)`: every offset that has entries, ascending, and a tensor `(..., K, H, W)` with
+            `fields[..., k, *p] = W[p, p + offsets[k]]`. It holds `fill` where a pixel has no such entry.
+
+        Raises:
+            AttributeError: if the nodes are not a grid's.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.to_fields()
+            (((-1,), (1,)), tensor([[0., 2., 3.],
+                    [2., 3., 0.]]))
         """
         require_constant(fill, "fill")
         return composition.to_fields(*self._matrix(), fill, self.backend)
 
     def to_networkx(self) -> Any:
-        """A weighted networkx graph with the node labels, in which `W[v, u]` is the edge u → v.
+        """One matrix as a weighted networkx graph with the node labels, in which `W[v, u]` is the edge u → v.
 
-        It is a `Graph` if the pattern ties W to its transpose, and otherwise a `DiGraph`. Where rows and
-        columns are different nodes, unlabelled ones are named `("source", j)` and `("target", i)`.
+        Returns:
+            A `Graph` if the pattern ties W to its transpose, and otherwise a `DiGraph`. Where rows and columns
+            are different nodes, unlabelled ones are named `("source", j)` and `("target", i)`.
+
+        Raises:
+            ValueError: if θ is a batch.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> list(W.to_networkx().edges(data="weight"))
+            [(0, 1, 2.0), (1, 2, 3.0)]
         """
         return conversions.to_networkx(*self._matrix())
 
     def to_edge_index(self) -> tuple[Tensor, Tensor]:
-        """PyG's `(edge_index, edge_weight)`, in θ's order, in which `W[v, u]` is the edge u → v.
+        """The matrix for PyTorch Geometric, in which `W[v, u]` is the edge u → v.
 
-        The weights are `(..., nnz)` and differentiable.
+        Returns:
+            `(edge_index, edge_weight)` in θ's order, of shapes `(2, nnz)` and `(..., nnz)`. The weights are
+            differentiable.
+
+        Examples:
+            >>> sm.Operator(sm.graph([(0, 1)]), torch.ones(1)).to_edge_index()
+            (tensor([[0],
+                    [1]]), tensor([1.]))
         """
         return conversions.to_edge_index(*self._matrix())
 
     def diagonal(self) -> Tensor:
-        """The main diagonal, `(..., min(rows, cols))`."""
+        """The main diagonal.
+
+        Returns:
+            `(..., min(rows, cols))`.
+
+        Examples:
+            >>> sm.Operator(sm.triangular(2), torch.tensor([1.0, 2.0, 3.0])).diagonal()
+            tensor([1., 3.])
+        """
         return arithmetic.diagonal(*self._matrix(), self.backend)
 
     def degree(self) -> Tensor:
-        """The row sums, `(..., rows)`. A self-loop counts once."""
+        """The sum of each row. A self-loop counts once.
+
+        Returns:
+            `(..., rows)`.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.degree()
+            tensor([2., 5., 3.])
+        """
         pattern, theta = self._matrix()
         return arithmetic.row_sums(pattern._structure, theta, self.backend)
 
     def laplacian(self, normalization: str | None = None) -> Operator:
         """L = D − W for the degrees D; with `"sym"`, D^(-1/2) L D^(-1/2); with `"rw"`, D⁻¹L.
 
-        L itself keeps this operator's θ. A node of degree zero has a zero row in the normalised forms.
+        A node of degree zero has a zero row in the normalised forms.
+
+        Returns:
+            A derived operator of the same shape. L itself keeps this operator's θ.
+
+        Raises:
+            ValueError: if W is not square, or `normalization` is unknown.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.laplacian().to_dense()
+            tensor([[ 2., -2.,  0.],
+                    [-2.,  5., -3.],
+                    [ 0., -3.,  3.]])
         """
         as_choice(normalization, "normalization", (None, "sym", "rw"))
         require_square(self._pattern.shape, "laplacian")
@@ -341,17 +546,29 @@ class Operator(TracedMatmul):
 
     @recorded
     def normalize(self, kind: str) -> Operator:
-        """The operator with normalised rows or columns. A zero sum gives zeros, with finite gradients.
-
-        Where each parameter has one entry of its own, with coefficient 1, the result has the same pattern, so its
-        θ lines up with this θ. Otherwise it has one parameter per entry, sorted: by column for `"col"` and `"sym"`,
-        by row for the rest, and run by run on grids and bands.
+        """Normalise the rows or columns. A zero sum gives zeros, with finite gradients.
 
         Args:
             kind: `"row"` or `"col"` (divide by the sums), `"sym"` (D^(-1/2) W D^(-1/2)), `"abs"` (divide by
                 the row's sum of magnitudes), `"softmax"` (over a row's entries) or `"edge_softmax"` (over its
                 terms, so parallel edges count one by one, as in PyG; it keeps the pattern). With `"sym"`, a
                 negative degree is an error in eager mode on CPU, and gives NaN elsewhere.
+
+        Returns:
+            A derived operator of the same shape. Where each parameter has one entry of its own, with
+            coefficient 1, it has the same pattern, so its θ lines up with this θ. Otherwise it has one
+            parameter per entry, sorted: by column for `"col"` and `"sym"`, by row for the rest, and diagonal by
+            diagonal on grids and bands.
+
+        Raises:
+            ValueError: if `kind` is unknown, `"sym"` is asked of a matrix that is not square, or
+                `"edge_softmax"` of a pattern with ties, coefficients or constants.
+            TypeError: for a softmax of complex values.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.normalize("row").to_dense()[1]
+            tensor([0.4000, 0.0000, 0.6000])
         """
         as_choice(kind, "kind", normalizations.KINDS)
         pattern, theta = self._matrix()
@@ -371,7 +588,17 @@ class Operator(TracedMatmul):
     def rescale(self, rows: Tensor | None = None, cols: Tensor | None = None) -> Operator:
         """diag(rows) · W · diag(cols), for factors `(..., rows)` and `(..., cols)`.
 
-        The pattern is kept if each term has its own parameter, and otherwise gets one an entry.
+        Returns:
+            A derived operator, differentiable in the factors too. It has the same pattern if each term has its
+            own parameter, and otherwise one parameter per entry.
+
+        Raises:
+            ValueError: if there is not one factor per row or column.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.rescale(rows=torch.tensor([1.0, 10.0, 100.0])).degree()
+            tensor([  2.,  50., 300.])
         """
         (pattern, theta), backend = self._matrix(), self.backend
         for axis, name, factors in ((0, "rows", rows), (1, "cols", cols)):
@@ -413,7 +640,19 @@ class Operator(TracedMatmul):
 
     @recorded
     def add_diagonal(self, d: Scalar) -> Operator:
-        """W + diag(d), for a scalar `d` or a tensor `(..., n)`."""
+        """W + diag(d), for a scalar `d` or a tensor `(..., n)`.
+
+        Returns:
+            A derived operator, whose θ is this θ followed by `d`.
+
+        Raises:
+            ValueError: if the last axis of `d` is neither 1 nor the diagonal's length.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> W.add_diagonal(1.0).diagonal()
+            tensor([1., 1., 1.])
+        """
         theta = self._values()
         values = as_diagonal(d, min(self._pattern.shape), theta)
         return self._derive(arithmetic.add_diagonal(self._pattern, theta, values), d)
@@ -455,6 +694,20 @@ class Operator(TracedMatmul):
 
     @recorded
     def __add__(self, other: Operator) -> Operator:
+        """The sum of two matrices.
+
+        Returns:
+            A derived operator, whose θ is this θ followed by the other's.
+
+        Raises:
+            ValueError: if the shapes, labels or devices differ.
+            TypeError: if `other` is no operator.
+
+        Examples:
+            >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
+            >>> (W + W.T).degree()
+            tensor([ 4., 10.,  6.])
+        """
         _check_summand(other)
         check_device(other._theta, self._theta, "The second operator")
         theta = arithmetic.concatenated(self._values(), other._values())

@@ -37,7 +37,15 @@ from .tying import as_param_mask, number_labels
 
 
 class Terms(NamedTuple):
-    """Term `i` adds `coefs[i] * theta[params[i]]` to `W[rows[i], cols[i]]`; parameter -1 stands for 1."""
+    """A pattern's terms, as four tensors of equal length.
+
+    Term `i` adds `coefs[i] * theta[params[i]]` to `W[rows[i], cols[i]]`. Parameter -1 stands for the number 1,
+    which makes the term a constant. `coefs` is float64, and the others are int64.
+
+    Examples:
+        >>> sm.triangular(2).terms.cols
+        tensor([0, 0, 1])
+    """
 
     rows: Tensor
     cols: Tensor
@@ -58,6 +66,9 @@ class Pattern(OnGrid, Owner):
         params: each term's parameter; by default one a term, in order.
         coefs: each term's coefficient, kept in float64; by default 1.
         n_params: the length of θ; by default the highest parameter plus one.
+
+    Raises:
+        ValueError: if the lists differ in length, or an index is out of range.
 
     Examples:
         >>> path = sm.Pattern(3, rows=[0, 1, 1, 2], cols=[1, 0, 2, 1], params=[0, 0, 1, 1])
@@ -168,9 +179,20 @@ class Pattern(OnGrid, Owner):
         return to_tensor(self._metadata.edge_params)
 
     def endpoints(self, device: torch.device | str | None = None) -> tuple[Tensor, Tensor]:
-        """`(rows, cols)` with one entry a parameter, to compute θ from node features.
+        """The row and the column of each parameter, to compute θ from node features.
 
-        Of a symmetric pair it gives the entry with row ≤ col. The tensors are cached on `device`.
+        Of a symmetric pair it gives the entry with row ≤ col.
+
+        Returns:
+            `(rows, cols)`: int64 tensors of shape `(n_params,)` on `device`, which the pattern keeps for the
+            next call.
+
+        Raises:
+            ValueError: if a parameter is not one entry or one symmetric pair.
+
+        Examples:
+            >>> sm.grid(3).endpoints()
+            (tensor([0, 1]), tensor([1, 2]))
         """
         device = torch.device("cpu" if device is None else device)
         rows, cols, count = cached(self, _endpoints, device)
@@ -180,7 +202,7 @@ class Pattern(OnGrid, Owner):
         return rows, cols
 
     def dot(self, a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:
-        """Each parameter's Σ coef · ⟨a[row], b[col]⟩, as `(..., n_params)`, with no entries × F tensor.
+        """Each parameter's Σ coef · ⟨a[row], b[col]⟩, computed without a tensor of entries × features.
 
         On a graph that is each edge's score, `a[target] · b[source]`. Nothing is conjugated.
 
@@ -188,6 +210,13 @@ class Pattern(OnGrid, Owner):
             a: `(..., rows, F)`. Pass PyG's `(nodes, heads, F)` as `a.transpose(0, 1)`.
             b: `(..., cols, F)`; the leading axes broadcast.
             backend: as for `Operator`.
+
+        Returns:
+            `(..., n_params)`, differentiable in a and b.
+
+        Raises:
+            ValueError: if a shape does not fit the pattern.
+            TypeError: if a and b are not floating-point or complex tensors of one dtype.
 
         Examples:
             >>> x = torch.tensor([[1.0], [10.0], [100.0]])
@@ -197,14 +226,21 @@ class Pattern(OnGrid, Owner):
         return Pattern._edges.dot(self._structure, a, b, backend)
 
     def squared_distance(self, h: Tensor, *, backend: str = "auto") -> Tensor:
-        """Each parameter's ‖h[row] − h[col]‖² at its `endpoints`, as `(..., n_params)`, with no edges × F tensor.
+        """Each parameter's ‖h[row] − h[col]‖², computed without a tensor of edges × features.
 
-        It subtracts first, so nothing cancels, in the gradient either. A pattern that is not square, or has a
-        parameter that is not one entry or one symmetric pair, raises `ValueError`.
+        The row and the column are its `endpoints`. It subtracts first, so nothing cancels, in the gradient
+        either.
 
         Args:
             h: `(..., nodes, F)`. Images `(..., F, H, W)` are read where they lie as `grid.flatten(images).mT`.
             backend: as for `Operator`.
+
+        Returns:
+            `(..., n_params)`, differentiable in h.
+
+        Raises:
+            ValueError: if the pattern is not square, a parameter is not one entry or one symmetric pair, or h
+                has another number of nodes.
 
         Examples:
             >>> points = torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
@@ -215,28 +251,75 @@ class Pattern(OnGrid, Owner):
         return Pattern._edges.squared_distance(self._structure, h, backend)
 
     def incidence(self) -> Pattern:
-        """Constants `(n_params, nodes)`: −1 at each parameter's row and +1 at its column, as in `endpoints`.
+        """The matrix D that takes differences along edges.
 
-        For a symmetric pattern with one parameter a pair, Dᵀ diag(θ) D is its Laplacian.
+        For a symmetric pattern with one parameter per pair, Dᵀ diag(θ) D is its Laplacian.
+
+        Returns:
+            A pattern of constants, of shape `(n_params, nodes)`, with −1 at each parameter's row and +1 at its
+            column, as `endpoints` gives them.
+
+        Raises:
+            ValueError: if the pattern is not square, or a parameter is not one entry or one symmetric pair.
+
+        Examples:
+            >>> sm.Operator(sm.grid(3).incidence(), torch.empty(0)).to_dense()
+            tensor([[-1.,  1.,  0.],
+                    [ 0., -1.,  1.]])
         """
         require_square(self.shape, "incidence")
         return cached(self, _incidence)
 
     @outside_graphs
     def index_map(self) -> Tensor:
-        """The dense int64 matrix of parameter numbers, with -1 where there is no parameter."""
+        """Which parameter fills each entry.
+
+        Returns:
+            A dense int64 tensor `(rows, cols)` of parameter numbers, with -1 where there is no parameter.
+
+        Raises:
+            ValueError: if an entry has several parameters. Use `terms` then.
+            MemoryError: if the tensor cannot fit.
+
+        Examples:
+            >>> sm.symmetric(2).index_map()
+            tensor([[0, 1],
+                    [1, 2]])
+        """
         return torch.from_numpy(index_maps.index_map(self._structure))
 
     @outside_graphs
     def params_from(self, matrix: Any) -> Tensor:
-        """The θ whose W is nearest, by least squares, to a dense, torch sparse or SciPy matrix."""
+        """The θ whose W is nearest, by least squares, to a dense, torch sparse or SciPy matrix.
+
+        Returns:
+            θ, `(n_params,)`.
+
+        Raises:
+            ValueError: if the matrix has another shape than the pattern.
+
+        Examples:
+            >>> sm.symmetric(2).params_from(torch.tensor([[1.0, 2.0], [4.0, 5.0]]))
+            tensor([1., 3., 5.])
+        """
         if is_table(matrix):
             matrix = aligned(matrix, self.row_labels, self.col_labels)
         return index_maps.nearest_params(self._structure, matrix)
 
     @outside_graphs
     def with_labels(self, rows: Any, cols: Any = None) -> Pattern:
-        """The same pattern with node names. A square pattern's columns take `rows` unless `cols` is given."""
+        """Name the nodes. A square pattern's columns take `rows` unless `cols` is given.
+
+        Returns:
+            The same pattern with these labels.
+
+        Raises:
+            ValueError: if there is not one label per node, or a label repeats.
+
+        Examples:
+            >>> sm.grid(2).with_labels(["left", "right"]).col_labels
+            ('left', 'right')
+        """
         rows = None if rows is None else as_labels(rows, "rows", self.shape[0])
         if cols is not None:
             cols = as_labels(cols, "cols", self.shape[1])
@@ -250,7 +333,19 @@ class Pattern(OnGrid, Owner):
         return cached(self, _transposed)
 
     def laplacian(self) -> Pattern:
-        """diag(row sums) − W, on the same θ."""
+        """diag(row sums) − W.
+
+        Returns:
+            A pattern of the same shape, on the same θ.
+
+        Raises:
+            ValueError: if the pattern is not square.
+
+        Examples:
+            >>> sm.Operator(sm.grid(2).laplacian(), torch.tensor([3.0])).to_dense()
+            tensor([[ 3., -3.],
+                    [-3.,  3.]])
+        """
         require_square(self.shape, "laplacian")
         return cached(self, derived, algebra.laplacian_terms, True)
 
@@ -260,6 +355,12 @@ class Pattern(OnGrid, Owner):
         An integer is always a position. After the first call, a few rows or columns take time only for their own
         terms. The last few selections are kept with their plans.
 
+        Returns:
+            A pattern of the chosen rows and columns, in the order given, with the same `n_params`.
+
+        Raises:
+            ValueError: if a position is out of range, a label is unknown, or a mask has the wrong length.
+
         Examples:
             >>> sm.graph([("a", "b"), ("b", "c")]).select(["c", "b"], None).index_map().tolist()
             [[-1, 1, -1], [0, -1, -1]]
@@ -268,14 +369,39 @@ class Pattern(OnGrid, Owner):
 
     @outside_graphs
     def scale(self, factors: Any) -> Pattern:
-        """Parameter `k`'s terms times the fixed number `factors[k]`, on the same θ."""
+        """Multiply the terms of each parameter `k` by the fixed number `factors[k]`.
+
+        Returns:
+            A pattern of the same shape, on the same θ.
+
+        Raises:
+            ValueError: if there is not one finite factor per parameter, or `factors` needs a gradient.
+
+        Examples:
+            >>> sm.Operator(sm.diagonals(2, [0]).scale([1, 10]), torch.ones(2)).diagonal()
+            tensor([ 1., 10.])
+        """
         factors = as_reals(factors, "factors", self.n_params, "a parameter")
         scaled = renumbered(self._structure, np.arange(self.n_params), factors, self.n_params)
         return Pattern._of(scaled, self._metadata)
 
     @outside_graphs
     def tie(self, labels: Any) -> Pattern:
-        """Share parameters: one label (a number, a string or a tuple) each, numbered in sorted label order."""
+        """Make the parameters that have equal labels one.
+
+        Args:
+            labels: one label per parameter: numbers, strings or tuples of those.
+
+        Returns:
+            A pattern with one parameter per distinct label, in sorted order. `param_labels` lists them.
+
+        Raises:
+            ValueError: if there is not one label per parameter, or the labels are of mixed kinds.
+
+        Examples:
+            >>> sm.dense((1, 3)).tie(["end", "middle", "end"]).index_map()
+            tensor([[0, 1, 0]])
+        """
         names, params = number_labels(labels, self.n_params)
         return self._renumbered(renumbered(self._structure, params, None, len(names)), params, names)
 
@@ -290,6 +416,9 @@ class Pattern(OnGrid, Owner):
             permutations: the generators' R, which act on the rows. Each is a dense or sparse matrix with one ±1 in
                 each row and column, or a list `g` of indices, which stands for the matrix with 1 at `[g[i], i]`.
             cols: their C, which act on the columns, in the same order; by default the same.
+
+        Returns:
+            A pattern of the same shape, with one parameter per orbit.
 
         Raises:
             ValueError: if a generator is no signed permutation, maps an entry to a place that has none, or asks
@@ -307,7 +436,20 @@ class Pattern(OnGrid, Owner):
 
     @outside_graphs
     def untie(self) -> Pattern:
-        """One parameter an entry, row-major."""
+        """Give each entry a parameter of its own.
+
+        Returns:
+            A pattern with the same entries, whose θ is row-major. It has no constants, and all its coefficients
+            are 1.
+
+        Raises:
+            MemoryError: if the entries cannot be listed.
+
+        Examples:
+            >>> sm.symmetric(2).untie().index_map()
+            tensor([[0, 1],
+                    [2, 3]])
+        """
         return derived(self, algebra.untie, False)
 
     @outside_graphs
@@ -315,8 +457,19 @@ class Pattern(OnGrid, Owner):
         """Turn the parameters where `mask` is true into constants. The rest keep their order.
 
         Args:
-            mask: one bool a parameter.
+            mask: one bool per parameter.
             values: a scalar, or one value for each true.
+
+        Returns:
+            A pattern with one parameter for each false.
+
+        Raises:
+            ValueError: if `mask` or `values` has the wrong length, or `values` needs a gradient.
+
+        Examples:
+            >>> p = sm.diagonals(2, [0]).freeze([True, False], 5.0)
+            >>> sm.Operator(p, torch.ones(1)).diagonal()
+            tensor([5., 1.])
         """
         frozen, factors = as_param_mask(mask, self.n_params), np.ones(self.n_params)
         factors[frozen] = as_reals(values, "values", int(frozen.sum()), "for each true in mask, or a scalar")
@@ -329,14 +482,38 @@ class Pattern(OnGrid, Owner):
 
     @outside_graphs
     def prune(self, mask: Any) -> Pattern:
-        """Remove the parameters where `mask` is true, and their terms. The rest keep their order."""
+        """Remove the parameters where `mask` is true, and their terms. The rest keep their order.
+
+        Returns:
+            A pattern of the same shape, with one parameter for each false.
+
+        Raises:
+            ValueError: if `mask` is not one bool per parameter.
+
+        Examples:
+            >>> sm.dense((1, 3)).prune([False, True, False]).index_map()
+            tensor([[ 0, -1,  1]])
+        """
         gone = as_param_mask(mask, self.n_params)
         return self._renumbered(*transfer.prune(self._structure, gone), self._metadata.names_without(gone))
 
     def transfer(self, old: Pattern, values: Tensor, fill: float = 0) -> Tensor:
-        """`(..., old.n_params)` to `(..., n_params)`: the old parameter's value on the same entries, or `fill`.
+        """Move values from the parameters of the pattern `old` to this one's. Coefficients play no part.
 
-        Coefficients play no part. It is an error if the two patterns tie a shared entry differently.
+        Args:
+            old: a pattern of the same shape.
+            values: `(..., old.n_params)`, such as θ or an optimiser's state.
+            fill: the value of a parameter whose entries are new.
+
+        Returns:
+            `(..., n_params)`: each parameter gets the value of the old parameter on the same entries.
+
+        Raises:
+            ValueError: if a shape does not fit, or the two patterns tie a shared entry differently.
+
+        Examples:
+            >>> sm.triangular(2).transfer(sm.diagonals(2, [0]), torch.tensor([1.0, 2.0]))
+            tensor([1., 0., 2.])
         """
         if not isinstance(old, Pattern):
             raise TypeError(f"old must be a Pattern, but is a {type(old).__name__}. Pass it before values.")
@@ -349,14 +526,28 @@ class Pattern(OnGrid, Owner):
         return Pattern._of(structure, metadata)
 
     def __add__(self, other: Pattern) -> Pattern:
-        """The sum. θ is this pattern's followed by the other's.
+        """The sum, in which an entry that both patterns have counts twice. To join masks, as for attention, use `|`.
 
-        An entry that both have counts twice. To join masks, as for attention, use `|`.
+        Returns:
+            A pattern whose θ is this pattern's followed by the other's.
+
+        Raises:
+            ValueError: if the shapes or the labels differ.
+
+        Examples:
+            >>> sm.triangular(2) + sm.diagonals(2, [0])
+            Pattern(shape=(2, 2), nnz=3, n_params=5)
         """
         return cached_pair(self, _sum, other) if isinstance(other, Pattern) else NotImplemented
 
     def __or__(self, other: Pattern) -> Pattern:
-        """The entries of either pattern, each with a parameter of its own, row-major.
+        """The entries of either pattern.
+
+        Returns:
+            A pattern with one parameter per entry, row-major.
+
+        Raises:
+            ValueError: if the shapes or the labels differ.
 
         Examples:
             >>> (sm.banded(3, 1, 0) | sm.banded(3, 0, 1)).index_map().tolist()
@@ -365,7 +556,18 @@ class Pattern(OnGrid, Owner):
         return cached_pair(self, _union, other) if isinstance(other, Pattern) else NotImplemented
 
     def __and__(self, other: Pattern) -> Pattern:
-        """The entries of both patterns, each with a parameter of its own, row-major."""
+        """The entries that both patterns have.
+
+        Returns:
+            A pattern with one parameter per entry, row-major.
+
+        Raises:
+            ValueError: if the shapes or the labels differ.
+
+        Examples:
+            >>> (sm.triangular(3) & sm.banded(3, 1, 1)).nnz
+            5
+        """
         return cached_pair(self, _intersection, other) if isinstance(other, Pattern) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
