@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._util.arrays import to_tensor
-from .._util.cache import cached
+from .._util.cache import cached, cached_pair
 from .._util.modes import are_plain, is_exporting
 from .._util.torch_private import changes, has_storage
 from ..kernels.ops import define, library
@@ -54,6 +54,12 @@ def _half_bits(structure: Structure, device: torch.device, is_first: bool) -> Te
     return _unpacked(bytes([VERSION_WITH_BIAS] * is_first) + half_digest(structure), device)
 
 
+def _pair_bits(weight: Structure, bias: Structure) -> Tensor:
+    return _unpacked(
+        bytes([VERSION_WITH_BIAS]) + half_digest(weight) + half_digest(bias), torch.device("cpu")
+    )
+
+
 def _expected(pattern: Pattern, bias: Pattern | None, device: torch.device) -> Tensor:
     """Each pattern keeps its own half, so that one compiled graph serves any pair."""
     if bias is None:
@@ -74,6 +80,8 @@ def new_buffer(pattern: Pattern, bias: Pattern | None, device: torch.device) -> 
 
 def matches(pattern: Pattern, found: Tensor, bias: Pattern | None) -> bool:
     """It waits for the device. Under `vmap`, all of the batch must match."""
+    if bias is not None and found.is_cpu:  # joining the halves on each call would slow a small layer
+        return _matches(found, cached_pair(pattern._structure, _pair_bits, bias._structure))
     return _matches(found, _expected(pattern, bias, found.device))
 
 
