@@ -16,6 +16,7 @@ nav:
   - gallery.md
   - data.md
   - pytorch.md
+  - tying.md
   - pruning.md
   - solves.md
   - distributed.md

@@ -15,7 +15,7 @@ import matplotlib.pyplot as plt
 from PIL import Image
 
 DOCS = Path(__file__).resolve().parent
-PAGES = ("tutorial.md", "gallery.md", "plots.md", "../README.md")
+PAGES = ("tutorial.md", "gallery.md", "tying.md", "plots.md", "../README.md")
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n!\[[^\]]*\]\((?:docs/)?images/([\w-]+\.png)\))?", re.DOTALL)
 
 
