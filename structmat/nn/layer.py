@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import as_choice, as_flag
-from .._util.modes import outside_graphs
+from .._util.modes import are_plain, can_inspect, outside_graphs
 from ..kernels import BACKENDS, resolve
 from ..pattern import Pattern
 from . import checkpoint, fingerprint, stored
@@ -92,10 +92,21 @@ class Layer(torch.nn.Module):
                 self._buffers[name] = old.to(new.device)
         return self
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (packed := self._buffers.get(PACKED)) is not None and can_inspect(
+            packed
+        ):  # a copy has taken memory
+            with torch.inference_mode(False):
+                self._buffers = self._buffers | {PACKED: stored.blank(len(packed), packed.device)}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Weights that were mixed with another pattern's must not pass for that pattern's."""
         fingerprint.guard(self.pattern, self.pattern_fingerprint, self.bias_pattern)
-        super()._save_to_state_dict(*args, **kwargs)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        place = destination.get(prefix + PACKED)
+        if place is not None and are_plain(place) and not torch.jit.is_tracing():
+            destination[prefix + PACKED] = stored.content(self.pattern, place.device, self.bias_pattern)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -109,11 +120,13 @@ class Layer(torch.nn.Module):
             state_dict.get(prefix + self._trained_name), "device", self.pattern_fingerprint.device
         )
         own = buffers(self, self.pattern, self.store_pattern, device, self.bias_pattern)["_buffers"]
-        names = [FINGERPRINT] * is_vouched_for + [PACKED] * self.store_pattern
-        state_dict.update({prefix + name: own[name] for name in names})
+        if (packed := self._buffers[PACKED]) is None or packed.is_meta or packed.shape != own[PACKED].shape:
+            packed = self._buffers[PACKED] = own[PACKED]
+        if is_vouched_for:
+            state_dict[prefix + FINGERPRINT] = own[FINGERPRINT]
+        if self.store_pattern:  # copying a tensor to itself writes nothing
+            state_dict[prefix + PACKED] = packed.to(device)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if not self.store_pattern and self._buffers[PACKED].is_meta:  # type: ignore[union-attr]
-            self._buffers[PACKED] = stored.new_buffer(None, self.pattern_fingerprint.device)
 
     def _accept(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Refuse the weights of another pattern, and bring an older checkpoint up to date."""

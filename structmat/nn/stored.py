@@ -1,11 +1,15 @@
-"""The buffer that holds a layer's pattern itself, so that `load` can restore it. docs/format.md describes it.
+"""The entry of a `state_dict` that holds a layer's pattern, so that `load` can restore it. docs/format.md describes it.
 
 Each byte is a float on a geometric ladder, whose rungs are 9% apart. So it survives casting and averaging.
+
+Loaders that place tensors by name need a buffer of that name and shape. Nothing reads it, and in a very sparse layer
+it would outweigh the indices, so it stays blank.
 """
 
 from __future__ import annotations
 
 import json
+import mmap
 import zlib
 
 import numpy as np
@@ -30,13 +34,30 @@ _RUNGS = (np.exp2((np.arange(256) // 2 - 64) / 8) * (1 - 2 * (np.arange(256) % 2
 
 
 def new_buffer(pattern: Pattern | None, device: torch.device, bias: Pattern | None = None) -> Tensor:
-    """Without a pattern it only keeps the place, so that a layer has the same buffers in either case."""
+    """Zeros in the shape of `content`. Without a pattern it keeps the place too, so that the buffers are the same."""
     if pattern is None:
-        return torch.zeros(_SHORTEST, dtype=torch.float16, device=device)
+        return blank(_SHORTEST, device)
+    length = 1 + cached(pattern, _length)
+    return blank(length if bias is None else length + 9 + cached(bias, _length), device)
+
+
+def blank(length: int, device: torch.device) -> Tensor:
+    """On a CPU it lies in pages of its own, which take no memory until something writes to them."""
+    if device.type != "cpu" or 2 * length < mmap.PAGESIZE:
+        return torch.zeros(length, dtype=torch.float16, device=device)
+    return torch.frombuffer(mmap.mmap(-1, 2 * length, access=mmap.ACCESS_COPY), dtype=torch.float16)
+
+
+def content(pattern: Pattern, device: torch.device, bias: Pattern | None) -> Tensor:
+    """What a `state_dict` has in the buffer's place. From then on the pattern keeps its bytes."""
     data = cached(pattern, _to_bytes)
     if bias is not None:
         data = bytes([VERSION_WITH_BIAS]) + len(data).to_bytes(8, "little") + data + cached(bias, _to_bytes)
     return to_tensor(np.append(np.float16(1), _RUNGS[np.frombuffer(data, np.uint8)]), device)
+
+
+def _length(pattern: Pattern) -> int:
+    return len(_to_bytes(pattern))
 
 
 def _to_bytes(pattern: Pattern) -> bytes:
@@ -55,6 +76,8 @@ def _crc(body: bytes) -> bytes:
 def read(saved: Tensor, on_ladder: bool) -> tuple[Pattern, Pattern | None]:
     """The weight's pattern and the bias's, validated. Version 1 has each byte as its own number, off the ladder."""
     values = as_array(saved, "It").real.ravel().astype(np.float32)
+    if not values.any():
+        raise ValueError("It is blank, as a layer's own buffer is. Take the checkpoint from state_dict().")
     with np.errstate(all="ignore"):
         if on_ladder:
             values = values[1:] / values[:1]
