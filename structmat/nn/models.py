@@ -22,6 +22,7 @@ from ..pattern.entries import is_one_to_one
 from ..pattern.state import LABELS
 from . import checkpoint, conversion, fingerprint
 from .changes import Changes
+from .containers import keys_in_turns
 from .conv import Conv
 from .holders import Holders, alive, shared_outside
 from .linear import Linear
@@ -185,7 +186,8 @@ def load(model: M, state_dict: Mapping[str, Any]) -> M:
         for layer in masked:
             conversion.mask_bias(layer, undo)
         _remember_values(model, undo)
-        model.load_state_dict(_with_aliases(model, state_dict))
+        with keys_in_turns(model):
+            model.load_state_dict(_with_aliases(model, state_dict))
         undo.pop_all()
     _switch_fused_encoders(modules)
     return model
@@ -309,14 +311,17 @@ def _fused_activation(block: torch.nn.TransformerEncoderLayer) -> int:
 
 def _with_aliases(model: Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """A safetensors file holds a tied tensor under only one of its names."""
-    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    tensors = [
+        (f"{prefix}.{name}".lstrip("."), tensor)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    ]
     saved = {id(tensor): state[name] for name, tensor in tensors if name in state}
     aliases = {name: saved[id(t)] for name, t in tensors if name not in state and id(t) in saved}
     if not aliases:
         return state
-    whole = OrderedDict(
-        {**state, **{name: aliases[name] for name in aliases.keys() & model.state_dict().keys()}}
-    )
+    whole = OrderedDict(state, **aliases)
     vars(whole).update(getattr(state, "__dict__", {}))  # torch keeps its modules' versions there
     return whole
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from torch.nn.utils import parametrize, prune
 from .checkpoint import FINGERPRINT, PACKED
 
 _USUAL = {"weight", "weight_orig", "weight_mask", "theta", "bias", "bias_orig", "bias_mask"}
+
+#: A storage, or a tensor that has no memory of its own, with a first and an end address.
+Span = tuple[Any, int, int]
 
 
 def has_own_forward(layer: Module, plain: type[Module]) -> bool:
@@ -46,12 +50,12 @@ class Obstacles:
 
     def __init__(self, model: Module, shared: set[Tensor]) -> None:
         self.shared = shared
-        #: By storage, or by the tensor itself if it has no memory of its own: each module with what it holds.
-        self.holders: dict[Any, list[tuple[Module, Tensor]]] = defaultdict(list)
+        holders: dict[Span, list[Module]] = defaultdict(list)
         for module in model.modules():
             own = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
             for tensor in (item for item in own if isinstance(item, Tensor)):
-                self.holders[_span(tensor)[0]].append((module, tensor))
+                holders[_span(tensor)].append(module)
+        self.holders, self.neighbours = holders, _overlapping(holders)
 
     def of(self, layer: Module, plain: type[Module]) -> str | None:
         """The reason to leave a layer that should be a plain one of this class, if there is one."""
@@ -79,9 +83,21 @@ class Obstacles:
         return "has a tied bias" if layer.bias in self.shared or self._is_tied(layer, layer.bias) else None
 
     def _is_tied(self, layer: Module, weight: Tensor) -> bool:
-        memory, start, stop = _span(weight)
-        spans = (_span(tensor) for module, tensor in self.holders[memory] if module is not layer)
-        return any(low < stop and start < high for _, low, high in spans)
+        _, start, stop = own = _span(weight)
+        spans = (span for span in self.neighbours.get(own, ()) if span[1] < stop and start < span[2])
+        return any(module is not layer for span in spans for module in self.holders[span])
+
+
+def _overlapping(spans: Iterable[Span]) -> dict[Span, list[Span]]:
+    """For each span, all that a chain of overlaps joins it to. Thousands of layers may lie in one flat buffer."""
+    groups, latest = {}, dict[Any, tuple[list[Span], int]]()
+    for span in sorted(spans, key=lambda span: span[1]):
+        memory, start, stop = span
+        group, reach = latest.get(memory, ([], 0))
+        groups[span] = group = group if start < reach else []
+        group.append(span)
+        latest[memory] = group, max(reach, stop)
+    return groups
 
 
 def _holds_more(layer: Module, plain: type[Module]) -> bool:
@@ -91,7 +107,7 @@ def _holds_more(layer: Module, plain: type[Module]) -> bool:
     return bool(held - _USUAL - {FINGERPRINT, PACKED} or added - {"reset_parameters", "extra_repr"})
 
 
-def _span(tensor: Tensor) -> tuple[Any, int, int]:
+def _span(tensor: Tensor) -> Span:
     """A tensor's memory, and where its values lie in that. Two parameters may be views of the same memory."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not plain or tensor.is_nested or tensor.is_meta or not tensor.numel():

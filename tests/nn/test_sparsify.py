@@ -1,9 +1,12 @@
 """sparsify and densify never change what a model computes."""
 
 import copy
+import gc
 import pickle
+import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -380,3 +383,68 @@ def test_adafactor_goes_on_in_both_directions():
         layer(torch.ones(4)).sum().backward()
         optimizer.step()
         assert (layer.weight <= before).all() and (layer.weight < before).any()
+
+
+def kept_bytes(model):
+    """What NumPy holds for the model's patterns and plans."""
+    seen, arrays, waiting = set(), {}, [layer.pattern for layer in model]
+    while waiting:
+        item = waiting.pop()
+        if id(item) not in seen and not isinstance(item, type | types.ModuleType | types.FunctionType):
+            seen.add(id(item))
+            waiting += gc.get_referents(item)
+            if isinstance(item, np.ndarray | bytes):
+                whole = getattr(item, "base", None)
+                whole = item if whole is None else whole
+                arrays[id(whole)] = memoryview(whole).nbytes
+    return sum(arrays.values())
+
+
+@pytest.mark.parametrize(("sparsity", "blocks"), [(0.5, 1), (0.75, 32), (0.9, 1), (0.99, 1)])
+def test_serving_takes_at_most_four_bytes_beside_each_weight(sparsity, blocks):
+    model = torch.nn.Sequential(torch.nn.Linear(768, 384, bias=False))
+    sizes = torch.rand(384 // blocks, 768 // blocks).kron(torch.ones(blocks, blocks))
+    model[0].weight.data = sizes * (sizes > sizes.quantile(sparsity))
+    dense, state = copy.deepcopy(model), sm.nn.sparsify(copy.deepcopy(model)).state_dict()
+    for served in (sm.nn.sparsify(model), sm.nn.load(copy.deepcopy(dense), state)):
+        with torch.no_grad():
+            for x in (torch.randn(128, 768), torch.randn(1, 768)):
+                close(served(x), dense(x))
+        assert served[0].weight.shape == (384, 768) and not served[0].packed_pattern.any()
+        assert kept_bytes(served) <= 3.3 * served[0].theta.numel()
+
+
+def test_the_blank_buffer_has_the_shape_that_loaders_expect():
+    model = sm.nn.sparsify(torch.nn.Sequential(torch.nn.Linear(200, 100)), 0.5)
+    state = model.state_dict()
+    with pytest.raises(ValueError, match="blank"):
+        sm.nn.load(torch.nn.Sequential(torch.nn.Linear(200, 100)), state | dict(model.named_buffers()))
+    for copied in (copy.deepcopy(model), model):
+        for name, buffer in copied.named_buffers():
+            buffer.copy_(state[name])
+        torch.testing.assert_close(copied.state_dict(), state, rtol=0, atol=0)
+
+
+def test_layers_in_one_flat_buffer_are_tied_only_where_they_overlap():
+    flat, model = torch.randn(70), torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(5))
+    for layer, start in zip(model, (54, 0, 16, 30, 38), strict=True):
+        layer.weight = torch.nn.Parameter(flat[start : start + 16].view(4, 4))
+    with pytest.warns(UserWarning, match="2, 3, 4 .each has a tied weight"):
+        sm.nn.sparsify(model, 0.5)
+    assert [isinstance(layer, sm.nn.Linear) for layer in model] == [True, True, False, False, False]
+
+
+def test_many_experts_load_without_a_search_for_each():
+    def build():
+        experts = torch.nn.ModuleList(torch.nn.Linear(3, 2) for _ in range(40))
+        experts[7] = torch.nn.Sequential(experts[9])
+        experts.append(experts[3]).register_buffer("counts", torch.rand(41))
+        return torch.nn.ModuleDict({"a": experts, "again": experts, "b": torch.nn.Linear(2, 2)})
+
+    state, model, shown = sm.nn.sparsify(build(), 0.5).state_dict(), build(), []
+    model.a.register_load_state_dict_pre_hook(lambda _, keys, *rest: shown.append(keys))
+    model.a[7].register_load_state_dict_pre_hook(lambda *_: shown.append(len(shown[-1])))
+    with pytest.raises(RuntimeError, match=r'Unexpected.*"a.41.bias", "a.5.other"'):
+        sm.nn.load(model, state | {"a.5.other": torch.ones(1), "a.41.bias": torch.ones(1)})
+    torch.testing.assert_close(sm.nn.load(model, state).state_dict(), state, rtol=0, atol=0)
+    assert shown[1::2] == [4] * 4 and not model.a[0]._load_state_dict_post_hooks
