@@ -1,7 +1,10 @@
 """torch.compile, torch.export and ONNX."""
 
+import copy
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import structmat as sm
@@ -175,7 +178,42 @@ def test_onnx():
     close(run_onnx(model, x[:3], x), model(x))
 
 
-def test_onnx_adds_where_entries_meet():
+@pytest.mark.parametrize(
+    ("make", "is_dense"),
+    [
+        (lambda: sm.random((40, 300), density=0.01, seed=0), True),
+        (lambda: sm.random((40, 30), density=0.5, seed=0).T, True),
+        (lambda: sm.symmetric(9).freeze(torch.arange(45) % 2 == 0, 2.0), True),
+        (lambda: copy.deepcopy(sm.Pattern(3, [0, 1, 2], [1, 0, 2], params=[0, 1, 2], n_params=5)), True),
+        (lambda: sm.random(600, fan_in=2, seed=0), False),
+        (lambda: sm.grid((20, 20)), False),
+    ],
+)
+def test_an_exported_layer_builds_its_matrix_where_that_is_affordable(make, is_dense):
+    layer = sm.nn.Linear(make())
+    x = torch.randn(5, layer.in_features)
+    program = torch.export.export(layer, (x,))
+    assert (torch.ops.aten.matmul.default in [node.target for node in program.graph.nodes]) == is_dense
+    close(program.module()(x), F.linear(x, layer.operator().to_dense(), layer.bias))
+
+
+def test_onnxruntime_folds_a_pruned_layer(tmp_path):
+    import onnx
+    import onnxruntime
+
+    layer, x = sm.nn.Linear(sm.random((300, 400), density=0.1, seed=0)).eval(), torch.randn(2, 400)
+    file = torch.onnx.export(layer, (x,), verbose=False).model_proto.SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "folded.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    close(torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]), layer(x))
+    left = {node.op_type for node in onnx.load(tmp_path / "folded.onnx").graph.node}
+    assert left <= {"MatMul", "Gemm", "Mul", "Add"} and len(file) < 8 * layer.theta.numel()
+
+
+def test_onnx_adds_where_entries_meet(monkeypatch):
+    monkeypatch.setattr("structmat.kernels.exported.MAX_VALUES", 0)
     layer = sm.nn.Linear(path(), bias=False).eval()
     layer.theta.data = torch.tensor([2.0, 3.0])
     close(run_onnx(layer, torch.ones(2, 3), torch.tensor([[1.0, 10.0, 100.0]])), [[20, 302, 30]])
