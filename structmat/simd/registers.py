@@ -29,6 +29,8 @@ def _register_bytes() -> int:
 
 #: The size of the CPU's vector registers. It affects speed alone: the code is right on any CPU.
 REGISTER = _register_bytes()
+#: Whether one instruction moves a register's first lanes to those that a mask picks.
+EXPANDS = REGISTER == 64
 
 
 class Vector(types.Type):

@@ -364,5 +364,21 @@ def where_present(typing: Any, value: Vector, orders: Any, at: Any) -> Any:
 
 
 @intrinsic
+def add_expanded(typing: Any, sums: Vector, packed: Vector, factor: Vector, mask: Any) -> Any:
+    """For one register, on a CPU that `EXPANDS`. The lanes whose bits are set take the first lanes of `packed` in
+    turn, and add their product with `factor` to `sums`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (old,), (values,), (other,) = (split(builder, arg) for arg in args[:3])
+        bits = builder.trunc(args[3], ir.IntType(sums.width))
+        chosen = builder.bitcast(bits, ir.VectorType(ir.IntType(1), sums.width))
+        name = f"llvm.x86.avx512.mask.expand.v{sums.width}f{sums.dtype.bitwidth}"
+        term = builder.fmul(call(builder, name, sums.part, values, values, chosen), other, flags=_FAST)
+        return join(builder, [builder.select(chosen, builder.fadd(old, term, flags=_FAST), old)])
+
+    return sums(sums, packed, factor, types.int64), generate
+
+
+@intrinsic
 def count_bits(typing: Any, number: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])

@@ -126,6 +126,7 @@ def test_batch_repacked_in_pieces(matrices, batch, force, monkeypatch):
     """A single matrix's batch is taken in halves, if its tiles are even in number or many."""
     force("rows")
     monkeypatch.setattr("structmat.kernels.numba_backend.rows.REPACK_BYTES", 1)
+    monkeypatch.setattr("structmat.kernels.numba_backend.rows.TILE_BYTES", 1 if batch == (125,) else 1 << 30)
     for needs in ((True, True), (True, False), (False, True)):
         check_form(
             PATTERNS["sparse"](), "numba", "cpu", matrices, (*batch, None), "matvec", torch.float32, needs
@@ -144,7 +145,7 @@ def test_many_terms_in_any_order(repeats):
     ("shape", "density"), [((37, 61), 0.3), ((90, 500), 0.012), ((3, 70_000), 0.001), ((301, 243), 0.5)]
 )
 def test_one_value_per_node_in_rows_of_any_length(shape, density, force):
-    """The last takes bit masks, where a register has eight lanes."""
+    """The last takes bit masks, where a register has eight lanes or more."""
     force("rows")
     mask = torch.rand(shape) < density
     mask[1] = False

@@ -8,13 +8,16 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..._util.arrays import Array
 from ...pattern.terms import Compressed
-from ...simd.launch import Bytes, Columns, Indices, Lanes, Reals, address, inline, kernel
+from ...simd.launch import Bytes, Columns, Indices, Lanes, Launch, Reals, address, inline, kernel
+from ...simd.registers import EXPANDS, REGISTER
 from ...simd.vectors import (
     add,
+    add_expanded,
     count_bits,
     load,
     permuted,
@@ -25,7 +28,6 @@ from ...simd.vectors import (
     width,
     zeros,
 )
-from ...simd.widths import short_width
 from .compress import Rows
 from .masked_copy import bits_at, lane_orders
 from .row_kernels import STREAM_AHEAD
@@ -35,11 +37,18 @@ MIN_DENSITY, MIN_ENTRIES = 0.4, 1 << 15
 
 
 @inline
-def _add_masked(sums: Any, values: Any, at: int, nodes: Any, mask: int, orders: Any, lanes: Any) -> Any:
-    """Adds the nodes that the mask picks, times the values from `at` on. It also gives the next value's place."""
+def _add_masked(
+    sums: Any, values: Any, at: int, nodes: Any, masks: Any, byte: int, orders: Any, lanes: Any
+) -> Any:
+    """Adds the nodes that a mask picks, times the values from `at` on. It also gives the next value's place."""
     prefetch_value(values, at + STREAM_AHEAD)
+    mask, packed = np.int64(masks[byte]), load(values, at, lanes)
+    if width(lanes) > 8:
+        mask |= np.int64(masks[byte + 1]) << 8
+    if EXPANDS:
+        return add_expanded(sums, packed, nodes, mask), at + count_bits(mask)
     order = mask * width(lanes)
-    terms = times(permuted(nodes, orders, order), where_present(load(values, at, lanes), orders, order))
+    terms = times(permuted(nodes, orders, order), where_present(packed, orders, order))
     return add(sums, terms), at + count_bits(mask)
 
 
@@ -67,23 +76,21 @@ def _rows_by_mask(
     out: Reals,
     lanes: Lanes,
 ) -> None:
-    """A task is two rows, which share each vector of the source. `lanes` are eight, one for each bit of a mask."""
-    size, n_pairs = width(lanes), (n_rows + 1) // 2
-    stride = (n_cols + size - 1) // size
+    """A task is two rows, which share each vector of the source. There are 8 or 16 `lanes`, each with a bit.
+
+    The rows lie half the matrix apart. Each then reads on where the last task stopped, which the CPU foresees.
+    """
+    size, n_pairs, stride = width(lanes), (n_rows + 1) // 2, (n_cols + 7) // 8
     for task in range(begin, end):
-        matrix, pair = divmod(task, n_pairs)
-        base, origin, upper, lower = (
-            matrix * starts[n_rows],
-            matrix * n_cols,
-            2 * pair,
-            min(2 * pair + 1, n_rows - 1),
-        )
+        matrix, upper = divmod(task, n_pairs)
+        base, origin, lower = matrix * starts[n_rows], matrix * n_cols, upper + n_pairs
+        lower = lower if lower < n_rows else upper
         a, i, b, j = zeros(lanes), base + starts[upper], zeros(lanes), base + starts[lower]
         # Columns are read singly where a whole vector would pass the end of the source or of the values.
         for v in range(n_cols // size if starts[lower + 1] + size <= starts[n_rows] else 0):
-            nodes = load(source, origin + v * size, lanes)
-            a, i = _add_masked(a, values, i, nodes, masks[upper * stride + v], orders, lanes)
-            b, j = _add_masked(b, values, j, nodes, masks[lower * stride + v], orders, lanes)
+            nodes, byte = load(source, origin + v * size, lanes), v * (size // 8)
+            a, i = _add_masked(a, values, i, nodes, masks, upper * stride + byte, orders, lanes)
+            b, j = _add_masked(b, values, j, nodes, masks, lower * stride + byte, orders, lanes)
         out[matrix * n_rows + upper] = _finished(
             total(a), values, base, source, origin, cols, i, starts[upper + 1]
         )
@@ -118,9 +125,9 @@ class MaskedRows:
             *self.shape,
         )
 
-    def multiply(self, dtype: torch.dtype, matrices: int, work: int, *data: int) -> bool:
-        """`data` has the addresses of the values, the source and the output. It says whether it could."""
-        if short_width(dtype) < 8 or (tables := self._tables) is None:
-            return False
-        _rows_by_mask(dtype, 8, short=self.short)(matrices * -(-self.shape[0] // 2), work, *tables[1], *data)
-        return True
+    def bind(self, dtype: torch.dtype, matrices: int, work: int) -> Launch | None:
+        """A product that takes the addresses of the values, the source and the output, if there can be one."""
+        if (size := REGISTER // dtype.itemsize) < 8 or (tables := self._tables) is None:
+            return None
+        n_tasks = matrices * -(-self.shape[0] // 2)
+        return _rows_by_mask(dtype, size, short=self.short).bind(n_tasks, work, *tables[1])

@@ -39,6 +39,12 @@ _LONG_ROW = 16
 
 
 @inline
+def _rows_of(blocks: Any, n_blocks: int, matrix: int, begin: int, end: int) -> Any:
+    """The range of this matrix's rows in a range of tasks. A loop for each small block would be mispredicted."""
+    return blocks[max(begin - matrix * n_blocks, 0)], blocks[min(end - matrix * n_blocks, n_blocks)]
+
+
+@inline
 def _flush(pending: Any, count: int, dvalues: Any, at: int, adds: Any, side: Any) -> None:
     """Finish the dot products that wait as vectors in `pending`."""
     for k in range(0, count, width(side)):
@@ -107,10 +113,7 @@ def rows_by_vector(
     stride = width(lanes) if packed else source_node
     is_narrow = width(lanes) <= 2 * width(side) and not (dots or indirect or far)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
-        top, bottom = (
-            blocks[max(begin - matrix * n_blocks, 0)],
-            blocks[min(end - matrix * n_blocks, n_blocks)],
-        )
+        top, bottom = _rows_of(blocks, n_blocks, matrix, begin, end)
         base = matrix * starts[n_rows]
         # A tile of the source stays in cache while all of this thread's rows pass over it.
         for sample in range(matrix * batch, (matrix + 1) * batch):
@@ -218,21 +221,21 @@ def rows_by_scalar(
     cols: Columns,
     n_rows: int,
     n_cols: int,
+    are_long: int,  # whether the rows repay vectors
+    other: Reals,
+    dvalues: Reals,
     values: Reals,
     source: Reals,
     out: Reals,
-    other: Reals,
-    dvalues: Reals,
-    are_long: int,  # whether the rows repay vectors
     lanes: Lanes,
     multiplies: bool,
     dots: bool,
 ) -> None:
     """One value per node."""
-    for task in range(begin, end):
-        matrix, block = divmod(task, n_blocks)
+    for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
+        top, bottom = _rows_of(blocks, n_blocks, matrix, begin, end)
         base, origin = matrix * starts[n_rows], matrix * n_cols
-        for row in range(blocks[block], blocks[block + 1]):
+        for row in range(top, bottom):
             place, first, stop = matrix * n_rows + row, starts[row], starts[row + 1]
             if multiplies and are_long and stop >= width(lanes):
                 out[place] = total(_row_sums(values, base, source, origin, cols, first, stop, lanes))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from ..._util.memory import empty
 from ...pattern.terms import Explicit
-from ...simd.launch import MANY_TASKS, Launch, Launcher, address
+from ...simd.launch import MANY_TASKS, Launch, address
+from ...simd.registers import CACHE_LINE
 from ...simd.widths import lanes_for, padded_width, short_width, tile_width
 from ..gathered import CachedValues, ValueMap, groups
 from ..plan import Plan, Sizes
@@ -26,6 +26,8 @@ from .values import CpuValueMap, PickedValues
 
 # A source tile larger than this lies mostly beyond a core's nearest caches, and is prefetched.
 NEAR_BYTES = 1 << 17
+# A source tile larger than this crowds a core's second cache. One half as wide is then quicker.
+TILE_BYTES = 1 << 19
 # A batch is repacked about this many bytes a thread at a time. Larger copies fall out of the cache, and the
 # allocator returns their pages to the system after each step.
 REPACK_BYTES = 1 << 18
@@ -109,13 +111,32 @@ class _Side:
         other: Tensor | None,
         dvalues: Tensor | None,
     ) -> None:
-        dtype, work = source.dtype, 4 * matrices * (self.count + self.n_rows)
-        data = [0 if t is None else t.data_ptr() for t in (values, source, out, other, dvalues)]
-        if other is None and self.masks is not None and self.masks.multiply(dtype, matrices, work, *data[:3]):
-            return
-        _scalar_variant(dtype, self.wide, self.short, out is not None, other is not None)(
-            matrices * self.n_blocks, work, *self.table, *data, self.count >= LONG_ROWS * self.n_rows
+        key = (matrices, source.dtype, out is not None, other is not None)
+        launch = self.launches.get(key) or self._keep(key, self._bind_single(*key))
+        dots = () if other is None or dvalues is None else (other.data_ptr(), dvalues.data_ptr())
+        launch(
+            *dots,
+            0 if values is None else values.data_ptr(),
+            source.data_ptr(),
+            0 if out is None else out.data_ptr(),
         )
+
+    def _bind_single(self, matrices: int, dtype: torch.dtype, multiplies: bool, dots: bool) -> Launch:
+        """Without `dots`, it takes only a product's three addresses."""
+        work = 4 * matrices * (self.count + self.n_rows)
+        if not dots and self.masks is not None and (launch := self.masks.bind(dtype, matrices, work)):
+            return launch
+        flags = {"wide": self.wide, "short": self.short, "multiplies": multiplies, "dots": dots}
+        are_long, unused = self.count >= LONG_ROWS * self.n_rows, () if dots else (0, 0)
+        return rows_by_scalar(dtype, short_width(dtype), **flags).bind(
+            matrices * self.n_blocks, work, *self.table, are_long, *unused
+        )
+
+    def _keep(self, key: tuple[Any, ...], launch: Launch) -> Launch:
+        if len(self.launches) >= _KEPT_LAUNCHES:
+            self.launches.clear()
+        self.launches[key] = launch
+        return launch
 
     def _launch_tiled(
         self,
@@ -154,6 +175,9 @@ class _Side:
         """
         groups, count = sizes.matrices, sizes.batch * sizes.features
         width = padded_width(count, dtype)
+        row_bytes = width * dtype.itemsize
+        if row_bytes > 2 * CACHE_LINE and row_bytes * self.n_cols > TILE_BYTES:
+            width //= 2
         n_tiles = -(-count // width)
         is_even = n_tiles % 2 == 0 or n_tiles > 8
         if groups == 1 and is_even and (not dots or (self.n_rows + self.n_cols) * count >= self.count):
@@ -217,7 +241,7 @@ class _Side:
             None if other is None or other.is_contiguous() else other.stride()[:2],
         )
         key = (sizes, source.dtype, strides, out is not None, other is not None, adds, indirect, shared)
-        launch = self.launches.get(key) or self._bind(key)
+        launch = self.launches.get(key) or self._keep(key, self._bind(key))
         launch(
             0 if values is None else values.data_ptr(),
             source.data_ptr(),
@@ -239,11 +263,7 @@ class _Side:
             "indirect": indirect,
             "packed": of_source[1] == lanes[0],
         }
-        if len(self.launches) >= _KEPT_LAUNCHES:
-            self.launches.clear()
-        launch = self.launches[key] = rows_by_vector(
-            dtype, *lanes, self.wide, short=self.short, **flags
-        ).bind(
+        return rows_by_vector(dtype, *lanes, self.wide, short=self.short, **flags).bind(
             matrices * self.n_blocks,
             (self.count + self.n_rows) * matrices * batch * (4 + features // 2),
             *self.table,
@@ -256,12 +276,6 @@ class _Side:
             not self.regular and self.n_cols * features * dtype.itemsize > NEAR_BYTES,
             adds,
         )
-        return launch
-
-
-@functools.cache
-def _scalar_variant(dtype: torch.dtype, wide: bool, short: bool, multiplies: bool, dots: bool) -> Launcher:
-    return rows_by_scalar(dtype, short_width(dtype), wide=wide, short=short, multiplies=multiplies, dots=dots)
 
 
 class RowPlan(Plan):
