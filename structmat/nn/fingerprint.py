@@ -5,6 +5,7 @@ It travels with θ through all of torch's tools. Its bits are zeros and non-zero
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,8 @@ from torch import Tensor
 
 from .._util.arrays import to_tensor
 from .._util.cache import cached, cached_pair
-from .._util.modes import are_plain, is_exporting
-from .._util.torch_private import changes, has_storage
+from .._util.modes import are_plain, in_memory, is_exporting
+from .._util.torch_private import changes, has_storage, runs_plainly
 from ..kernels.ops import define, library
 from ..pattern import Pattern
 from ..pattern.checksum import checksum
@@ -91,6 +92,18 @@ def _matches(found: Tensor, expected: Tensor) -> bool:
     return found.shape[-1:] == expected.shape and not torch.func.debug_unwrap(_differs(found, expected)).any()
 
 
+def _is_as_made(pattern: Pattern, found: Tensor) -> bool:
+    """For a plain tensor on the CPU. Comparing bytes takes a fraction of the time of `torch.equal`."""
+    if found.dtype is not torch.float32 or found.numel() != LENGTH or not found.is_contiguous():
+        return False
+    found = in_memory(found)
+    return ctypes.string_at(found.data_ptr(), 4 * LENGTH) == cached(pattern._structure, _raw_bits)
+
+
+def _raw_bits(structure: Structure) -> bytes:
+    return _bits(structure, torch.device("cpu")).numpy().tobytes()
+
+
 def _differs(found: Tensor, expected: Tensor) -> Tensor:
     return ((found != 0) != (expected != 0)).any()
 
@@ -124,6 +137,8 @@ def guard(pattern: Pattern, found: Tensor, bias: Pattern | None = None) -> Tenso
     while the buffer is being rewritten again and again, as DDP and moving averages do. It is then read only
     now and then.
     """
+    if runs_plainly(found) and _is_at_hand(found) and bias is None and _is_as_made(pattern, found):
+        return None
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         if found.is_meta:
             return None

@@ -93,10 +93,9 @@ class Layer(torch.nn.Module):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the blank buffer has taken memory, so it is replaced."""
         super().__setstate__(state)
-        if (packed := self._buffers.get(PACKED)) is not None and can_inspect(
-            packed
-        ):  # a copy has taken memory
+        if (packed := self._buffers.get(PACKED)) is not None and can_inspect(packed):
             with torch.inference_mode(False):
                 self._buffers = self._buffers | {PACKED: stored.blank(len(packed), packed.device)}
 

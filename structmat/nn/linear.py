@@ -15,7 +15,9 @@ from .._util.checks import as_flag, as_int, require_version
 from .._util.modes import outside_graphs
 from .._util.torch_private import runs_plainly
 from ..builders.masks import from_mask
-from ..operator import Operator, check_tensor
+from ..operator import Operator, check_tensor, products
+from ..operator.checks import check_theta
+from ..operator.degrees import with_degrees
 from ..pattern import Pattern
 from . import checkpoint, fingerprint, holders
 from .changes import Changes
@@ -279,17 +281,22 @@ class Linear(Layer):
                 return table.linear(theta, x, bias)
         if isinstance(x, Tensor) and x.is_nested and self.dim == -1:
             return self._forward_nested(x)
-        check_tensor(x)
-        if not -x.dim() <= self.dim < x.dim():
+        ndim = check_tensor(x)
+        if not -ndim <= self.dim < ndim:
             raise ValueError(f"dim is {self.dim} but x has shape {tuple(x.shape)}. Pass x with that axis.")
-        dim = self.dim - x.dim() if self.dim >= 0 else self.dim
+        dim = self.dim - ndim if self.dim >= 0 else self.dim
         factor = fingerprint.guard(self.pattern, found, self.bias_pattern)
-        W = Operator(self.pattern, theta, backend=self.backend)
-        y = W.matvec(x) if dim == -1 else W._apply(x, dim, -dim, False)
+        if isinstance(theta, Tensor) and theta.dim() > 1 and dim == -1:
+            y = Operator(self.pattern, theta, backend=self.backend).matvec(x)  # which lines up batch axes
+        else:  # making an operator would slow a single token down
+            check_theta(self.pattern, theta)
+            pattern, theta = with_degrees(self.pattern, theta, self.backend)
+            y = products.apply(pattern._structure, self.backend, theta, x, dim, -dim, False)
         y = y if factor is None else y * factor
         if bias is None:
             return y
-        return y + (bias if dim == -1 else bias.reshape(-1, *[1] * (-dim - 1))).to(y.dtype)
+        bias = bias if dim == -1 else bias.reshape(-1, *[1] * (-dim - 1))
+        return y + (bias if bias.dtype is y.dtype else bias.to(y.dtype))
 
     def _forward_nested(self, x: Any) -> Tensor:
         """In evaluation, `TransformerEncoder` turns a padded batch into a nested tensor."""
