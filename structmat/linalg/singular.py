@@ -20,6 +20,8 @@ ADVICE = (
     "Add to the diagonal with add_diagonal, fix a node of each connected component with fixed=, or for a bare "
     "Laplacian pass nullspace='constant'."
 )
+# A normal draw is smaller than this once in 100,000 times.
+_LEAST_DRAW = 1e-5
 
 
 def require_anchored(system: System, suspect: bool = False) -> None:
@@ -78,30 +80,37 @@ def require_regular(
     traits = system.traits
     if traits.regular:
         return
-    if traits.laplacian and traits.symmetric:
-        # The inverse has no negative entry, so the signs are known and one solve does it.
-        start = system.free(system.sizes.clone())
-        left = right = trial = solve(start, False)
-        before = system.apply_magnitudes(trial.abs())
-        old, new = system.dot(left.abs(), start), system.dot(left.abs(), before)
-    else:
-        start = system.noise() * system.sizes.sqrt()
-        trial = solve(start, False)
-        left = solve(system.free(system.line_sizes(True).sqrt().copysign(trial)), True)
-        before = system.apply_magnitudes(trial.abs())
-        right = solve(before.copysign(left), False)
-        old, new = (
-            system.dot(left.abs(), before),
-            system.dot(left.abs(), system.apply_magnitudes(right.abs())),
-        )
-    old = old.masked_fill(old == 0, 1)
-    conditions, residuals = new / old, torch.zeros_like(old)
+    # A symmetric Laplacian's inverse has no negative entry, so the signs are known and one solve does it.
+    is_signed = not (traits.laplacian and traits.symmetric)
+    start = system.noise() * system.sizes.sqrt() if is_signed else system.free(system.sizes.clone())
+    left = right = trial = solve(start, False)
+    columns, residuals = system.line_sizes(not traits.closely_symmetric), trial.new_zeros(system.count)
     if exact:
-        residuals = (system.apply(trial) - start).abs().sum((1, 2)) / before.sum((1, 2)).clamp(min=1e-300)
-    rounding = 16 * torch.finfo(system.theta.dtype).eps
-    allowed = 1e-9 if is_stable else (0.05 / conditions.flatten()).clamp(max=1e-11)
-    is_exact = (residuals.flatten() <= allowed + rounding).all()
-    if ((conditions < suspect_from(system)).all() & is_exact).item():
+        scale = (columns * trial.abs()).sum((1, 2)).clamp(min=1e-300)
+        residuals = (system.apply(trial) - start).abs().sum((1, 2)) / scale
+
+    def judge(conditions: Tensor) -> tuple[bool, Tensor]:
+        """Whether all is well, and whether the trial was exact."""
+        allowed = 1e-9 if is_stable else (0.05 / conditions.flatten()).clamp(max=1e-11)
+        is_exact = (residuals <= allowed + 16 * torch.finfo(system.theta.dtype).eps).all()
+        return bool((conditions < suspect_from(system)).all() & is_exact), is_exact
+
+    if is_signed and exact:
+        # Each value of the trial is a normal draw times the norm of a row of A⁻¹ √sizes, which bounds that row of
+        # |A⁻¹| |A|. Most matrices are so far from singular that this settles it.
+        bound = system.largest(trial) * system.dot(system.sizes, system.ones).sqrt() / _LEAST_DRAW
+        if judge(bound)[0]:
+            return
+    before = system.apply_magnitudes(trial.abs())
+    if is_signed:
+        left = solve(system.free(columns.sqrt().copysign(trial)), True)
+        right = solve(before.copysign(left), False)
+        start, before = before, system.apply_magnitudes(right.abs())
+    old, new = system.dot(left.abs(), start), system.dot(left.abs(), before)
+    old = old.masked_fill(old == 0, 1)
+    conditions = new / old
+    is_fine, is_exact = judge(conditions)
+    if is_fine:
         return
     if is_stable or is_exact:
         require_conditioned(system, conditions)

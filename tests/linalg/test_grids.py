@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 import structmat as sm
 from structmat.linalg import factorize, logdet, solve
-from structmat.linalg.solvers import dissection, triangular
+from structmat.linalg.solvers import METHODS, auto, dissection, triangular
 from structmat.linalg.solvers.dissection import factors, fronts
+from structmat.linalg.solvers.dissection.cpu import schedule
 from tests.helpers import check_step, close, leaf
 
 F64 = torch.float64
@@ -20,9 +21,13 @@ F64 = torch.float64
 
 @pytest.fixture(params=["kernels", "plain"])
 def dissected(request, monkeypatch):
-    """Small grids are dissected too, and their levels fall into several groups."""
+    """Small patterns are dissected too, their levels fall into several groups, and their trees into pieces."""
     monkeypatch.setattr(dissection, "DISSECT_FROM", 0)
+    rows = [row._replace(cost=lambda *_: 1e-9) if row is dissection.METHOD else row for row in METHODS]
+    monkeypatch.setattr(auto, "METHODS", rows)
     monkeypatch.setattr(fronts, "limits", lambda device: fronts.Limits(3000, 20, 200))
+    monkeypatch.setattr(schedule, "_LEAST_WORK", 0)
+    monkeypatch.setattr(schedule, "_LEAST_VALUES", 0)
     if request.param == "plain":
         monkeypatch.setattr(factors, "has_kernels", lambda device: False)
 
@@ -36,13 +41,13 @@ def one_by_one(f, matrices):
     return f(matrices) if matrices.dim() == 2 else torch.stack([f(matrix) for matrix in matrices])
 
 
-def check_everything(make, theta, fixed):
+def check_everything(make, theta, fixed, kind=factors.Dissection):
     n = fixed.shape[-1]
     eye = torch.eye(n, dtype=F64, device=theta.device)
 
     def ours(theta, b):
         kept = factorize(make(theta), fixed=fixed)
-        assert isinstance(kept._equations.inverse.solver.factors, factors.Dissection)
+        assert isinstance(kept._equations.inverse.solver.factors, kind)
         return kept.solve(b) * kept.logdet()[..., None, None]
 
     def theirs(theta, b):
@@ -109,7 +114,7 @@ def test_many_right_hand_sides(count, dissected, device):
     close(W @ solve(W, b), b)
 
 
-def test_other_matrices_go_to_superlu(dissected, device):
+def test_matrices_that_are_not_definite(dissected, device):
     grid, directed = sm.grid((6, 7)), sm.grid((6, 7), symmetric=False)
     indefinite = sm.Operator(grid, leaf(grid.n_params, device=device)).add_diagonal(0.3)
     for W in (indefinite, heat(directed, leaf(directed.n_params, device=device))):

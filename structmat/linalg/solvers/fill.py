@@ -33,7 +33,8 @@ def grid_fill(grid: Geometry) -> tuple[float, float, float]:
 def graph_fill(pattern: Pattern) -> float:
     """The entries of one triangular factor."""
     n = pattern.shape[0]
-    return n**2 / 2 if n <= 300 or pattern.nnz > n**2 / 8 else cached(pattern, factor_entries)
+    is_full = pattern._structure.n_terms > n**2 / 8 and pattern.nnz > n**2 / 8  # entries take long to count
+    return n**2 / 2 if n <= 300 or is_full else cached(pattern, factor_entries)
 
 
 def factor_entries(pattern: Pattern) -> float:

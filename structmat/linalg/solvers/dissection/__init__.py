@@ -67,8 +67,8 @@ def _cost(system: System, options: Options) -> float:
     cost = rough_estimate(system).cost(options)
     if grid_of(system) is not None:
         return cost
-    pattern = form_of(system).pattern
-    return cost + (2e-3 + 5e-6 * pattern.shape[0] + 3e-7 * pattern.nnz) / _USES
+    nodes = form_of(system).n
+    return cost + (2e-3 + 5e-6 * nodes + 3e-7 * system.entries.nnz * (nodes / system.n) ** 2) / _USES
 
 
 def _make(system: System, options: Options) -> Factored:
@@ -112,7 +112,7 @@ def _factor(kind: type[Cholesky | LU], system: System, options: Options) -> Fact
     estimate = _estimate(system, kind.whole, plan.flops, plan.n_values, plan.largest)
     if is_grid and estimate.seconds > 1 + 100 * rough.seconds:
         raise Unsolved("The entries do not follow the grid.")
-    kept = 8 * (estimate.entries + 2 * system.pattern.nnz)
+    kept = 8 * (estimate.entries + 2 * system.entries.nnz)
     return in_pieces(functools.partial(kind, plan=plan), system, options, estimate, kept, memory)
 
 
@@ -128,7 +128,8 @@ def _plan(pattern: Pattern, is_grid: bool, device: torch.device, root: int) -> P
 
 def _estimate(system: System, whole: bool, flops: float, entries: float, front: float) -> Estimate:
     triangles = 2 if whole else 1
-    estimate = Estimate(triangles * (flops / 5e10 + 1.5e-8 * entries), triangles * entries, 24 * front)
+    workspace = 24 * front + 4 * entries * (system.device.type == "cpu")  # a CPU keeps a whole wave's updates
+    estimate = Estimate(triangles * (flops / 5e10 + 1.5e-8 * entries), triangles * entries, workspace)
     return estimate.in_dtype_of(system)
 
 

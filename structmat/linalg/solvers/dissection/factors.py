@@ -21,9 +21,19 @@ from ...entries import take
 from ...solver import Factored
 from ...system import System
 from ..forms import form_of
-from .fronts import Group, Plan
+from .fronts import Plan
+from .groups import Group
 
-Blocks = dict[Group, Tensor]
+
+class Blocks(dict[Group, Tensor]):
+    """Each group's `(matrices, count, pivots, size)`, in one allocation, which is large enough for huge pages."""
+
+    def __init__(self, plan: Plan, like: Tensor) -> None:
+        self.count, self.flat = len(like), empty((len(like) * plan.n_values,), like)
+
+    def __missing__(self, group: Group) -> Tensor:
+        own = self.flat.narrow(0, self.count * group.first_value, self.count * group.n_values)
+        return self.setdefault(group, own.view(self.count, group.count, group.pivots, group.size))
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -42,55 +52,56 @@ class Dissection(Factored):
         self.system, self.plan, self.form = system, plan, form_of(system)
         self.has_kernels, values = has_kernels(system.device), self.form.values(values)
         values = F.pad(values, (0, 1)) if self.whole or plan.has_gaps else values.contiguous()
-        self.right = self._new_blocks(values)
-        self.left = self._new_blocks(values) if self.whole else self.right
+        self.right = Blocks(plan, values)
+        self.left = Blocks(plan, values) if self.whole else self.right
         #: One pivot per slot. Until it is found, 1 for the padding and the fixed nodes, and else 0.
         self.diagonal = values.new_ones(system.count, plan.n_slots)
         self.diagonal.index_copy_(1, plan.slots, (1 - system.ones[:, : self.form.n, 0]).to(values.dtype))
         for part in self._parts():
-            self._eliminate(plan.groups[0], part, values[part])
+            if self.has_kernels:
+                self._eliminate_in_waves(part, values[part])
+            else:
+                self._eliminate(plan.groups[0], part, values[part])
 
     @abstractmethod
     def _factor(self, fronts: Tensor, own: int, diagonal: Tensor, left: Tensor, right: Tensor) -> Tensor:
         """Fill in the last three from a batch of fronts with `own` pivots, and return their updates."""
-
-    def _new_blocks(self, like: Tensor) -> Blocks:
-        """In one allocation, which is large enough for huge pages."""
-        shapes = {g: (len(like), g.count, g.pivots, g.size) for g in self.plan.groups}
-        sizes = [torch.Size(shape).numel() for shape in shapes.values()]
-        pieces = empty((sum(sizes),), like).split(sizes)
-        return {
-            group: piece.view(shape) for (group, shape), piece in zip(shapes.items(), pieces, strict=True)
-        }
 
     def _parts(self) -> list[slice]:
         return [
             slice(first, first + self.plan.batch) for first in range(0, self.system.count, self.plan.batch)
         ]
 
+    def _eliminate_in_waves(self, part: slice, values: Tensor) -> None:
+        from .cpu.frontal import Updates
+
+        updates = Updates(self.plan.schedule, self.whole)
+        results = self.diagonal[part], self.left.flat, self.right.flat, self.system.count, part.start
+        for number, wave in enumerate(self.plan.schedule.waves(self.kernel_pivots)):
+            # With one front, the kernel would leave the other threads idle.
+            is_alone = number and len(values) * len(wave.jobs) == 1 and wave.pivots > self.kernel_pivots // 2
+            if wave.small and not is_alone:
+                updates.eliminate(wave, values, *results)
+            for group in wave.large + wave.small if is_alone else wave.large:
+                fronts = empty((len(values), group.count, group.size, group.size), values)
+                updates.extend(fronts, group)
+                updates.keep(group, self._finish(fronts, group, part, values))
+                del fronts
+
     def _eliminate(self, group: Group, part: slice, values: Tensor) -> Tensor:
         """Factor a group and all below it. Returns its updates."""
-        updates, own = [self._eliminate(child, part, values) for child in group.children], group.pivots
-        diagonal, left, right = (
-            self.diagonal[part, group.own_slots],
-            self.left[group][part],
-            self.right[group][part],
-        )
-        if self.has_kernels:
-            from . import frontal
+        updates = [self._eliminate(child, part, values) for child in group.children]
+        fronts = values.new_zeros(len(values), group.count, group.size, group.size)
+        for child in group.children:
+            fronts.flatten(1).scatter_add_(
+                1, _in_parent(child, group, len(values)), updates.pop(0).flatten(1)
+            )
+        return self._finish(fronts, group, part, values)
 
-            is_alone = len(values) * group.count == 1  # the kernel would leave the other threads idle
-            if own <= self.kernel_pivots // (2 if is_alone else 1) and group.is_narrow:
-                return frontal.eliminate(group, updates, values, diagonal, left, right, self.whole)
-        fronts = empty((len(values), group.count, group.size, group.size), values)
-        flat = fronts.flatten(1)
-        if self.has_kernels:
-            frontal.extend(fronts, group, updates, self.whole)
-        else:
-            flat.zero_()
-            for child, update in zip(group.children, updates, strict=True):
-                flat.scatter_add_(1, _in_parent(child, group, len(flat)), update.flatten(1))
-        updates.clear()
+    def _finish(self, fronts: Tensor, group: Group, part: slice, values: Tensor) -> Tensor:
+        """Add the entries to fronts that have their children's updates, and factor them. Returns their own."""
+        flat, own, diagonal = fronts.flatten(1), group.pivots, self.diagonal[part, group.own_slots]
+        left, right = self.left[group][part], self.right[group][part]
         flat.scatter_add_(1, group.spots.long().expand(len(flat), -1), take(values, group.places))
         if self.whole:
             flat.scatter_add_(1, _mirrored_spots(group).expand(len(flat), -1), take(values, group.mirrors))
@@ -101,9 +112,9 @@ class Dissection(Factored):
 
     @cached_property
     def _sweeps(self) -> Callable[[Tensor, bool, bool], Tensor]:
-        from .sweeps import Sweeps
+        from .cpu.sweeps import Sweeps
 
-        return Sweeps(self.plan, self.left, self.right)
+        return Sweeps(self.plan, self.left.flat, self.right.flat, self.system.count)
 
     def substitute(self, b: Tensor, transpose: bool = False, both_ways: bool = True) -> Tensor:
         """The two sweeps, or only the one down the tree."""
@@ -171,7 +182,7 @@ class Dissection(Factored):
 
     def _restrict(self, fronts: Tensor, child: Group, group: Group) -> Tensor:
         if self.has_kernels:
-            from .frontal import restrict
+            from .cpu.frontal import restrict
 
             return restrict(fronts, child)
         rings = fronts.flatten(1).gather(1, _in_parent(child, group, len(fronts)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,7 +13,9 @@ from ...._util.arrays import Array, index_type, offsets_of, ragged_range
 from ....operator.arithmetic import split
 from ....pattern import Pattern
 from ...entries import mirror_places
+from .cpu.schedule import Schedule
 from .grid_cuts import cut_grid
+from .groups import Group
 from .ordering import Level, Tree, dissect
 
 
@@ -28,42 +29,6 @@ class Limits(NamedTuple):
 
 def limits(device: torch.device) -> Limits:
     return Limits(1 << 20, 1 << 20, 1 << 13) if device.type == "cpu" else Limits(1 << 27, 65_535, 1 << 18)
-
-
-@dataclass(eq=False)
-class Group:
-    """`count` boxes of one level whose parents are in one group, each with `pivots` + `ring` rows.
-
-    The unknowns of all separators, padding included, are numbered consecutively as *slots*. Padding comes before a
-    box's pivots, as rows of the identity, and after its ring, as rows of zeros that need no place of their own.
-    """
-
-    count: int
-    pivots: int
-    ring: int
-    first_slot: int
-    slots: Tensor  # (count, size): those of each front
-    parents: Tensor  # (count, 1)
-    above: Tensor  # (count, ring): the rows of the parent's front
-    spots: Tensor  # where its entries lie in the upper triangles of the flattened fronts,
-    places: Tensor  # their places among the values,
-    mirrors: Tensor  # and those of their mirror images. The place after the last stands for none.
-    extents: Array  # (count, 2): where each front starts and stops, without its padding
-    entry_starts: Array  # where each box's entries start
-    spans: Array  # for each box of the parents' group, where its children start in this one
-    children: list[Group] = field(default_factory=list)
-
-    @property
-    def size(self) -> int:
-        return self.pivots + self.ring
-
-    @property
-    def is_narrow(self) -> bool:
-        return self.places.dtype == self.spots.dtype == torch.int32
-
-    @property
-    def own_slots(self) -> slice:
-        return slice(self.first_slot, self.first_slot + self.count * self.pivots)
 
 
 class Plan:
@@ -104,6 +69,11 @@ class Plan:
         self.batch = max(1, min(self.limits.values // self.largest, self.limits.fronts // most))
 
     @cached_property
+    def schedule(self) -> Schedule:
+        """For a CPU's kernels."""
+        return Schedule(self.groups)
+
+    @cached_property
     def staged_slots(self) -> dict[Group, Tensor]:
         """Each group's `slots`, flattened, with its own in a second set of slots after the first."""
         return {
@@ -114,8 +84,8 @@ class Plan:
     def _add(self, levels: list[Level], boxes: Array, parent: Any, pairs: Array, slots: Array) -> Group:
         """Make one group of these boxes of `levels[0]`, and those below it.
 
-        `parent` has, for each box, its parent's position in its group and where that one's front starts; then that
-        group's count. `pairs` has the places of each entry and of its mirror image.
+        `parent` has, for each box, its parent's position in its group and where that one's front starts.
+        `pairs` has the places of each entry and of its mirror image.
         """
         level = levels[0]
         own, rest, starts = (sizes[boxes, None] for sizes in (level.separators, level.rings, level.starts))
@@ -129,10 +99,9 @@ class Plan:
         members = (starts + own + np.arange(ring))[real]
         ring_slots, above = np.repeat(own_slots[:, :1], ring, 1), np.zeros((count, ring), np.int64)
         ring_slots[real], above[real] = slots[level.nodes[members]], level.above[members]
-        parents, parents_first, parents_count = parent or (0 * own, 0, 1)
+        parents, parents_first = parent or (0 * own, 0)
         above = above + parents_first * real
         np.maximum.accumulate(above, 1, out=above)  # the padding too must stay in the upper triangle
-        spans = offsets_of(np.bincount(parents[:, 0], minlength=parents_count))
 
         counts = level.entry_starts[boxes + 1] - level.entry_starts[boxes]
         (box, k), entry_starts = ragged_range(counts), offsets_of(counts)
@@ -146,10 +115,10 @@ class Plan:
         tables = front_slots, parents, above, spots.astype(index_type(count * size**2)), *both
         extents = np.hstack([first, pivots + rest]).astype(np.int64)
         tensors = (torch.from_numpy(table).to(self.device) for table in tables)
-        group = Group(count, pivots, ring, self.n_slots, *tensors, extents, entry_starts, spans)  # type: ignore[arg-type,call-arg]
+        group = Group(count, pivots, ring, self.n_slots, self.n_values, *tensors, extents, entry_starts)  # type: ignore[arg-type,call-arg]
         self.groups.append(group)
         self.n_slots += count * pivots
-        self.n_values += count * pivots * size
+        self.n_values += group.n_values
 
         if len(levels) > 1:
             below, position = levels[1], np.full(len(level.rings), -1)
@@ -158,9 +127,7 @@ class Plan:
             for part in _parts(below, children, self.limits):
                 part = part[np.argsort(position[below.parents[part]], kind="stable")]
                 at = position[below.parents[part]]
-                group.children.append(
-                    self._add(levels[1:], part, (at[:, None], first[at], count), pairs, slots)
-                )
+                group.children.append(self._add(levels[1:], part, (at[:, None], first[at]), pairs, slots))
         return group
 
 

@@ -7,22 +7,15 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
-from ....simd.registers import REGISTER, Lanes
+from .....simd.registers import REGISTER, Lanes
 
 
-def _pointer_to(element: Any) -> Any:
-    kind = types.CPointer(element)
-
-    @intrinsic
-    def cast(typing: Any, place: Any) -> Any:
-        return kind(place), lambda context, builder, _, args: builder.inttoptr(
-            args[0], context.get_value_type(kind)
-        )
-
-    return cast
-
-
-table_at, indices_at = map(_pointer_to, (types.int64, types.int32))
+@intrinsic
+def indices_at(typing: Any, place: Any) -> Any:
+    kind = types.CPointer(types.int32)
+    return kind(place), lambda context, builder, _, args: builder.inttoptr(
+        args[0], context.get_value_type(kind)
+    )
 
 
 @intrinsic
@@ -41,3 +34,11 @@ def one_register(typing: Any, like: Any) -> Any:
     """The lanes that fill it with values such as `like` points to."""
     count = 8 * REGISTER // like.dtype.bitwidth
     return Lanes(like.dtype, count)(like), lambda context, *_: context.get_constant(types.int64, count)
+
+
+@intrinsic
+def take_next(typing: Any, counter: Any) -> Any:
+    """Add 1 to a counter that threads share, and return what it was."""
+    return types.int64(counter), lambda context, builder, _, args: builder.atomic_rmw(
+        "add", args[0], context.get_constant(types.int64, 1), "monotonic"
+    )

@@ -11,8 +11,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ....simd.launch import inline
-from ....simd.vectors import add, load, store, times, width, zeros
+from .....simd.launch import inline
+from .....simd.vectors import add, load, store, times, width, zeros
 from .pointers import shifted
 
 
