@@ -264,7 +264,7 @@ TARGETS = {
 }
 
 
-def race(name, steps, budget):
+def race(target, steps, budget):
     found = steps["structmat"]()
     memory = peak_bytes(steps["structmat"])
     results = {rival: step() for rival, step in steps.items() if rival != "structmat"}
@@ -281,24 +281,24 @@ def race(name, steps, budget):
     ours, valid = times.pop("structmat"), [rival for rival in times if errors.get(rival, 0) < CHECK]
     best = min(valid, key=times.get, default=None)
     ratio = f"{times[best] / ours:.2f}× as fast as {best}" if best else "no other solver is installed"
-    print(f"  structmat: {ratio}; memory rose by {memory / 1e6:.0f} MB (target: {TARGETS[name]})", flush=True)
+    print(f"  structmat: {ratio}; memory rose by {memory / 1e6:.0f} MB (target: {target})", flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
+def main(jobs=JOBS, targets=TARGETS, description=__doc__):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)}; by default all")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to check that it runs")
     parser.add_argument("--seconds", type=float, default=10, help="how long to time each job, at least")
     parser.add_argument("--without", nargs="+", default=[], help="solvers to leave out")
     args = parser.parse_args()
-    if unknown := set(args.jobs) - set(JOBS):
-        parser.error(f"unknown jobs {sorted(unknown)}; choose from {list(JOBS)}")
+    if unknown := set(args.jobs) - set(jobs):
+        parser.error(f"unknown jobs {sorted(unknown)}; choose from {list(jobs)}")
     print(describe())
-    for name in args.jobs or JOBS:
+    for name in args.jobs or jobs:
         print(name, flush=True)
-        steps = JOBS[name]("cpu", torch.float64, args.quick)
+        steps = jobs[name]("cpu", torch.float64, args.quick)
         race(
-            name,
+            targets[name],
             {k: step for k, step in steps.items() if k not in args.without},
             0 if args.quick else args.seconds,
         )

@@ -4,6 +4,7 @@ from . import _released, distributed, linalg, nn, plot  # noqa: F401
 from .builders.bands import banded, circulant, diagonals, toeplitz
 from .builders.blocks import block, block_diag, dense, kron
 from .builders.convolution import convolution
+from .builders.elements import elements
 from .builders.graph import graph
 from .builders.grid import grid
 from .builders.masks import from_index_map, from_mask
@@ -28,6 +29,7 @@ __all__ = [
     "dense",
     "diagonals",
     "distributed",
+    "elements",
     "from_index_map",
     "from_mask",
     "graph",

@@ -136,6 +136,7 @@ PATTERNS = {
     "karate": lambda: sm.graph(nx.karate_club_graph()),
     "star": lambda: sm.graph(nx.star_graph(700)).tie([0] * 700),
     "neighbours": lambda: sm.neighbors(_uniform(90, 2), 5, radius=0.12),
+    "elements": lambda: sm.elements([[0, 1, 2], [3, 2, 1], [4, 0, 4]], _uniform(3, 6, 6)),
     "union": lambda: sm.banded(90, 20, 0) | sm.dense((90, 90)) & sm.diagonals(90, [40]),
     "multigraph": lambda: sm.graph([(0, 1), (0, 1), (2, 2), (1, 0)], duplicates="keep"),
     "diagonals": lambda: sm.diagonals((40, 50), [7, -3, 0]),

@@ -312,5 +312,5 @@ def test_solving_loads_no_compiler():
 
 @pytest.mark.parametrize("job", solve_jobs.JOBS)
 def test_benchmark_jobs_run_at_toy_sizes(job, capsys):
-    solve_jobs.race(job, solve_jobs.JOBS[job]("cpu", F64, True), 0)
+    solve_jobs.race(solve_jobs.TARGETS[job], solve_jobs.JOBS[job]("cpu", F64, True), 0)
     assert "target" in capsys.readouterr().out
