@@ -32,6 +32,7 @@ GRAPHS = {
     "components": lambda: sm.block_diag(mesh(40), sm.Pattern(30, [], []), sm.grid(9), mesh(50)),
     "star": lambda: sm.graph(nx.star_graph(60)),
     "clique": lambda: sm.symmetric(35),
+    "wide fronts": lambda: sm.kron(sm.grid(7, self_loops=True), torch.ones(75, 75)),
     "blocks": lambda: sm.kron(mesh(30), torch.ones(3, 3)),
 }
 

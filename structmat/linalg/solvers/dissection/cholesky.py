@@ -26,7 +26,7 @@ class Cholesky(Dissection):
     whole = False
 
     def __init__(self, system: System, plan: Plan) -> None:
-        self.kernel_pivots = 0 if system.dtype.is_complex else 256
+        self.kernel_pivots = 0 if system.dtype.is_complex else 1024
         super().__init__(system, plan, system.symmetric_values)
         if not (self.diagonal.is_meta or (self.diagonal.real > 0).all()):
             raise NotDefinite

@@ -24,6 +24,9 @@ from ..forms import form_of
 from .fronts import Plan
 from .groups import Group
 
+# From this many pivots on, BLAS can share a front out among threads.
+_SHARED_FROM = 128
+
 
 class Blocks(dict[Group, Tensor]):
     """Each group's `(matrices, count, pivots, size)`, in one allocation, which is large enough for huge pages."""
@@ -78,8 +81,9 @@ class Dissection(Factored):
         updates = Updates(self.plan.schedule, self.whole)
         results = self.diagonal[part], self.left.flat, self.right.flat, self.system.count, part.start
         for number, wave in enumerate(self.plan.schedule.waves(self.kernel_pivots)):
-            # With one front, the kernel would leave the other threads idle.
-            is_alone = number and len(values) * len(wave.jobs) == 1 and wave.pivots > self.kernel_pivots // 2
+            # With few fronts, the kernel would leave threads idle.
+            is_few = 2 * len(values) * len(wave.jobs) <= max(2, torch.get_num_threads())
+            is_alone = number and is_few and wave.pivots > min(_SHARED_FROM, self.kernel_pivots // 2)
             if wave.small and not is_alone:
                 updates.eliminate(wave, values, *results)
             for group in wave.large + wave.small if is_alone else wave.large:

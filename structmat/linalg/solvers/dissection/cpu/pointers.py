@@ -1,4 +1,4 @@
-"""Pointers inside a kernel: from an address that a table holds, and from another pointer."""
+"""What the kernels need beyond `simd`: pointers from addresses, widths of vectors, and a shared counter."""
 
 from __future__ import annotations
 
@@ -34,6 +34,13 @@ def one_register(typing: Any, like: Any) -> Any:
     """The lanes that fill it with values such as `like` points to."""
     count = 8 * REGISTER // like.dtype.bitwidth
     return Lanes(like.dtype, count)(like), lambda context, *_: context.get_constant(types.int64, count)
+
+
+@intrinsic
+def broad_lanes(typing: Any, lanes: Any) -> Any:
+    """Four registers on a CPU that has 32 of them, as with AVX-512, and else the same lanes."""
+    count = 4 * lanes.vector.register if REGISTER == 64 else lanes.width
+    return Lanes(lanes.dtype, count)(lanes), lambda context, *_: context.get_constant(types.int64, count)
 
 
 @intrinsic

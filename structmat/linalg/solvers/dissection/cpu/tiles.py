@@ -12,8 +12,10 @@ import math
 from typing import Any
 
 from .....simd.launch import inline
-from .....simd.vectors import add, load, store, times, width, zeros
-from .pointers import shifted
+from .....simd.vectors import add, limit, load, masked, store, times, width, zeros
+from .pointers import broad_lanes, shifted
+
+_BAND = 32  # rows of an update that are made together
 
 
 @inline
@@ -47,12 +49,21 @@ def _add(out: Any, step: int, tile: Any, rows: int, lanes: Any) -> None:
 
 
 @inline
-def _reduce_rows(t: Any, stride: int, own: int, size: int, roots: Any, lanes: Any) -> None:
-    """[A, B, I] becomes [Lᵀ, L⁻¹ B, L⁻¹]. A pivot that is not positive leaves a root that is not."""
+def _finish_row(t: Any, stride: int, top: int, i: int, j: int, scale: float, lanes: Any) -> None:
+    """One vector of row i, from which the rows before `top` have been taken already."""
+    y = load(t, i * stride + j, lanes)
+    for k in range(top, i):
+        y = add(y, times(-t[k * stride + i], load(t, k * stride + j, lanes)))
+    store(t, i * stride + j, times(scale, y), lanes)
+
+
+@inline
+def _factor_pivots(t: Any, stride: int, own: int, roots: Any, scales: Any, lanes: Any) -> None:
+    """A becomes Lᵀ, in whole vectors. A pivot that is not positive leaves a root that is not."""
     w = width(lanes)
     for top in range(0, own, 4):
-        first, stop = top - top % w, size + min(top + 4, own)
-        for j in range(first, stop if top else 0, w):
+        first = top - top % w
+        for j in range(first, own if top else 0, w):
             tile = _sums(shifted(t, top), 1, stride, shifted(t, j), stride, top, lanes)
             _add(shifted(t, top * stride + j), stride, tile, 4, lanes)
         for i in range(top, min(top + 4, own)):
@@ -60,34 +71,80 @@ def _reduce_rows(t: Any, stride: int, own: int, size: int, roots: Any, lanes: An
             for k in range(top, i):
                 pivot -= t[k * stride + i] * t[k * stride + i]
             roots[i] = math.sqrt(pivot)
-            scale = 1 / roots[i]
-            for j in range(first, stop, w):
-                y = load(t, i * stride + j, lanes)
-                for k in range(top, i):
-                    y = add(y, times(-t[k * stride + i], load(t, k * stride + j, lanes)))
-                store(t, i * stride + j, times(scale, y), lanes)
+            scales[i] = 1 / roots[i]
+            for j in range(first, own, w):
+                _finish_row(t, stride, top, i, j, scales[i], lanes)
+
+
+@inline
+def _divide_strip(front: Any, scales: Any, j: int, lanes: Any) -> int:
+    """L⁻¹ times the strip of [B, I] that starts at column j. Like the next two, it returns the next strip's."""
+    t, stride, own, size = front
+    first = max(0, j - size) // 4 * 4  # above that it is zero
+    rows = shifted(t, first * stride)
+    for top in range(first, own, 4):
+        tile = _sums(shifted(rows, top), 1, stride, shifted(rows, j), stride, top - first, lanes)
+        _add(shifted(t, top * stride + j), stride, tile, 4, lanes)
+        for i in range(top, min(top + 4, own)):
+            _finish_row(t, stride, top, i, j, scales[i], lanes)
+    return j + width(lanes)
+
+
+@inline
+def _solve_strip(front: Any, right: Any, wide: int, j: int, lanes: Any) -> int:
+    """A strip of −A⁻¹ B, from L⁻¹ and L⁻¹ B."""
+    t, stride, own, size = front
+    part = limit(masked(lanes), size - j)
+    for top in range(0, own, 4):
+        rows, out = shifted(t, top * stride), shifted(right, top * wide + j)
+        tile = _sums(shifted(rows, size + top), 1, stride, shifted(rows, j), stride, own - top, lanes)
+        for i in range(4):
+            if top + i < own:
+                store(out, i * wide, tile[i], part)
+    return j + width(lanes)
+
+
+@inline
+def _update_strip(front: Any, update: Any, step: int, low: int, high: int, j: int, lanes: Any) -> int:
+    """A strip of −Bᵀ A⁻¹ B, in the rows from `low` to `high` that reach the upper triangle."""
+    t, stride, own, _ = front
+    for i in range(low, min(high, j + width(lanes)), 4):
+        tile = _sums(shifted(t, own + i), 1, stride, shifted(t, own + j), stride, own, lanes)
+        _put(shifted(update, i * step + j), step, tile, lanes)
+    return j + width(lanes)
 
 
 @inline
 def cholesky(front: Any, diagonal: Any, spare: Any, results: Any, lanes: Any) -> None:
-    """For a real front of which only the pivots' rows are there. It stores the upper triangle of −Bᵀ A⁻¹ B."""
-    (t, stride, own, size), (_, right, wide, update, step), w = front, results, width(lanes)
-    ring, coupling = size - own, shifted(t, own)
-    _reduce_rows(t, stride, own, size, diagonal, lanes)
-    for top in range(0, own, 4):
-        inverse = shifted(t, top * stride + size + top)
-        for j in range(0, ring, w):
-            tile = _sums(inverse, 1, stride, shifted(coupling, top * stride + j), stride, own - top, lanes)
-            _put(shifted(spare, j), stride, tile, lanes)
-        for i in range(top, min(top + 4, own)):
-            for j in range(own):
-                right[i * wide + j] = t[j * stride + size + i]
-            for j in range(ring):
-                right[i * wide + own + j] = spare[(i - top) * stride + j]
-    for j in range(0, ring, w):
-        for i in range(0, min(j + w, ring), 4):
-            tile = _sums(shifted(coupling, i), 1, stride, shifted(coupling, j), stride, own, lanes)
-            _put(shifted(update, i * step + j), step, tile, lanes)
+    """For a real front of which only the pivots' rows are there. It stores the upper triangle of −Bᵀ A⁻¹ B.
+
+    Strips of columns stay in the cache while they are worked on. They are `broad` where that many columns are left.
+    """
+    (t, stride, own, size), (_, right, wide, update, step), broad = front, results, broad_lanes(lanes)
+    ring, most = size - own, width(broad)
+    _factor_pivots(t, stride, own, diagonal, spare, lanes)
+    j = -(-own // width(lanes)) * width(lanes)
+    while j < size + own:
+        is_broad = j + most <= size + own
+        j = _divide_strip(front, spare, j, broad) if is_broad else _divide_strip(front, spare, j, lanes)
+    for i in range(own):
+        for k in range(own):
+            right[i * wide + k] = t[k * stride + size + i]
+    j = own
+    while j < size:
+        is_broad = j + most <= size
+        j = (
+            _solve_strip(front, right, wide, j, broad)
+            if is_broad
+            else _solve_strip(front, right, wide, j, lanes)
+        )
+    for low in range(0, ring, _BAND):
+        j, high = low, min(low + _BAND, ring)
+        while j < ring:
+            if high <= j <= ring - most:
+                j = _update_strip(front, update, step, low, high, j, broad)
+            else:
+                j = _update_strip(front, update, step, low, high, j, lanes)
 
 
 @inline
