@@ -227,7 +227,7 @@ class System:
     @cached_property
     def sums(self) -> Tensor:
         """Each row's sum."""
-        return self._or_one(self.apply(self.ones))
+        return self._or_one(self.line_sums(self.values) if self.has_entries else self.apply(self.ones))
 
     @cached_property
     def sizes(self) -> Tensor:
