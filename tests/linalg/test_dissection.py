@@ -94,11 +94,11 @@ def test_a_hermitian_matrix_is_factored_as_complex(dissected, device):  # noqa: 
 
 def test_superlu_takes_over_where_a_front_has_no_pivot(dissected, device):  # noqa: F811
     """Each row's one large entry lies outside the row's own front, somewhere."""
-    ring = sm.grid(200, periodic=True, symmetric=False)
+    ring = sm.grid(900, periodic=True, symmetric=False)
     rows, cols = ring.endpoints()
     for small in (0, 1e-13):
-        W = sm.Operator(ring, torch.where((rows + 1) % 200 == cols, 1, small).to(device, F64))
-        x, info = solve(W, b := leaf(200, device=device), method="direct", return_info=True)
+        W = sm.Operator(ring, torch.where((rows + 1) % 900 == cols, 1, small).to(device, F64))
+        x, info = solve(W, b := leaf(900, device=device), method="direct", return_info=True)
         close(W @ x, b)
         assert [attempt.method for attempt in info.attempts] == ["direct"]
 

@@ -139,7 +139,8 @@ class Schedule:
     def waves(self, most_pivots: int) -> list[Wave]:
         """For a kernel that takes fronts of up to so many pivots. The first has whole subtrees."""
         if most_pivots not in self._waves:
-            share, heights = max(_SHARE * self.totals[0, 1], _LEAST_WORK), {}
+            share = max(_SHARE * self.totals[0, 1], _LEAST_WORK)
+            heights: dict[Group, int] = {}
             fits = {group: group.pivots <= most_pivots and group.is_narrow for group in self.groups}
             for group in reversed(self.groups):
                 below = max((heights[child] for child in group.children), default=0)
