@@ -273,6 +273,13 @@ class Kernels(ABC):
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         """`inner`, which takes the values that `slots` describes, as a plan that takes θ."""
 
+    def copy(self, out: Tensor, source: Tensor) -> Tensor:
+        """`out.copy_(source)`, for views of one shape whose axes may lie in different orders."""
+        return out.copy_(source)
+
+    def contiguous(self, data: Tensor) -> Tensor:
+        return data if data.is_contiguous() else self.copy(empty(data.shape, data), data)
+
     def sweeps_well(self, runs: Runs, n_values: int) -> bool:
         return True
 

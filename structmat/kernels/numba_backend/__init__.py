@@ -6,6 +6,7 @@ from typing import cast
 
 import numba
 import torch
+from torch import Tensor
 
 from ...pattern.terms import Explicit, Listed, Runs, Storage
 from ...simd.widths import tile_width
@@ -19,6 +20,7 @@ from .pairs import PairPlan
 from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan
 from .terms import TermPlan
+from .transposition import copy
 from .values import CpuValueMap
 
 
@@ -79,6 +81,9 @@ class CpuKernels(Kernels):
         self, terms: Explicit, shape: tuple[int, int], n_params: int, n_out: int
     ) -> ChannelSide:
         return FusedTiles(terms.listed(), shape, n_params, n_out)
+
+    def copy(self, out: Tensor, source: Tensor) -> Tensor:
+        return copy(out, source)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         return GatherPlan(inner, CpuValueMap(slots, n_params))

@@ -19,6 +19,7 @@ from ...simd.vectors import add, load, prefetch_value, store, times, total
 from ...simd.widths import cover, tile
 from ..plan import BlockSums, Segments
 from .gathers import balanced_blocks
+from .transposition import contiguous, copy
 
 _AHEAD = 8  # how many items ahead the factors are prefetched. The indices are padded by as many.
 _PREFETCHED_BYTES = 1024  # the CPU foresees the rest of a longer item
@@ -174,7 +175,7 @@ def _cheapest(itemsize: int, out: _Form, a: _Form, b: _Form) -> tuple[bool, ...]
 
 
 def _with_rows(tensor: Tensor) -> Tensor:
-    return tensor if _has_rows(tensor.shape, tensor.stride()) else tensor.contiguous()
+    return tensor if _has_rows(tensor.shape, tensor.stride()) else contiguous(tensor)
 
 
 class CpuBlockSums(BlockSums):
@@ -213,4 +214,4 @@ class CpuBlockSums(BlockSums):
             CACHE_LINE // out.itemsize,
         )
         if result is not out:
-            out.copy_(result)
+            copy(out, result)

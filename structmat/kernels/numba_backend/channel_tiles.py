@@ -16,6 +16,7 @@ from ...simd.products import product_lanes
 from ...simd.registers import CACHE_LINE
 from ..plan import ChannelSide, Pair
 from .channel_kernels import AHEAD, TILE, find_pairs, multiply_tiles, order_by_row
+from .transposition import contiguous, copy
 
 # Blocks have this many pairs per parameter, or down to the second number where that gives the threads more tasks.
 _GROUP, _SHORT_GROUP = 128, 24
@@ -112,22 +113,22 @@ class FusedTiles(ChannelSide):
                 self.launches.clear()
             launch = self.launches[key] = self._launch(*key)
         (matrices, _, _, n_in), is_padded = key[0], launch.stride > self.n_out
-        shape, source = (self.n_params, n_in, launch.stride), source.contiguous()
+        shape, source = (self.n_params, n_in, launch.stride), contiguous(source)
         weights = out = other = copies = None
         if product is not None:
             weights, out = product[0].mT, product[1]
             out = out if out.is_contiguous() else empty(out.shape, out)
             if is_padded:
-                weights = empty((matrices, *shape), source)[..., : self.n_out].copy_(weights)
+                weights = copy(empty((matrices, *shape), source)[..., : self.n_out], weights)
             else:
-                weights = weights.contiguous()
+                weights = contiguous(weights)
         if outer is not None:
-            other, copies = outer[0].contiguous(), empty((matrices, launch.n_tasks, *shape), source)
+            other, copies = contiguous(outer[0]), empty((matrices, launch.n_tasks, *shape), source)
         tensors = source, weights, out, other, copies, source.new_empty(launch.room)
         launch.kernel(
             *launch.leading, *[0 if t is None else t.data_ptr() for t in tensors], bool(product), bool(outer)
         )
         if product is not None and out is not None and out is not product[1]:
-            product[1].copy_(out)
+            copy(product[1], out)
         if outer is not None and copies is not None:
-            outer[1].mT.copy_(copies.sum(1)[..., : self.n_out] if is_padded else copies.sum(1))
+            copy(outer[1].mT, copies.sum(1)[..., : self.n_out] if is_padded else copies.sum(1))

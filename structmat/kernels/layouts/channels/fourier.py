@@ -39,36 +39,39 @@ def _cost(chooser: SideChooser, workload: Workload) -> float | None:
 
 class FourierSide(ChannelSide):
     def __init__(self, chooser: SideChooser) -> None:
-        nodes = chooser.nodes
+        nodes, self.kernels = chooser.nodes, chooser.nodes.kernels
         self.images, self.lengths, slots, _ = cast(Stencil, stencil_for(nodes))
-        taps, self.axes = slots.terms.listed(), tuple(range(2, 2 + len(self.lengths)))
+        taps, self.axes = slots.terms.listed(), tuple(range(3, 3 + len(self.lengths)))
         self.filters = NodeSums(
             nodes.kernels, (slots.size, nodes.n_params), taps.rows, taps.params, taps.coefs
         )
 
     def _spectrum(self, data: Tensor, image: tuple[int, ...]) -> Tensor:
-        """From `(matrices, a, nodes, b)` to `(matrices, *frequencies, a, b)`."""
-        spectrum = torch.fft.rfftn(transformable(data).unflatten(2, image), self.lengths, self.axes)
-        return spectrum.contiguous().movedim(1, -2)  # a transposition within each sample stays in cache
+        """From `(matrices, a, b, nodes)` to `(matrices, frequencies, a, b)`."""
+        images = transformable(self.kernels.contiguous(data)).unflatten(3, image)
+        return self.kernels.contiguous(
+            torch.fft.rfftn(images, self.lengths, self.axes).flatten(3).movedim(3, 1)
+        )
 
-    def _restored(self, spectrum: Tensor, image: tuple[int, ...]) -> Tensor:
-        """The other way, but with the image's axes apart."""
-        values = torch.fft.irfftn(spectrum.movedim(-2, 1).contiguous(), self.lengths, self.axes)
-        return values if image == self.lengths else values[:, :, *map(slice, image)]
+    def _restored(self, spectrum: Tensor, image: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The other way."""
+        spectrum = self.kernels.contiguous(spectrum.movedim(1, 3)).unflatten(3, (*self.lengths[:-1], -1))
+        values = torch.fft.irfftn(spectrum, self.lengths, self.axes)
+        return (values if image == self.lengths else values[..., *map(slice, image)]).to(dtype).flatten(3)
 
     def run(self, source: Tensor, product: Pair | None, outer: Pair | None) -> None:
         with without_autocast(source):
-            of_source = self._spectrum(source, self.images[COL])
+            of_source, dtype = self._spectrum(source.mT, self.images[COL]), source.dtype
             if product is not None:
                 weights, out = product
-                filters = self._spectrum(self.filters(weights.mT, 1).transpose(1, 2), self.lengths)
-                values = self._restored(of_source @ filters.conj_physical_(), self.images[ROW])
-                out.unflatten(2, self.images[ROW]).copy_(values)
+                filters = self._spectrum(self.filters(weights.mT, 1).movedim(1, 3), self.lengths)
+                values = self._restored(of_source @ filters.conj_physical_(), self.images[ROW], dtype)
+                self.kernels.copy(out.mT, values)
             if outer is not None:
                 other, dweights = outer
-                of_other = self._spectrum(other, self.images[ROW]).conj_physical_()
-                dfilters = self._restored(of_other.mT @ of_source, self.lengths).flatten(2, -2)
-                dweights.copy_(self.filters(dfilters.transpose(1, 2).to(source.dtype), 1, True))
+                of_other = self._spectrum(other.mT, self.images[ROW]).conj_physical_()
+                dfilters = self._restored(of_other.mT @ of_source, self.lengths, dtype).movedim(3, 1)
+                self.kernels.copy(dweights, self.filters(dfilters, 1, True))
 
 
 METHOD = Method(_cost, FourierSide)

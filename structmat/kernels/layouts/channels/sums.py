@@ -25,16 +25,16 @@ class NodeSums:
         terms = Listed(rows, cols, np.full(count, CONSTANT), ones(count) if coefs is None else coefs)
         is_diagonal = shape == (count, count) and np.array_equal(rows, cols)
         self.is_identity = is_diagonal and are_ones(terms.coefs) and bool((np.diff(rows) > 0).all())
-        self.shape, self.prepared = shape, dict[torch.dtype, Plan]()
+        self.kernels, self.shape, self.prepared = kernels, shape, dict[torch.dtype, Plan]()
         if not self.is_identity:
             with plain_tensors():
                 self.plan = kernels.rows(terms, shape, 0)
 
     def __call__(self, data: Tensor, axis: int, transpose: bool = False) -> Tensor:
-        """The result is contiguous, and may be `data` itself."""
-        data = data.contiguous()
+        """The result is contiguous, or else is `data` itself."""
         if self.is_identity:
             return data
+        data = self.kernels.contiguous(data)
         before, after = data.shape[:axis], data.shape[axis + 1 :]
         out = empty((*before, self.shape[transpose], *after), data)
         plan = self.prepared.get(data.dtype) or self.prepared.setdefault(data.dtype, self.plan.prepared())
