@@ -17,6 +17,7 @@ nav:
   - data.md
   - pytorch.md
   - tying.md
+  - channels.md
   - pruning.md
   - solves.md
   - distributed.md

@@ -1,5 +1,7 @@
 """Kronecker products of two patterns: each method, in every arrangement of the data, against an einsum."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from structmat.kernels import scatter
 from structmat.kernels.layouts import channels
 from structmat.kernels.layouts.channels import factors
 from structmat.kernels.layouts.channels.choice import SideChooser
+from structmat.kernels.numba_backend import transposition
 from structmat.pattern.terms.kronecker import Kronecker
 from tests.helpers import check_step, chooser, close, dense, leaf
 
@@ -143,3 +146,15 @@ def test_kron_numbers_the_pairs_of_parameters():
     assert blocks[:2, 2:].tolist() == blocks[2:, :2].tolist() == [[0, 1], [2, 3]]
     with pytest.raises(ValueError, match="second mixes parameters with constants"):
         sm.kron(p, sm.triangular(2, unit=True))
+
+
+def test_transposing_copies():
+    source = torch.randn(3, 2, 37, 45, dtype=torch.complex64)
+    for data in (source, source.view(torch.float64)[..., 1:]):
+        for order in itertools.permutations(range(4)):
+            view = data.permute(order)
+            room = view.new_zeros([size + 1 for size in view.shape])
+            want = room.clone()
+            want[1:, 1:, 1:, :-1] = view
+            transposition.copy(room[1:, 1:, 1:, :-1], view)
+            assert torch.equal(room, want)

@@ -211,3 +211,13 @@ def test_errors():
         functional_call(conv, {"weight": torch.ones(2, 2, 3)}, torch.ones(5, 2))
     with pytest.raises(AttributeError, match="pattern=other"):
         conv.pattern = on_sets(6)
+
+
+def test_layers_draws_the_pattern():
+    import matplotlib.pyplot as plt
+
+    conv = sm.nn.Conv(on_sets(5), 2, 3)
+    ax, alone = sm.plot.layers(torch.nn.Sequential(conv)).axes[0], sm.plot.spy(conv.pattern)
+    assert "5 × 5" in ax.get_title() and "2 → 3 channels" in ax.get_title()
+    assert (ax.images[0].get_array() == alone.images[0].get_array()).all()
+    plt.close("all")
