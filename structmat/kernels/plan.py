@@ -273,6 +273,21 @@ class Kernels(ABC):
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
         """`inner`, which takes the values that `slots` describes, as a plan that takes θ."""
 
+    def tree_sums(self, data: Tensor) -> Tensor:
+        """From `(matrices, width, n, channels)` to a binary tree of `2 * n` nodes, whose second half is the data.
+
+        Node `k` is the sum of the nodes `2 * k` and `2 * k + 1`. Node 0 is undefined.
+        """
+        end = data.shape[2]
+        tree = data.new_empty((*data.shape[:2], 2 * end, data.shape[3]), dtype=accumulator(data.dtype))
+        tree[:, :, end:] = data
+        while end > 1:
+            first = (end + 1) // 2
+            left, right = (tree[:, :, 2 * first + k : 2 * end : 2] for k in (0, 1))
+            torch.add(left, right, out=tree[:, :, first:end])
+            end = first
+        return tree.to(data.dtype)
+
     def copy(self, out: Tensor, source: Tensor) -> Tensor:
         """`out.copy_(source)`, for views of one shape whose axes may lie in different orders."""
         return out.copy_(source)

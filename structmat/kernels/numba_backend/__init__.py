@@ -21,6 +21,7 @@ from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan
 from .terms import TermPlan
 from .transposition import copy
+from .tree_sums import tree_sums
 from .values import CpuValueMap
 
 
@@ -81,6 +82,9 @@ class CpuKernels(Kernels):
         self, terms: Explicit, shape: tuple[int, int], n_params: int, n_out: int
     ) -> ChannelSide:
         return FusedTiles(terms.listed(), shape, n_params, n_out)
+
+    def tree_sums(self, data: Tensor) -> Tensor:
+        return tree_sums(data)
 
     def copy(self, out: Tensor, source: Tensor) -> Tensor:
         return copy(out, source)
