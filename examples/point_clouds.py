@@ -93,7 +93,7 @@ for name, steps in (("each voxel alone", [0]), ("3 × 3 × 3 convolutions", [-1,
     print(f"{name:23} {right.float().mean():.1%} of {len(right)} new clouds")
 
 mask, labels = tests[0]
-figure, axes = plt.subplots(1, 6, figsize=(13, 2.6), layout="constrained", subplot_kw={"projection": "3d"})
+figure, axes = plt.subplots(1, 6, figsize=(13, 3.2), layout="constrained", subplot_kw={"projection": "3d"})
 for ax, voxels, label, guess in zip(axes, mask, labels, model(mask).argmax(1).cpu(), strict=False):
     x, y, z = voxels.nonzero().T
     ax.scatter(x, y, z, c=z, marker="s", s=25)

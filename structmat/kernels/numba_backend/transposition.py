@@ -76,10 +76,10 @@ def _launch(
 
 def copy(out: Tensor, source: Tensor) -> Tensor:
     dtype = _MOVED_AS.get(out.dtype)
-    if dtype and source.dtype is out.dtype and out.numel() >= _FEW_VALUES:
-        if launch := _launch(dtype, source.shape, out.stride(), source.stride()):
-            launch(out.data_ptr(), source.data_ptr())
-            return out
+    applies = dtype and source.dtype is out.dtype and out.numel() >= _FEW_VALUES
+    if applies and (launch := _launch(dtype, source.shape, out.stride(), source.stride())):
+        launch(out.data_ptr(), source.data_ptr())
+        return out
     return out.copy_(source)
 
 
