@@ -1,5 +1,6 @@
 """Operators whose rows are spread over the ranks of a `torch.distributed` process group."""
 
-from .sharding import shard
+from .operator import ShardedOperator
+from .sharding import Shard, shard
 
-__all__ = ["shard"]
+__all__ = ["Shard", "ShardedOperator", "shard"]

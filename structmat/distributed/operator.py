@@ -26,9 +26,16 @@ NOT_SAVED = (
 
 
 class ShardedOperator:
-    """What `part.operator` returns. Node data holds this rank's nodes, and all ranks make each call together.
+    """One rank's rows of a matrix, as `Shard.operator` returns them. All ranks make each call together.
 
-    Like an `Operator` it follows θ as that trains, and what is derived from it raises once it is stale.
+    Its methods take the arguments of `Operator`'s, with this rank's nodes on the node axis. An error on one
+    rank is raised on all. Like an `Operator` it follows θ as that trains, and what is derived from it raises
+    once θ has changed.
+
+    Examples:
+        >>> part = sm.distributed.shard(sm.grid(3))
+        >>> part.operator(torch.tensor([2.0, 3.0])[part.params]).laplacian().add_diagonal(1.0).degree()
+        tensor([1., 1., 1.])
     """
 
     __array_ufunc__ = None

@@ -22,14 +22,21 @@ from .spans import Spans
 
 @outside_graphs
 def shard(pattern: Pattern, *, owners: Any = None, group: Any = None) -> Shard:
-    """This rank's rows of a square pattern. All ranks of the group call it together, with equal arguments.
+    """Take this rank's rows of a square pattern. All ranks of the group call it together, with equal arguments.
 
-    Patterns or partitions that differ raise on every rank. Without a process group there is one rank.
+    Without a process group there is one rank.
 
     Args:
         pattern: the whole structure. The result does not keep it.
         owners: each node's rank in the group; by default consecutive blocks with about equally many entries.
         group: a `torch.distributed` process group; by default all processes.
+
+    Returns:
+        A `Shard`, which lists this rank's nodes and parameters and makes its operators.
+
+    Raises:
+        ValueError: on every rank, if the pattern is not square, `owners` does not name a rank for each node, or
+            the ranks' patterns or owners differ.
 
     Examples:
         >>> part = sm.distributed.shard(sm.grid(3))
@@ -41,7 +48,13 @@ def shard(pattern: Pattern, *, owners: Any = None, group: Any = None) -> Shard:
 
 
 class Shard:
-    """What `shard` returns. All ranks call its methods together."""
+    """One rank's rows of a pattern, as `shard` returns them. All ranks call its methods together.
+
+    Examples:
+        >>> part = sm.distributed.shard(sm.grid(3))
+        >>> part.nodes, part.params
+        (tensor([0, 1, 2]), tensor([0, 1]))
+    """
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
@@ -76,6 +89,17 @@ class Shard:
         Args:
             theta: `(..., n_params)`, the values of `part.params`.
             backend: as for `Operator`.
+
+        Returns:
+            A `ShardedOperator`.
+
+        Raises:
+            ValueError: on every rank, if θ has the wrong length on any of them.
+
+        Examples:
+            >>> part = sm.distributed.shard(sm.grid(3))
+            >>> part.operator(torch.ones(part.n_params)).shape
+            torch.Size([3, 3])
         """
         rows = self._rows
         with rows.ranks.checking():
@@ -94,6 +118,17 @@ class Shard:
             x: the values of this rank's nodes, in any dtype.
             dim: the node axis. By default it is that of `W @ x`, or else that of `W.matvec(x)`, whichever
                 has the right size on every rank.
+
+        Returns:
+            A tensor like x, with all nodes on its node axis.
+
+        Raises:
+            ValueError: if no axis of x has this rank's number of nodes.
+
+        Examples:
+            >>> part = sm.distributed.shard(sm.grid(3))
+            >>> part.gather_nodes(part.nodes)
+            tensor([0, 1, 2])
         """
         rows, n = self._rows, self.n_nodes
         with rows.ranks.checking():
@@ -111,12 +146,21 @@ class Shard:
 
     @outside_graphs
     def gather_params(self, theta: Tensor) -> Tensor:
-        """The whole θ, `(..., pattern.n_params)`, on every rank. Gradients and optimiser state gather likewise.
-
-        A parameter that no term uses is 0. Copies that differ are an error, on every rank.
+        """The whole θ, on every rank. Gradients and optimiser state are gathered in the same way.
 
         Args:
             theta: the values of `part.params` on its last axis, in any dtype.
+
+        Returns:
+            `(..., pattern.n_params)`. A parameter that no term uses is 0.
+
+        Raises:
+            ValueError: on every rank, if θ has the wrong length, or the ranks' copies of a parameter differ.
+
+        Examples:
+            >>> part = sm.distributed.shard(sm.grid(3))
+            >>> part.gather_params(torch.tensor([2.0, 3.0])[part.params])
+            tensor([2., 3.])
         """
         rows = self._rows
         with rows.ranks.checking():
