@@ -16,6 +16,7 @@ from ...simd.vectors import (
     masked,
     minus,
     narrow,
+    prefetch,
     register,
     single,
     store,
@@ -31,6 +32,8 @@ from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
 _OVERWRITE = np.False_  # for a literal False, Numba would compile the callee a second time
 # What a tap multiplies: its two arrays, θ and x's difference from the output's own node, or two differences.
 _VALUES, _ONE_DIFFERENCE, _TWO_DIFFERENCES = range(3)
+# How many values ahead a sweep fetches. A block is too short for the CPU to do that well by itself.
+_OUT_AHEAD, _SOURCE_AHEAD = 256, 1024
 
 
 @inline
@@ -46,6 +49,9 @@ def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, leng
     while done < length:
         aligned = done - ((out[1] + start + done) & (width(register(lanes)) - 1))
         i, sums = min(max(aligned, 0), length - width(lanes)), zeros(lanes)
+        prefetch(out[0], out[1] + start + i + _OUT_AHEAD, lanes)
+        if first < stop:
+            prefetch(v[0], v[1] + taps[2 * first + 1] + i + _SOURCE_AHEAD, lanes)
         own = load(v[0], v[1] + start + i, lanes) if reads == _ONE_DIFFERENCE else sums
         for k in range(first, fixed):
             here, there = taps[2 * k] + i, taps[2 * k + 1] + i
