@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -162,7 +162,7 @@ class FourierPlan(Plan):
     def __init__(self, stencil: Stencil) -> None:
         self.stencil, self.images, self.lengths = stencil, stencil.images, stencil.lengths
         self.axes = tuple(range(-len(self.lengths), 0))
-        self.corners = [(..., *map(slice, image)) for image in self.images]
+        self.corners: list[Any] = [(..., *map(slice, image)) for image in self.images]
 
     def _images(self, data: Tensor, sizes: Sizes, side: int) -> Tensor:
         """A view as `(matrices, batch, features, *image)`."""
