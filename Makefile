@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 2
+NEWEST_PYTHON ?= 3.14
+OLDEST_PYTHON := 3.11
 
-.PHONY: demo test lint bench gpu-check docs test-torch-scatter
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(1)/bin/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
+UNPINNED := sed -E '/^-r/d; s/==[^;]*//' requirements.txt requirements-dev.txt
+
+.PHONY: demo test lint bench gpu-check docs test-torch-scatter test-newest test-oldest
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/denoise.py
 
 test: .venv/dev-installed
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(call PYTEST,.venv)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check
@@ -24,11 +31,15 @@ gpu-check:
 docs: .venv/dev-installed
 	$(BIN)/mkdocs build --strict
 
-# torch-scatter compiles for up to 15 minutes, so CI leaves it out.
-test-torch-scatter: .venv/dev-installed
-	$(BIN)/python -m pip install setuptools wheel ninja
-	$(BIN)/python -m pip install --no-build-isolation torch-scatter==2.1.2
-	$(BIN)/python -m pytest -q tests/kernels/test_contract.py tests/kernels/test_dtypes.py tests/kernels/test_backends.py --backend torch_scatter
+# CI leaves out the next three. Each makes an environment of its own, which takes minutes.
+test-newest: .venv-python$(NEWEST_PYTHON)/installed
+	$(call PYTEST,$(<D))
+
+test-oldest: .venv-oldest/installed
+	$(call PYTEST,$(<D))
+
+test-torch-scatter: .venv-torch-scatter/installed
+	$(call PYTEST,$(<D)) --backend torch_scatter $(addprefix tests/kernels/test_,contract.py dtypes.py backends.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -39,4 +50,32 @@ $(BIN)/python:
 
 .venv/dev-installed: requirements-dev.txt .venv/demo-installed
 	$(BIN)/python -m pip install $(PIP_OPTIONS) -r requirements-dev.txt
+	touch $@
+
+# The latest release of every package.
+.venv-python%/installed: pyproject.toml requirements.txt requirements-dev.txt
+	$(CONDA) $(CURDIR)/$(@D) python=$* pip
+	$(UNPINNED) > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install $(PIP_OPTIONS) -r $(@D)/requirements.txt -e .
+	touch $@
+
+# Every lower bound in pyproject.toml, as an exact version.
+.venv-oldest/installed: pyproject.toml requirements.txt requirements-dev.txt
+	$(CONDA) $(CURDIR)/$(@D) python=$(OLDEST_PYTHON) pip
+	$(UNPINNED) > $(@D)/requirements.txt
+	grep -oE '[a-z][a-z-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install $(PIP_OPTIONS) -c $(@D)/constraints.txt -r $(@D)/requirements.txt -e .
+	touch $@
+
+# conda-forge has a build of torch-scatter, with the torch that it was made for. pip compiles one, in about 15 minutes.
+.venv-torch-scatter/installed: requirements.txt requirements-dev.txt
+ifneq ($(shell command -v micromamba),)
+	$(CONDA) $(CURDIR)/$(@D) python=$(OLDEST_PYTHON) pip 'pytorch_scatter=2.1.2=cpu*' 'pytorch>=2.8'
+else
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install $(PIP_OPTIONS) -c requirements.txt torch setuptools wheel ninja
+	$(@D)/bin/python -m pip install $(PIP_OPTIONS) --no-build-isolation torch-scatter==2.1.2
+endif
+	grep -hE '^(numpy|scipy|networkx|numba|pytest|hypothesis)' $^ > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install $(PIP_OPTIONS) -r $(@D)/requirements.txt
 	touch $@
