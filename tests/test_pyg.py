@@ -71,7 +71,7 @@ def test_layers(name, backend, device):
     check_step(lambda x, *_: ours(layer, graph, x, backend), lambda x, *_: layer(x, index), *inputs)
 
 
-@pytest.mark.parametrize("name", ["gcn", "sage mean", "transformer"])
+@pytest.mark.parametrize("name", ["gcn", "sage mean", "sage max", "transformer"])
 def test_a_graph_on_a_device_is_not_copied_to_the_host(name, monkeypatch):
     monkeypatch.setattr(
         importlib.import_module("structmat.builders.graph"), "stays_on_device", lambda _: True

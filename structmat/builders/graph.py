@@ -29,7 +29,7 @@ from ..pattern import Pattern
 from ..pattern.matrices import is_networkx, is_sparse
 from ..pattern.state import Metadata
 from ..pattern.structure import Structure
-from ..pattern.terms import Listed, ones
+from ..pattern.terms import Listed
 from ..pattern.terms.resident import Resident, stays_on_device
 
 Ends = Array | list[Hashable]  # one end of every edge: integers, or names
@@ -180,35 +180,28 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
         return None
     with plain_tensors():
         index = edges.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-        on_device = stays_on_device(index)
-        ends: Any = index if on_device else index.numpy()
-        cols, rows = ends
-        limits: list[int] = (
-            torch.cat(index.aminmax(dim=1)).tolist()
-            if on_device
-            else [*ends.min(1).tolist(), *ends.max(1).tolist()]
-        )
-        low, highest = min(limits[:2]), limits[2:]
+        terms: Listed | Resident
+        if stays_on_device(index):
+            terms, lowest, highest = Resident.of(index[1], index[0])
+        else:
+            cols, rows = index.numpy()
+            terms = Listed.untied(rows, cols)
+            lowest, highest = [int(rows.min()), int(cols.min())], [int(rows.max()), int(cols.max())]
         n_cols, n_rows = (max(highest) + 1 if size is None else size for size in sizes)
         if (
-            low < 0
-            or highest[0] >= n_cols
-            or highest[1] >= n_rows
+            min(lowest) < 0
+            or highest[0] >= n_rows
+            or highest[1] >= n_cols
             or n_rows * n_cols >= 2**63
             or max(n_rows, n_cols) > MAX_SIZE
         ):
             return None
-        terms: Listed | Resident
-        if on_device:
-            repeats = bool(((rows * n_cols + cols).sort().values.diff() == 0).any())
-            terms = Resident(rows, cols, torch.arange(len(rows), device=index.device))
-        else:
-            repeats = _has_repeats(rows, cols, (n_rows, n_cols))
-            terms = Listed(rows, cols, np.arange(len(rows)), ones(len(rows)))
+    shape, count = (n_rows, n_cols), terms.n_terms
+    repeats = terms.per_entry > 1 if isinstance(terms, Resident) else _has_repeats(rows, cols, shape)
     if repeats and not keep:
         return None
-    metadata = Metadata(edge_params=np.arange(len(rows)) if terms.on_device else terms.listed().params)
-    return Pattern._of(Structure((n_rows, n_cols), len(rows), terms, not repeats), metadata)
+    metadata = Metadata(edge_params=np.arange(count) if terms.on_device else terms.listed().params)
+    return Pattern._of(Structure(shape, count, terms, not repeats), metadata)
 
 
 def _has_repeats(rows: Array, cols: Array, shape: tuple[int, int]) -> bool:

@@ -5,7 +5,7 @@ A kernel finds which entry wins. Given that, the result is a plain gather, and s
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,8 +17,10 @@ from .._util.arrays import offsets_of, sort_order
 from .._util.cache import cached
 from .._util.memory import empty
 from .._util.modes import in_memory, is_exporting, outside_graphs
+from .._util.streams import lasting
 from .._util.torch_private import runs_plainly
 from ..pattern.structure import Structure
+from ..pattern.terms import Resident
 from .backends import kernels_for
 from .derivatives import batch_first
 from .ops import define, library
@@ -48,13 +50,30 @@ def _compressed(structure: Structure) -> RowTable:
     return RowTable(starts, terms.cols[order], terms.params[order], structure.shape[1])
 
 
+def _by_entry(structure: Structure, device: torch.device) -> Resident:
+    return cast(Resident, structure.terms).to(device).by_entry(structure.shape)
+
+
 def _row_tensors(structure: Structure, device: torch.device) -> RowTensors:
-    return RowTensors.of(cached(structure, _compressed), device)
+    if not structure.terms.on_device:
+        return RowTensors.of(cached(structure, _compressed), device)
+    rows, cols, params = (axis.index for axis in cached(structure, _by_entry, device).axes)
+    return RowTensors(
+        torch.searchsorted(rows, torch.arange(structure.shape[0], device=device)), rows, cols, params
+    )
 
 
 def _plan(structure: Structure, backend: str, device: torch.device) -> Extremes:
-    table = cached(structure, _compressed)
-    return kernels_for(backend, device).extremes(table) or ChunkedExtremes(table, device)
+    def tensors() -> RowTensors:
+        return lasting(device, lambda: cached(structure, _row_tensors, device))
+
+    kernels = kernels_for(backend, device)
+    if structure.terms.on_device:
+        starts, terms = tensors().starts, cached(structure, _by_entry, device)
+        fused = kernels.resident_extremes(terms, starts, structure.shape, structure.n_params)
+    else:
+        fused = kernels.extremes(cached(structure, _compressed))
+    return fused or ChunkedExtremes(tensors())
 
 
 def _gathered(structure: Structure, theta: Tensor, x: Tensor, winners: Tensor) -> Tensor:

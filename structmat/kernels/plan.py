@@ -251,6 +251,12 @@ class Kernels(ABC):
         """A fused kernel for `reduce` with max and min. Without one, plain torch does it in chunks."""
         return None
 
+    def resident_extremes(
+        self, terms: Storage, starts: Tensor, shape: tuple[int, int], n_params: int
+    ) -> Extremes | None:
+        """The same for terms `on_device`, which are sorted by row and column. Row `r` begins at `starts[r]`."""
+        return None
+
     def rates(self, dtype: torch.dtype) -> Rates | None:
         return None
 

@@ -50,8 +50,8 @@ class RowTensors(NamedTuple):
 
 
 class ChunkedExtremes(Extremes):
-    def __init__(self, table: RowTable, device: torch.device) -> None:
-        self.table, self.budget = RowTensors.of(table, device), 1 << (20 if device.type == "cpu" else 25)
+    def __init__(self, table: RowTensors) -> None:
+        self.table, self.budget = table, 1 << (20 if table.rows.is_cpu else 25)
 
     def forward(
         self, theta: Tensor, x: Tensor, out: Tensor, winners: Tensor, sizes: Sizes, sign: int

@@ -9,9 +9,8 @@ from .._util.cache import cached
 from .._util.modes import is_exporting
 from ..kernels import outer, resolve
 from ..kernels.plan import accumulator
-from ..pattern.index_maps import pairs
+from ..pattern.index_maps import ends_by_param, pairs
 from ..pattern.structure import Structure
-from ..pattern.terms import COL, PARAM, ROW
 from ..pattern.terms.differences import Differences
 from .arithmetic import broadcast_batches
 from .products import DTYPES, agreeing, check_tensor
@@ -78,6 +77,4 @@ def _has_diagonal_pairs(s: Structure) -> bool:
 
 
 def _ends(s: Structure, device: torch.device) -> tuple[Tensor, Tensor]:
-    rows, cols, params = (cached(s, pairs).index(axis, device) for axis in (ROW, COL, PARAM))
-    order = params.argsort()
-    return rows[order], cols[order]
+    return ends_by_param(cached(s, pairs), device)

@@ -662,5 +662,5 @@ def _sources(new: Pattern, old: Pattern) -> Tensor:
 
 
 def _endpoints(pattern: Pattern, device: torch.device) -> tuple[Tensor, Tensor, int]:
-    rows, cols = (to_tensor(index, device) for index in index_maps.endpoints(pattern._structure))
+    rows, cols = index_maps.endpoints_on(pattern._structure, device)
     return rows, cols, version(rows) + version(cols)

@@ -14,7 +14,7 @@ from .._util.memory import require_memory
 from .entries import has_own_params
 from .matrices import entries_of, is_sparse
 from .structure import Structure
-from .terms import CONSTANT, PARAM, Listed, Runs, Storage, require_terms
+from .terms import COL, CONSTANT, PARAM, ROW, Listed, Runs, Storage, require_terms
 
 
 def endpoints(s: Structure) -> tuple[Array, Array]:
@@ -39,6 +39,20 @@ def endpoints(s: Structure) -> tuple[Array, Array]:
             "Use .terms, or .untie() first."
         )
     return rows, cols
+
+
+def endpoints_on(s: Structure, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """As new tensors. A graph on a device gives them without a copy to the host."""
+    if s.terms.on_device and cached(s, has_own_params) and s.n_terms == s.n_params:
+        return ends_by_param(s.terms, device)
+    rows, cols = endpoints(s)
+    return to_tensor(rows, device), to_tensor(cols, device)
+
+
+def ends_by_param(terms: Storage, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows and columns of terms that have one parameter each, in the parameters' order."""
+    rows, cols, params = (terms.index(axis, device) for axis in (ROW, COL, PARAM))
+    return rows.index_copy(0, params, rows), cols.index_copy(0, params, cols)
 
 
 def pairs(s: Structure) -> Storage:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import structmat as sm
-from structmat.kernels import calls
+from structmat.kernels import calls, extremes
 from structmat.kernels.layouts.panels import search
 from structmat.kernels.plan import Sizes
 from structmat.kernels.triton_backend import launch, tables
+from structmat.pattern.structure import Structure
+from structmat.pattern.terms import Resident
 from tests.helpers import PATTERNS, chooser, choosers, close, pattern_named
 from tests.kernels.test_channels import NODES, only
 
@@ -171,10 +174,48 @@ def test_compiling_plans_before_the_first_run(dynamic):
     assert planned == [[1, 1]] == [[len(c.chosen) for p in (pattern, other) for c in choosers(p)]]
 
 
-def test_tables_are_allocated_by_another_thread(monkeypatch):
-    """A graph's pool takes the allocations of the thread that warms it up, and of no other."""
+@pytest.mark.parametrize("on_default_stream", [True, False])
+def test_tables_stay_out_of_a_graphs_pool(on_default_stream, monkeypatch):
+    """The pool takes the allocations of the thread that warms up, on a stream of its own, and of no other."""
+    stream, entered = SimpleNamespace(cuda_stream=0 if on_default_stream else 7), []
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "stream", lambda s: contextlib.nullcontext(entered.append(s)))
     monkeypatch.setattr(tables, "to_tensor", lambda array, device: threading.current_thread())
-    assert tables.Tables(torch.device("cuda", 0)).indices(np.arange(3)) is not threading.current_thread()
+    kept = tables.Tables(torch.device("cuda", 0))
+    for thread in (kept.indices(np.arange(3)), kept.made(threading.current_thread)):
+        assert (thread is threading.current_thread()) == on_default_stream
+    assert entered == ([] if on_default_stream else [stream, stream])
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="once before capturing"):
+        kept.made(lambda: pytest.fail("a table was made in a capture"))
+
+
+@pytest.mark.parametrize("backend_name", ["triton", "scatter"])
+@pytest.mark.parametrize("leaves", [5, 5000])
+def test_a_graph_on_the_device_is_planned_without_reading_back(leaves, backend_name, launches):
+    """Only building it and adding a diagonal, which may meet loops, wait for the device."""
+    spokes = torch.arange(leaves) + 1
+    terms = Resident.of(torch.cat([spokes, 0 * spokes]), torch.cat([0 * spokes, spokes]))[0].to(META)
+    graph = sm.Pattern._of(Structure((leaves + 1, leaves + 1), 2 * leaves, terms, True))
+    theta, x = (torch.empty(size, device=META, requires_grad=True) for size in (2 * leaves, (leaves + 1, 8)))
+    W = sm.Operator(graph, theta * x[graph.endpoints(META)[0], 0], backend=backend_name).normalize("sym")
+    structure, data = graph._structure, (theta.detach(), x.detach())
+    y = W.reduce(W.add_diagonal(x[0, 0]) @ x, "mean")
+    # On meta tensors an operator makes no plans, so the calls below make them.
+    for s, values in [
+        (structure, data[0]),
+        (W.add_diagonal(1.0).pattern._structure, x.new_empty(2 * leaves + 1)),
+    ]:
+        call = calls.Call(s, backend_name, -2, False, True)
+        dtheta, dx = calls.run_backward(values, calls.run_product(values, data[1], call), data[1], call)
+        assert (dtheta.shape, dx.shape) == (values.shape, y.shape)
+    assert (
+        extremes._run(structure, backend_name, data[0][None], data[1][None, None], 1)[0].shape[2:] == y.shape
+    )
+    assert bool(launches) == (backend_name == "triton")
 
 
 def test_a_large_grid_has_no_index_for_each_term():

@@ -101,6 +101,42 @@ def test_reduce_overhead_with_no_eager_step_first(device):
             check(results, pattern, theta, x, g)
 
 
+@pytest.mark.parametrize("kind", ["sum", "max"])
+def test_reduce_overhead_with_edges_on_the_card(kind, device):
+    """Such a graph's tables are made inside the graph's first runs, and must still serve eager code afterwards."""
+
+    def layer(graph, theta, x, backend="triton"):
+        return sm.Operator(graph, theta, backend=backend).add_diagonal(1.0).normalize("sym").reduce(x, kind)
+
+    def results(f, graph, theta, x, *args):
+        y = f(graph, theta, x, *args)
+        return tuple(t.detach().clone() for t in (y, *torch.autograd.grad(y, (theta, x), y.detach())))
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, mode="reduce-overhead", dynamic=True)
+    for n in (300, 301):
+        edges = torch.randint(n, (2, 2000)).unique(dim=1)
+        on_card, on_host = (sm.graph(index, n_nodes=n) for index in (edges.to(device), edges))
+        for f in (compiled, compiled, compiled, layer):  # warm up, record, replay
+            torch.compiler.cudagraph_mark_step_begin()
+            theta = (torch.rand(edges.shape[1], device=device) + 0.5).requires_grad_()
+            x = torch.randn(n, 16, device=device, requires_grad=True)
+            close(results(f, on_card, theta, x), results(layer, on_host, theta, x, "scatter"), 2e-4)
+
+
+def test_edges_on_the_card_are_not_planned_in_a_cuda_graph(device):
+    """A table that was captured and never computed would spoil every later call."""
+    graph = sm.graph(torch.tensor([[0, 1], [1, 2]], device=device))
+    W, x = sm.Operator(graph, torch.ones(2, device=device)), torch.ones(3, device=device)
+    W @ x
+    for call, want in [(lambda: W.T @ x, [1, 1, 0]), (lambda: W.add_diagonal(x) @ x, [1, 2, 2])]:
+        with torch.cuda.device(device), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            x.mul_(1)  # an empty capture warns
+            with pytest.raises(RuntimeError, match="once before capturing"):
+                call()
+        assert call().tolist() == want
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["sparse", "triangle", "layer"])
 def test_half_precision_at_full_size(name, dtype, device):

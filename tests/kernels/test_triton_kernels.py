@@ -11,7 +11,7 @@ import torch
 import structmat as sm
 from structmat.kernels import calls
 from structmat.kernels.plan import Sizes
-from structmat.kernels.triton_backend import block_sums, launch, rows, sums, sweeps, values
+from structmat.kernels.triton_backend import block_sums, launch, levels, rows, sums, sweeps, values
 from structmat.pattern.terms import Resident
 from tests.helpers import LAYOUTS, PATTERNS, check_step, close, dense, leaf, path
 from tests.kernels.test_channels import NODES, check_method, only
@@ -91,7 +91,7 @@ def large_tiles(monkeypatch):
         monkeypatch.setattr(sweeps, "MIN_CELL", 1024)
         monkeypatch.setattr(sums, "WARP", 2048)
         monkeypatch.setattr(sums, "WARP_ELEMENTS", 1 << 14)
-        monkeypatch.setattr(sums, "STEP", 64)
+        monkeypatch.setattr(levels, "STEP", 64)
 
 
 @pytest.fixture
@@ -310,7 +310,7 @@ def test_a_shared_parameter_sums_in_float32(device):
 
 
 def test_long_rows_are_a_tree_of_pieces(device, monkeypatch):
-    monkeypatch.setattr(sums, "PIECE", 4)
+    monkeypatch.setattr(levels, "PIECE", 4)
     pattern = sm.graph(nx.star_graph(90)).tie([0] * 90)
     plan = plan_of(in_layout(pattern, "rows", device), "rows", device).inner
     assert len(plan.sides[0].levels) == len(plan.by_param.sums.levels) == 4
@@ -404,7 +404,7 @@ def dense_extreme(pattern, mask, theta, x, kind):
 )
 def test_extremes(kind, batch, shape, needs, device, launched, large_tiles, monkeypatch):
     """Small integers tie often, also across the pieces of a long row."""
-    monkeypatch.setattr(sums, "PIECE", 4)
+    monkeypatch.setattr(levels, "PIECE", 4)
     pattern, mask = hub()
     theta, x = (
         torch.randint(-2, 3, size, device=device).double().requires_grad_(needed)
@@ -420,7 +420,7 @@ def test_extremes(kind, batch, shape, needs, device, launched, large_tiles, monk
 
 
 def test_extremes_of_values_that_are_not_finite(device, monkeypatch):
-    monkeypatch.setattr(sums, "PIECE", 2)
+    monkeypatch.setattr(levels, "PIECE", 2)
     pattern = sm.Pattern((2, 9), [0] * 9 + [1], [*range(9), 8])
     theta, x = torch.ones(10, device=device), torch.full((9, 3), -torch.inf, device=device)
     x[[4, 7], 0], x[8, 0], x[6, 1] = torch.nan, torch.inf, 5
@@ -431,29 +431,33 @@ def test_extremes_of_values_that_are_not_finite(device, monkeypatch):
     assert dtheta[[1, 2, 3, 5, 6, 7, 8]].tolist() == [0, 0, 0, 0, 5, 0, 0]  # a loser's inf or NaN stays out
 
 
-def test_a_graph_on_the_device_is_planned_there(device, large_tiles, monkeypatch):
-    """Node 0 is a hub, whose row is a tree of pieces."""
+#: A step on a graph's operator and its nodes' features.
+ON_GRAPHS = {
+    "gcn": lambda W, x: W @ (W.add_diagonal(x[0, 0].exp()).normalize("sym") @ x),
+    "max": lambda W, x: W.reduce(x, "max") + W.T.add_diagonal(x[:, 0]).reduce(x, "min"),
+    "ends": lambda W, x: (
+        W.pattern.dot(x, x, backend=W.backend) * W.theta * x[W.pattern.endpoints(x.device)[1], 0]
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "piece"), [("gcn", 3), ("gcn", 64), ("max", 3), ("ends", 3)])
+def test_a_graph_on_the_device_is_planned_there(name, piece, device, large_tiles, monkeypatch):
+    """With short pieces, the hubs 0 and 3 are trees of different depths. Node 3 has a loop, and 39 no edge."""
     monkeypatch.setattr(
         importlib.import_module("structmat.builders.graph"), "stays_on_device", lambda _: True
     )
     monkeypatch.setattr(Resident, "explicit", lambda _: pytest.fail("the terms went to the host"))
-    leaves = torch.randperm(149) + 1
-    index = torch.cat([torch.stack([leaves, 0 * leaves]), torch.tensor([[0, 3, 3], [7, 3, 9]])], 1)
-    graphs = sm.graph(index.to(device)), sm.graph(index.numpy())
+    monkeypatch.setattr(levels, "PIECE", piece)
+    edges = [(k, 0) for k in range(1, 39)] + [(3, k) for k in range(3, 9)] + [(k, 3) for k in range(20, 24)]
+    index = torch.tensor(edges)[torch.randperm(len(edges))].T
 
-    def layer(graph, backend):
-        def f(theta, x):
-            W = sm.Operator(graph, theta.exp(), backend=backend)
-            return W @ (W.add_diagonal(x[0, 0].exp()).normalize("sym") @ x)
+    def layer(index, backend):
+        graph = sm.graph(index, n_nodes=40)
+        return lambda theta, x: ON_GRAPHS[name](sm.Operator(graph, theta.exp(), backend=backend), x)
 
-        return f
-
-    check_step(
-        layer(graphs[0], "triton"),
-        layer(graphs[1], "scatter"),
-        leaf(152, device=device),
-        leaf(150, 8, device=device),
-    )
+    inputs = leaf(len(edges), device=device), leaf(40, 8, device=device)
+    check_step(layer(index.to(device), "triton"), layer(index.numpy(), "scatter"), *inputs)
 
 
 @pytest.mark.parametrize("make", [lambda: sm.grid((3, 9)), lambda: sm.graph(nx.star_graph(70))])

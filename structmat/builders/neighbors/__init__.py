@@ -82,7 +82,7 @@ def neighbors(
         terms: Compressed | Resident
         if stays_on_device(cols):
             rows = torch.repeat_interleave(counts, output_size=len(cols))
-            terms = Resident(rows, cols, torch.arange(len(cols), device=cols.device))
+            terms = Resident.of(rows, cols)[0]
         else:
             terms = Compressed.of((n, n), counts.numpy(), cols.numpy())
     return Pattern._of(Structure((n, n), len(cols), terms, True))

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import cast
 
 import torch
+from torch import Tensor
 
+from ..._util.streams import refuse_capture
 from ...pattern.terms import PARAM, Resident, Runs, Storage
 from ..layouts.blocks import BlockPlan
 from ..plan import BlockSums, Extremes, Kernels, Panels, PanelStyle, Plan, Rates, RowTable, Segments, Slots
@@ -74,7 +76,7 @@ class GpuKernels(Kernels):
         )
 
     def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
-        self._refuse_capture()
+        refuse_capture(self.device)
         if isinstance(terms, Resident):
             return ResidentRows(self.tables, terms, shape, n_params)
         return RowPlan(self.tables, terms.listed(), shape, n_params)
@@ -91,7 +93,7 @@ class GpuKernels(Kernels):
         return HalfPanelPlan(panels, shape)
 
     def block_sums(self, segments: Segments) -> BlockSums:
-        self._refuse_capture()
+        refuse_capture(self.device)
         return GpuBlockSums(self.tables, segments)
 
     def on_theta(self, inner: Plan, slots: Slots, n_params: int) -> Plan:
@@ -104,23 +106,22 @@ class GpuKernels(Kernels):
         return runs.take(runs.step[PARAM] == 1).n_terms <= MAX_RUNS_PER_PARAM * n_values
 
     def extremes(self, table: RowTable) -> Extremes:
-        self._refuse_capture()
-        return GpuExtremes(self.tables, table)
+        refuse_capture(self.device)
+        return GpuExtremes.of(self.tables, table)
+
+    def resident_extremes(
+        self, terms: Storage, starts: Tensor, shape: tuple[int, int], n_params: int
+    ) -> Extremes:
+        rows = ResidentRows(self.tables, cast(Resident, terms), shape, n_params)
+        return GpuExtremes(
+            self.tables, rows, self.tables.made(lambda: self.tables.adopt(starts, rows.bound)), n_params
+        )
 
     def build(self, make: Callable[[], Plan]) -> Plan:
-        self._refuse_capture()
+        refuse_capture(self.device)
         # Older cards lack bfloat16.
         takes_half = self.device.type != "cuda" or torch.cuda.get_device_capability(self.device)[0] >= 8
         return OnDevice(make(), self.tables, takes_half)
-
-    def _refuse_capture(self) -> None:
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):
-                if torch.cuda.is_current_stream_capturing():
-                    raise RuntimeError(
-                        f"A pattern's first product of this width on {self.device} copies its tables there, "
-                        "which a CUDA graph cannot capture. Run the step once before capturing it."
-                    )
 
 
 KERNELS = GpuKernels

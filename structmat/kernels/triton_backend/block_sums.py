@@ -12,7 +12,8 @@ from ..._util.arrays import ragged_range
 from ..._util.modes import uses_tf32
 from ..plan import BlockSums, Segments, Sizes
 from .launch import TILE, ceil_div, launch, power_of_two, room_for_sums
-from .sums import PIECE, Sums
+from .levels import PIECE
+from .sums import Sums
 from .tables import Tables
 
 #: `tl.dot` takes tiles of at least this size on each axis.

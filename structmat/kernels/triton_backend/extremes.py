@@ -17,17 +17,18 @@ from .tables import Tables
 class GpuExtremes(Extremes):
     has_backward = True
 
-    def __init__(self, tables: Tables, table: RowTable) -> None:
-        counts = np.diff(table.starts)
+    def __init__(self, tables: Tables, rows: RowPlan, starts: Tensor, n_used: int) -> None:
+        """The dots of `rows` are numbered by row and then by column, and it has the first `n_used` parameters."""
+        self.tables, self.rows, self.starts, self.n_used = tables, rows, starts, n_used
+
+    @staticmethod
+    def of(tables: Tables, table: RowTable) -> GpuExtremes:
+        counts, n_used = np.diff(table.starts), int(table.params.max()) + 1
         terms = Listed(
             np.repeat(np.arange(len(counts)), counts), table.cols, table.params, ones(len(table.cols))
         )
-        self.tables, self.starts, self.n_used = (
-            tables,
-            tables.indices(table.starts),
-            int(table.params.max()) + 1,
-        )
-        self.rows = RowPlan(tables, terms, (len(counts), table.n_cols), self.n_used)
+        rows = RowPlan(tables, terms, (len(counts), table.n_cols), n_used)
+        return GpuExtremes(tables, rows, tables.indices(table.starts), n_used)
 
     def forward(
         self, theta: Tensor, x: Tensor, out: Tensor, winners: Tensor, sizes: Sizes, sign: int

@@ -1,76 +1,74 @@
-"""Compressed rows for a graph that lies on the card. Its tables are made there, and only sizes are read back."""
+"""Compressed rows for a graph that lies on the card. Its tables are made there, and nothing is read back."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._util.torch_private import plain_tensors
-from ...pattern.terms import Resident
+from ...pattern.terms import COL, PARAM, ROW
+from ...pattern.terms.resident import Axis, Resident
 from ..plan import Sizes
 from .launch import group_weight
+from .levels import Keep, levels_for
 from .rows import RowPlan
-from .sums import Sums, levels_for
+from .sums import Sums
 from .tables import Tables
 
 
 class _DeviceSums(Sums):
-    """The same tables as `Sums` makes, for unit coefficients and no constants."""
+    """The same tables as `Sums` makes, for unit coefficients and no constants. Without `params`, item k reads θ[k]."""
 
     def __init__(
         self,
-        tables: Tables,
+        keep: Keep,
         shape: tuple[int, int],
-        targets: Tensor,
-        sources: Tensor | None,
-        params: Tensor,
-        bound: int,
+        targets: Axis,
+        sources: Tensor | None = None,
+        params: Tensor | None = None,
         numbered: bool = False,
     ) -> None:
         (self.n_out, self.n_source), self.add, self.has_constants = shape, False, False
-        targets, order = targets.sort(stable=True)
+        nodes, count = targets.index, len(targets.index)
+        if not targets.ascends:
+            nodes, order = nodes.sort(stable=True)
+            sources, params = (None if index is None else index[order] for index in (sources, params))
+        elif numbered or params is None:
+            order = torch.arange(count, device=nodes.device)
         self.items = (
-            None if sources is None else tables.adopt(sources[order], bound),
-            tables.adopt(params[order], bound),
+            None if sources is None else keep(sources),
+            keep(order if params is None else params),
             None,
         )
-        self.numbers = tables.adopt(order, bound) if numbered else None
-        edges = torch.arange(self.n_out + 1, device=targets.device)
-        nodes, counts = edges[:-1], torch.searchsorted(targets, edges).diff()
-        self.levels = levels_for(nodes, counts, len(targets), sum(shape), lambda t: tables.adopt(t, bound))
+        self.numbers = keep(order) if numbered else None
+        starts = torch.searchsorted(nodes, torch.arange(self.n_out + 1, device=nodes.device))
+        self.levels = levels_for(starts, count, shape, keep, most=targets.most)
 
 
 class _Sides(dict[bool, Sums]):
     """Each is made when first used, since a graph may serve only one step."""
 
-    def __init__(
-        self, tables: Tables, terms: Resident, shape: tuple[int, int], bound: int, numbered: bool
-    ) -> None:
-        self.tables, self.terms, self.shape, self.options = tables, terms, shape, (bound, numbered)
+    def __init__(self, make: Callable[[bool], Sums]) -> None:
+        self.make = make
 
     def __missing__(self, transpose: bool) -> Sums:
-        terms, shape = (self.terms.transposed(), self.shape[::-1]) if transpose else (self.terms, self.shape)
-        with plain_tensors():
-            return self.setdefault(
-                transpose,
-                _DeviceSums(self.tables, shape, terms.rows, terms.cols, terms.params, *self.options),
-            )
+        return self.setdefault(transpose, self.make(transpose))
 
 
 class _ByParam:
     """Adds up the dots of each parameter."""
 
-    def __init__(self, tables: Tables, params: Tensor, n_params: int, bound: int) -> None:
-        self.arguments, self.params, self.bound = (tables, (n_params, len(params))), params, bound
-        self.sums: Sums | None = None
+    def __init__(self, make: Callable[[], Sums]) -> None:
+        self.make = make
+
+    @cached_property
+    def sums(self) -> Sums:
+        return self.make()
 
     def __call__(self, out: Tensor, dots: Tensor, matrices: int) -> None:
-        if self.sums is None:
-            with plain_tensors():
-                numbers = torch.arange(len(self.params), device=self.params.device)
-                self.sums = _DeviceSums(*self.arguments, self.params, None, numbers, self.bound)
         self.sums(out, Sizes(matrices, 1, 1), None, dots)
 
 
@@ -81,10 +79,26 @@ class ResidentRows(RowPlan):
     by_param: Any
 
     def __init__(self, tables: Tables, terms: Resident, shape: tuple[int, int], n_params: int) -> None:
-        terms = Resident(*(index.to(tables.device) for index in (terms.rows, terms.cols, terms.params)))
-        n, bound = terms.n_terms, max(*shape, n_params, terms.n_terms)
-        in_order = n == n_params and torch.equal(terms.params, torch.arange(n, device=tables.device))
-        self.shape, self.n_dots, self.group_weight = shape, n, group_weight(n, n_params)
-        self.ends = tables.adopt(terms.rows, bound), tables.adopt(terms.cols, bound)
-        self.by_param = None if in_order else _ByParam(tables, terms.params, n_params, bound)
-        self.sides = _Sides(tables, terms, shape, bound, not in_order)
+        self.terms = terms = tables.made(lambda: terms.to(tables.device))
+        n, params = terms.n_terms, terms.axes[PARAM]
+        self.tables, self.shape, self.n_dots, self.group_weight = tables, shape, n, group_weight(n, n_params)
+        self.bound = bound = 2 * max(*shape, n_params, n)
+        in_order = params.counts_to(n_params)
+
+        def sums(*args: Any) -> Sums:
+            return tables.made(lambda: _DeviceSums(lambda index: tables.adopt(index, bound), *args))
+
+        def side(transpose: bool) -> Sums:
+            rows, cols, _ = (terms.transposed() if transpose else terms).axes
+            size = shape[::-1] if transpose else shape
+            return sums(size, rows, cols.index, None if in_order else params.index, not in_order)
+
+        self.sides = _Sides(side)
+        self.by_param = None if in_order else _ByParam(lambda: sums((n_params, n), params))
+
+    @cached_property
+    def ends(self) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        rows, cols = (self.terms.axes[axis].index for axis in (ROW, COL))
+        return self.tables.made(
+            lambda: (self.tables.adopt(rows, self.bound), self.tables.adopt(cols, self.bound))
+        )

@@ -57,7 +57,8 @@ def sum_pieces(
     """Each piece's Σ coefs[k] · theta[places[k]] · source[index[k]], over its items k.
 
     `pieces` is `(4, n_pieces)`: first item, length, node and target, by descending length. A target
-    t ≥ 0 is that node of `out`, and any other is node -1 - t of `partial`. No two pieces have one target.
+    t ≥ 0 is that node of `out`, and any other is node -1 - t of `partial`. No two pieces have one target,
+    except for `n_out`, which is not written.
 
     With `dots`, the same pass gives `dots[matrix, block, numbers[k]]` = Σ source[index[k]] · other[node], over
     that block of lanes. `numbers` is `places` if it is absent, and negative for an item that has no dot.
@@ -125,12 +126,12 @@ def sum_pieces(
 
     total = tl.sum(tl.reshape(sums, (PIECES, STEP, LANES)), 1)
     whole = head + tl.arange(0, PIECES)[:, None]
-    target = tl.load(pieces + n_pieces + n_pieces + n_pieces + whole, whole < n_pieces, 0)
+    target = tl.load(pieces + n_pieces + n_pieces + n_pieces + whole, whole < n_pieces, n_out)
     if partial is not None:
         place = (sample * n_partial - 1 - target) * features + feature
         tl.store(partial + place, total, (target < 0) & in_width)
     out += (sample * n_out + target) * features + feature
-    mine = (whole < n_pieces) & (target >= 0) & in_width
+    mine = (target >= 0) & (target < n_out) & in_width
     if ADD:
         total += tl.load(out, mine, 0.0).to(SUM)
     tl.store(out, total, mine)

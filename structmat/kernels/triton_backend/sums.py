@@ -1,17 +1,10 @@
-"""Sums of listed items by target, balanced and in a fixed order.
-
-A target's items are cut into *pieces* of bounded length. Where there are several, they give partial sums,
-which the next level adds up in the same way. So a hub of a graph, or a parameter that a million entries
-share, is a shallow tree of launches and needs no atomics.
-"""
+"""Sums of listed items by target, balanced and in a fixed order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, group_starts, offsets_of, sort_order, to_tensor
@@ -28,45 +21,14 @@ from .launch import (
     room_for_sums,
     vector_size,
 )
+from .levels import levels_for
 from .row_kernels import place_items, sum_pieces
 from .tables import Tables
 
-PIECE = 64
-# A program reads at once at most this many items of one piece, and no more elements than one warp holds.
-STEP, WARP_ELEMENTS = 8, 256
+#: A program reads no more elements of one piece at once than one warp holds.
+WARP_ELEMENTS = 256
 #: The most lanes in a block of `Dots`.
 DOT_LANES = 128
-
-
-class Level(NamedTuple):
-    pieces: Tensor
-    step: int
-    n_partial: int
-
-
-def levels_for(
-    nodes: Tensor, counts: Tensor, n_items: int, n_nodes: int, keep: Callable[[Tensor], Tensor]
-) -> list[Level]:
-    """For `counts[k]` items on `nodes[k]`, made where those lie. Only two sizes per level are read back."""
-    # Pieces are long enough that the partial sums take no more memory than the source's and the output's nodes.
-    levels, longest = [], max(PIECE, ceil_div(2 * n_items, max(1, n_nodes)))
-    while len(nodes):
-        shares = (-(-counts // longest)).clamp(min=1)
-        n_pieces, n_partial = torch.stack([shares.sum(), (shares * (shares > 1)).sum()]).tolist()
-        owner = torch.repeat_interleave(shares, output_size=n_pieces)
-        k = torch.arange(n_pieces, device=owner.device) - (shares.cumsum(0) - shares)[owner]
-        lengths = (counts[owner] - k * longest).clamp(max=longest)
-        split, own = shares[owner] > 1, nodes[owner]
-        pieces = torch.stack(
-            [lengths.cumsum(0) - lengths, lengths, own, torch.where(split, -split.cumsum(0), own)]
-        )
-        # Pieces of like length share a program, and the longest start first.
-        pieces = keep(pieces[:, (-lengths).argsort(stable=True)])
-        levels.append(Level(pieces, power_of_two(n_items // n_pieces, STEP), n_partial))
-        if not n_partial:
-            break
-        nodes, counts, longest, n_items = nodes[shares > 1], shares[shares > 1], PIECE, n_partial
-    return levels
 
 
 def dot_lanes(sizes: Sizes) -> int:
@@ -133,11 +95,11 @@ class Sums:
         else:
             written, counts = np.arange(self.n_out), np.bincount(targets, minlength=self.n_out)
         self.levels = levels_for(
-            to_tensor(written),
-            to_tensor(counts),
+            to_tensor(offsets_of(counts)),
             len(targets),
-            sum(shape),
+            shape,
             lambda t: tables.indices(t.numpy()),
+            to_tensor(written),
         )
 
     def __call__(

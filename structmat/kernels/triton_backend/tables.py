@@ -3,33 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._util.arrays import Array, index_type, to_tensor
-from ..._util.threads import map_in_threads
+from ..._util.streams import lasting
 from ..plan import Plan
+
+T = TypeVar("T")
 
 
 class Tables:
-    """Copies arrays to a device. The copies block, so any stream may read them afterwards."""
+    """Keeps tensors on a device, so that any stream may read them."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.tensors: list[Tensor] = []
         self.streams: set[int] = set()
+        #: The streams on which tables were computed. Copies from the host block, so nothing need wait for them.
+        self.writers: dict[int, torch.cuda.Stream] = {}
+
+    def made(self, make: Callable[[], T]) -> T:
+        """`make()`, which computes tables on the device and passes them to `adopt`."""
+        result = lasting(self.device, make)
+        if self.device.type == "cuda":
+            stream = torch.cuda.current_stream(self.device)
+            self.writers[stream.cuda_stream] = stream
+        return result
 
     def keep(self, array: Array) -> Tensor:
-        if self.device.type == "cuda":
-            # While `reduce-overhead` warms up, all that this thread allocates goes to the graph's pool, where
-            # nothing may outlive the step. A graph that serves a new pattern or width plans at that moment.
-            (tensor,) = map_in_threads(1, to_tensor, [array], [self.device])
-        else:
-            tensor = to_tensor(array, self.device)
+        tensor = lasting(self.device, lambda: to_tensor(array, self.device))
         self.tensors.append(tensor)
         self.streams = set()
         return tensor
@@ -64,6 +71,10 @@ class Tables:
                 # Once the plan is dropped, its memory must not be reused before this stream is done with it.
                 for tensor in self.tensors:
                     tensor.record_stream(stream)
+                # A capture cannot wait for another stream, and begins by waiting for the whole device.
+                for key, writer in self.writers.items():
+                    if key != stream.cuda_stream and not torch.cuda.is_current_stream_capturing():
+                        stream.wait_stream(writer)
                 self.streams.add(stream.cuda_stream)
             yield
 
