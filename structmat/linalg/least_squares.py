@@ -22,6 +22,7 @@ from ..kernels import outer, product
 from ..operator import Operator
 from ..operator.arithmetic import Matrix, broadcast_batches
 from ..pattern import Pattern
+from ..pattern.state import common_labels
 from . import derivatives
 from .arguments import as_options, check_data, check_operator
 from .columns import Columns
@@ -135,6 +136,7 @@ def _as_penalty(penalty: Any, A: Operator, pattern: Pattern, theta: Tensor) -> M
         check_data(
             penalty._theta, "penalty", A.dtype if penalty.dtype.is_complex else A.dtype.to_real(), A.device
         )
+        common_labels(A.pattern.col_labels, penalty.pattern.row_labels)
         own, values = penalty._in_double()
         return as_real(own, values + 0j if A.dtype.is_complex else values)
     if isinstance(penalty, Tensor) and not penalty.ndim and not penalty.is_complex():

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .._util.cache import cached
-from .._util.modes import allows_less_precision
 from ..builders.bands import toeplitz
 from ..kernels import product
 from ..kernels.prepared import Prepared
@@ -17,9 +15,6 @@ from ..operator.arithmetic import Matrix, entries
 from ..pattern import Pattern
 from ..pattern.structure import Structure
 from .system import OVERFLOWED, System, Traits
-
-# From this many terms in A on, a product waits for memory, and is quicker in single precision.
-ROUGH_FROM = 1 << 19
 
 
 class NormalEquations(System):
@@ -65,30 +60,16 @@ class NormalEquations(System):
         return self._plus_penalty(self.times(self.times(x) - f, True), x).add_(g).neg_()
 
     @cached_property
-    def apply_roughly(self) -> Callable[[Tensor], Tensor] | None:  # type: ignore[override]
-        """The error is single precision's times A's condition number, and not times its square."""
-        structure, backend, values, penalty = self._structure, self.backend, self._values, self.penalty
-        if structure.n_params < ROUGH_FROM or values.itemsize < 8 or allows_less_precision(values):
-            return None
-        low, high = torch.stack(self.diagonal.aminmax()).tolist()
-        if not 1e-12 < 1e-4 * high < low < 1e12:
-            return None
-        single = Prepared(values.float())
-
-        def apply(x: Tensor) -> Tensor:
-            y = single.product(structure, backend, single.theta, x.float(), -2, False)
-            return penalty.apply(x).add_(single.product(structure, backend, single.theta, y, -2, True))
-
-        return apply
-
-    @cached_property
-    def _magnitudes(self) -> tuple[Structure, Tensor]:
-        return cached(self._structure, Structure.magnitudes), self._values.abs()
+    def _magnitudes(self) -> tuple[Structure, Prepared]:
+        """Projections and blurs are their own, and keep their layout."""
+        structure = cached(self._structure, Structure.magnitudes)
+        is_own = structure is self._structure and not (self._values.numel() and self._values.min() < 0)
+        return structure, self._prepared if is_own else Prepared(self._values.abs())
 
     def times_magnitudes(self, x: Tensor, transpose: bool = False) -> Tensor:
         """|A|·x or |A|ᵀ·x, or a bound on it."""
-        structure, values = self._magnitudes
-        return product(structure, self.backend, values, x, -2, transpose)
+        structure, prepared = self._magnitudes
+        return prepared.product(structure, self.backend, prepared.theta, x, -2, transpose)
 
     def apply_magnitudes(self, x: Tensor, transpose: bool = False) -> Tensor:
         return self.times_magnitudes(self.times_magnitudes(x), True).add_(self.penalty.apply_magnitudes(x))

@@ -8,9 +8,9 @@ from torch import func
 from torch.linalg import LinAlgError
 
 import structmat as sm
-from structmat.linalg import least_squares, lstsq, normal_equations
+from structmat.linalg import least_squares, lstsq
 from structmat.linalg.solvers.least_squares import METHODS
-from tests.helpers import check_step, close, dense, leaf
+from tests.helpers import check_step, close, leaf
 
 F64, C128 = torch.float64, torch.complex128
 
@@ -173,13 +173,23 @@ def test_a_penalty_with_a_parameter_per_entry_stays_symmetric():
     assert P.grad.any() and torch.allclose(P.grad, P.grad.T)
 
 
-def test_rough_products_leave_no_trace(monkeypatch):
-    monkeypatch.setattr(normal_equations, "ROUGH_FROM", 0)
-    pattern = sm.random((40, 60), density=0.3, seed=0)
+def test_deblurring_takes_a_circulant_preconditioner(device):
+    blur = sm.grid((10, 12), radius=2, connectivity=2, self_loops=True, periodic=True, share=True)
+    taps = torch.tensor([0.5 ** (i * i + j * j) for i, j in blur.offsets], dtype=F64, device=device)
+    A, grid = sm.Operator(blur, taps), sm.grid((10, 12), periodic=True)
+
+    def prior(w):
+        return sm.Operator(grid, 0.01 * (w / 10).exp()).laplacian()
+
+    def ours(b, w):
+        x, info = lstsq(A, b, penalty=prior(w), method="iterative", return_info=True)
+        assert info.iterations < 20
+        return x
+
     check_step(
-        lambda t, b, w: lstsq(sm.Operator(pattern, t), b, penalty=smoothness(w), method="iterative"),
-        lambda t, b, w: penalised(dense(pattern, t), b, smoothness(w).to_dense()),
-        *(leaf(pattern.n_params), leaf(40), leaf(59)),
+        ours,
+        lambda b, w: penalised(A.to_dense(), b, prior(w).to_dense()),
+        *(leaf(120, 2, device=device), leaf(2, 240, device=device)),
         tolerance=1e-8,
     )
 

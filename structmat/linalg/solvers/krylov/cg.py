@@ -12,7 +12,6 @@ from .correction import Correction, ratio
 from .iterative import Iterative, cost
 
 _OTHERS = "Use method='direct' or 'iterative'."
-_RENEWAL = 1e-2
 
 
 class NotDefinite(Unsolved):
@@ -24,21 +23,15 @@ def conjugate_gradients(task: Correction) -> tuple[Tensor, int]:
     dot, norm = system.dot, system.norm
     x, p = torch.zeros_like(r), precondition(r)
     rz, active = dot(r, p), norm(r) > goal
-    least, roughly = torch.zeros_like(rz), system.apply_roughly
-    b, renewed = (r if roughly is None else r.clone()), norm(r)
+    least = torch.zeros_like(rz)
     for iteration in range(1, budget + 1):
-        q = (roughly or apply)(p)
+        q = apply(p)
         curvature = dot(p, q)
         alpha, least = ratio(rz, curvature, active), torch.minimum(least, curvature)
         x.addcmul_(alpha, p)
         r.addcmul_(alpha, q, value=-1)
         if task.is_due(iteration) or iteration == budget:
-            size = norm(r)
-            # Rough products make r drift from the true residual, by a share of its size when it was last renewed.
-            if roughly is not None and (active & (size < _RENEWAL * renewed)).any():
-                r = b - apply(x)
-                size = renewed = norm(r)
-            active = active & (size > goal)
+            active = active & (norm(r) > goal)
             bent = (least < 0) | (active & (alpha == 0))
             going, indefinite = torch.stack([active.any(), bent.any()]).tolist()
             if indefinite:

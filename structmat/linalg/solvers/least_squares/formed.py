@@ -15,18 +15,20 @@ from torch import Tensor
 from torch.linalg import LinAlgError
 
 from ...._util.cache import cached
+from ...._util.memory import memory_size
 from ....operator import Operator
 from ....pattern import Pattern
 from ...normal_equations import NormalEquations
-from ...solver import Info, Method, Options, Unsolved
+from ...solver import OUT_OF_MEMORY, Info, Method, Options, Unsolved
 from ...system import System
 from ..auto import factor_seconds, make_factors
 from .augmented import Augmented, iterative_cost
 
-# Without a penalty, a condition number of AᵀA beyond this is left to the methods that can find the rank.
-_LIMIT = 1e11
-# The seconds for each pair of terms that meet in AᵀA, with a share of planning the product.
-_PAIR_SECONDS = 3e-8
+# Without a penalty, an AᵀA within this factor of singular is left to the methods that can find the rank.
+_MARGIN = 1000
+# The seconds for each pair of terms that meet in AᵀA, with a share of planning the product. Unless A is made of
+# diagonals the pairs are listed, which takes longer, and so many bytes each.
+_PAIR_SECONDS, _LISTED_SECONDS, _LISTED_BYTES = 3e-8, 1e-7, 300
 
 
 def _is_wide(system: NormalEquations) -> bool:
@@ -41,6 +43,11 @@ def _pairs(pattern: Pattern) -> float:
     return float(np.square(pattern._structure.terms.row_counts(pattern.shape[0]), dtype=float).sum())
 
 
+def _is_banded(pattern: Pattern) -> bool:
+    runs = pattern._structure.terms.explicit().as_runs()
+    return runs is not None and runs.is_diagonal
+
+
 def _formed(system: NormalEquations) -> System:
     A = Operator(_tall(system), system.data[1], backend=system.backend)
     matrix = A.T @ A
@@ -48,16 +55,23 @@ def _formed(system: NormalEquations) -> System:
         matrix = Operator(system.pattern, system.theta, backend=system.backend) + matrix
     pattern, theta = matrix._matrix()
     formed = System(pattern, system.backend, theta, None, theta.dtype)
-    formed.limit = formed.limit if system.is_penalised else min(formed.limit, _LIMIT)
+    formed.limit /= 1 if system.is_penalised else _MARGIN
     return formed
 
 
 def _cost(system: NormalEquations, options: Options) -> float:
     """The factors are estimated only if forming the matrix is quick enough for that to matter."""
-    forming = 2e-3 + _PAIR_SECONDS * cached(_tall(system), _pairs)
-    if forming > iterative_cost(system, options._replace(method="auto", best_effort=False)):
-        return 2 * forming
-    return forming + factor_seconds(_formed(system))
+    pairs = cached(_tall(system), _pairs)
+    forming, iterating = (
+        _PAIR_SECONDS * pairs,
+        iterative_cost(system, Options("auto", columns=options.columns)),
+    )
+    if forming <= iterating and not cached(_tall(system), _is_banded):
+        forming = _LISTED_SECONDS * pairs if 8 * _LISTED_BYTES * pairs < memory_size() else math.inf
+    try:
+        return 2 * forming if forming > iterating else 2e-3 + forming + factor_seconds(_formed(system))
+    except OUT_OF_MEMORY:
+        return math.inf
 
 
 class Formed(Augmented):
