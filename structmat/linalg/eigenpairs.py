@@ -1,27 +1,32 @@
-"""`eigsh`: a few eigenpairs at one end of a symmetric operator's spectrum, and their derivatives."""
+"""`eigsh`: a few eigenpairs of a symmetric or Hermitian operator, and their derivatives."""
 
 from __future__ import annotations
 
+import functools
 import math
+import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._util.cache import cached
 from .._util.checks import as_choice, as_int
 from .._util.modes import outside_graphs
-from .._util.torch_private import forward_mode_on
+from .._util.torch_private import forward_mode_on, plain_tensors
+from ..builders.bands import diagonals
 from ..kernels import outer, product
 from ..operator import Operator
-from ..operator.arithmetic import broadcast_batches
+from ..operator.arithmetic import Matrix, broadcast_batches
 from ..pattern import Pattern
-from .arguments import check_data, check_operator
+from .arguments import as_fixed, check_data, check_operator
 from .derivatives import all_first, primals
+from .hermitian import Hermitian, Mass
 from .pencil import Pencil
 from .resolvent import pull_back, push_forward
-from .system import System
+from .solvers.free_nodes import selection_of
 from .tracing import NEEDS_VALUES, readable, require_finite
 
 _FIRST_ORDER = "eigsh has only first derivatives. For higher ones, use torch.linalg.eigh(W.to_dense())."
@@ -29,73 +34,184 @@ _FIRST_ORDER = "eigsh has only first derivatives. For higher ones, use torch.lin
 
 @outside_graphs
 def eigsh(
-    W: Operator, k: int, *, which: str = "smallest", mass: Tensor | None = None
+    W: Operator,
+    k: int,
+    *,
+    which: str = "smallest",
+    mass: Operator | Tensor | None = None,
+    fixed: Any = None,
+    sigma: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """k eigenpairs of `W v = λ diag(mass) v` for a real symmetric W, with first derivatives in θ and `mass`.
+    """k eigenpairs of `W v = λ M v` for a real symmetric or complex Hermitian W, with first derivatives in W and M.
 
-    It returns the values `(..., k)`, ascending, and the vectors `(..., n, k)`, with `Vᵀ diag(mass) V = I`. In each
-    vector, the first entry of at least half the largest magnitude is positive. A pair whose residual is too large at
-    some node raises `torch.linalg.LinAlgError`. So does a derivative at a repeated eigenvalue, if the loss depends
-    on the basis there or autograd's gradients do not determine it.
+    It returns the real values `(..., k)`, ascending, and the vectors `(..., n, k)`, with `Vᴴ M V = I`. In each
+    vector, the first entry of at least half the largest magnitude is real and positive. A matrix of another kind
+    raises `ValueError`. A pair whose residual is too large at some node raises `torch.linalg.LinAlgError`. So does a
+    derivative at a repeated eigenvalue, if the loss depends on the basis there or autograd's gradients do not
+    determine it.
 
     Args:
         W: a square operator, or a batch of them.
-        k: how many, from 1 to n.
+        k: how many, from 1 to the number of free nodes.
         which: `"smallest"` or `"largest"`, both algebraic.
-        mass: positive, `(..., n)`; by default ones.
+        mass: M, as a positive definite operator, or as its positive diagonal `(..., n)`; by default the identity.
+        fixed: a bool mask `(..., n)`. Those nodes' rows and columns are left out, and the vectors are 0 there.
+        sigma: take the k eigenvalues nearest to this number, in place of `which`. W − sigma · M is factored.
 
     Examples:
         >>> L = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()
         >>> sm.linalg.eigsh(L, 2, which="largest")[0]
         tensor([1., 3.])
+        >>> sm.linalg.eigsh(L, 1, fixed=[True, False, True])
+        (tensor([2.]), tensor([[0.],
+                [1.],
+                [0.]]))
     """
     check_operator(W, "eigsh")
     as_choice(which, "which", ("smallest", "largest"))
-    (pattern, theta), n, k = W._in_double(), W.shape[-1], as_int(k, "k", minimum=1)
-    if W.dtype.is_complex:
-        raise TypeError(
-            f"eigsh needs a real symmetric matrix, but theta is {W.dtype}. Use torch.linalg.eigh."
+    (pattern, theta), k, mask = W._in_double(), as_int(k, "k", minimum=1), as_fixed(fixed, W)
+    wanted = _Wanted(k, -1 if which == "largest" else 1, _as_sigma(sigma, which))
+    masses, values = _as_mass(mass, W, pattern)
+    batch = broadcast_batches(theta.shape[:-1], values.shape[:-1])
+    batch = batch if mask is None else broadcast_batches(batch, mask.shape[:-1])
+    thetas = theta.expand(*batch, -1), values.to(theta.dtype).expand(*batch, -1)
+    find = functools.partial(_find, (pattern, masses), W.backend, W.dtype, wanted)
+    if mask is None or mask.ndim == 1 or not math.prod(batch):
+        values, vectors = find(*thetas, mask if mask is not None and mask.ndim == 1 else None)
+    else:  # each mask leaves another pattern
+        samples = zip(*(t.flatten(0, -2) for t in (*thetas, mask.expand(*batch, -1))), strict=True)
+        found = zip(*(find(*sample) for sample in samples), strict=True)
+        values, vectors = (torch.stack(parts).unflatten(0, batch) for parts in found)
+    magnitudes = vectors.detach().abs()
+    first = (magnitudes >= 0.4999 * magnitudes.amax(-2, keepdim=True)).byte().argmax(-2, keepdim=True)
+    leading = vectors.gather(-2, first)
+    vectors = vectors * (leading.conj() / leading.abs() if leading.is_complex() else leading.detach().sign())
+    return values.to(W.dtype.to_real()), vectors.to(W.dtype)
+
+
+class _Wanted(NamedTuple):
+    k: int
+    sign: int
+    sigma: float | None
+
+
+def _as_sigma(sigma: Any, which: str) -> float | None:
+    """It only chooses among the eigenvalues, so it has no gradient."""
+    if sigma is None:
+        return None
+    if isinstance(sigma, Tensor) and not sigma.ndim:
+        sigma = sigma.item()
+    if not isinstance(sigma, numbers.Real) or isinstance(sigma, bool) or not math.isfinite(sigma):
+        raise ValueError(
+            f"sigma must be a finite real number, but is {sigma!r}. Pass one near the wanted eigenvalues."
         )
-    if k > n:
-        raise ValueError(f"k is {k}, but a matrix with {n} rows has only {n} eigenpairs. Pass a smaller k.")
+    if which != "smallest":
+        raise ValueError(
+            f"sigma asks for the nearest eigenvalues, but which is {which!r}. Pass only one of them."
+        )
+    return float(sigma)
+
+
+def _diagonal(pattern: Pattern) -> Pattern:
+    return diagonals(pattern.shape[0], [0])
+
+
+def _as_mass(mass: Any, W: Operator, pattern: Pattern) -> Matrix:
+    n, is_operator = W.shape[-1], isinstance(mass, Operator)
     if mass is None:
-        mass = theta.new_ones(n, dtype=W.dtype)
-    check_data(mass, "mass", W.dtype, W.device)
-    if mass.shape[-1:] != (n,):
-        raise ValueError(f"mass has shape {tuple(mass.shape)} but the matrix has {n} nodes. Pass (..., {n}).")
-    batch = broadcast_batches(theta.shape[:-1], mass.shape[:-1])
-    spectra = _Spectra(pattern, W.backend, W.dtype, k, -1 if which == "largest" else 1)
-    values, vectors = _Eigenpairs.apply(theta.expand(*batch, -1), mass.to(theta).expand(*batch, -1), spectra)
-    return values.to(W.dtype), vectors.to(W.dtype)
+        mass = torch.ones(n, dtype=W.dtype, device=W.device)
+    values = mass._theta if is_operator else mass
+    is_real = isinstance(values, Tensor) and not values.is_complex()
+    check_data(values, "mass", W.dtype.to_real() if is_real else W.dtype, W.device)
+    if mass.shape[-1 - is_operator :] != (n,) * (1 + is_operator):
+        raise ValueError(
+            f"mass has shape {tuple(mass.shape)} but the matrix has {n} nodes. Pass a tensor (..., {n}) or an "
+            f"operator (..., {n}, {n})."
+        )
+    return mass._in_double() if is_operator else (cached(pattern, _diagonal), mass)
+
+
+def _find(
+    patterns: tuple[Pattern, Pattern],
+    backend: str,
+    dtype: torch.dtype,
+    wanted: _Wanted,
+    theta: Tensor,
+    mass: Tensor,
+    fixed: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """For matrices that share their fixed nodes, `(n,)`."""
+    n, nodes = patterns[0].shape[0], None
+    if fixed is not None:
+        fixed = torch.func.debug_unwrap(fixed)
+        if fixed.shape != (n,) or fixed.is_meta:
+            raise NotImplementedError(
+                "eigsh reads its mask, so vmap cannot map it. Pass the batch of masks itself."
+            )
+        with plain_tensors():
+            matrix, masses = (selection_of(pattern, ~fixed) for pattern in patterns)
+        patterns, nodes = (matrix.pattern, masses.pattern), matrix.nodes
+    if wanted.k > (free := patterns[0].shape[0]):
+        raise ValueError(
+            f"k is {wanted.k}, but a matrix with {free} {'' if fixed is None else 'free '}rows has only {free} "
+            "eigenpairs. Pass a smaller k."
+        )
+    values, vectors = _Eigenpairs.apply(theta, mass, _Spectra(patterns, backend, dtype, wanted, nodes))
+    if nodes is None:
+        return values, vectors
+    return values, vectors.new_zeros(*vectors.shape[:-2], n, wanted.k).index_add(-2, nodes, vectors)
 
 
 class _Spectra:
-    """One call's matrices. They are found inside a primitive, where `torch.func` has unwrapped θ."""
+    """One call's matrices, W and M. They are found inside a primitive, where `torch.func` has unwrapped θ."""
 
-    def __init__(self, pattern: Pattern, backend: str, dtype: torch.dtype, k: int, sign: int) -> None:
-        self.pattern, self.backend, self.dtype, self.k, self.sign = pattern, backend, dtype, k, sign
+    def __init__(
+        self,
+        patterns: tuple[Pattern, Pattern],
+        backend: str,
+        dtype: torch.dtype,
+        wanted: _Wanted,
+        nodes: Tensor | None,
+    ) -> None:
+        self.patterns, self.backend, self.dtype, self.wanted, self.nodes = (
+            patterns,
+            backend,
+            dtype,
+            wanted,
+            nodes,
+        )
+        self.n, self.k = patterns[0].shape[0], wanted.k
         self.pencils: list[Pencil] = []
 
     def find(self, theta: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
-        batch, n = theta.shape[:-1], mass.shape[-1]
+        batch, (n, k) = theta.shape[:-1], (self.n, self.k)
         theta, mass = (readable(t).detach().reshape(math.prod(batch), t.shape[-1]) for t in (theta, mass))
         if theta.is_meta:
             raise NotImplementedError(NEEDS_VALUES)
         require_finite(theta, "theta")
         require_finite(mass, "mass")
-        if not (mass > 0).all():
-            raise ValueError(
-                f"mass must be positive, but is {float(mass.min()):g} at node {int(mass.argmin()) % n}. If it "
-                "holds degrees, drop the isolated nodes or add a small number."
-            )
-        values, vectors = theta.new_empty(len(theta), self.k), theta.new_empty(len(theta), n, self.k)
+        values, vectors = theta.real.new_empty(len(theta), k), theta.new_empty(len(theta), n, k)
         for number in range(len(theta)):
-            system = System(self.pattern, self.backend, theta[number, None].clone(), None, self.dtype)
-            pencil = Pencil(system, mass[number], self.sign, self.k)
+            matrix = Hermitian(self.patterns[0], self.backend, theta[number], self.dtype)
+            metric = Mass(self.patterns[1], self.backend, mass[number], self.dtype, self.nodes)
+            pencil = Pencil(matrix, metric, *self.wanted)
             values[number], vectors[number] = pencil.values, pencil.vectors
             pencil.keep_factors(len(theta))
             self.pencils.append(pencil)
-        return values.view(*batch, self.k).detach(), vectors.view(*batch, n, self.k).detach()
+        return values.view(*batch, k).detach(), vectors.view(*batch, n, k).detach()
+
+    def gradient(self, which: int, left: Tensor, right: Tensor) -> Tensor:
+        """In W's θ or in M's, of the Hermitian part of left · rightᴴ: half for each of two mirrored entries."""
+        ends = torch.cat([left, right], -1), torch.cat([right, left], -1).conj().resolve_conj()
+        return outer(self.patterns[which]._structure, self.backend, *ends, -2, left.ndim - 2) / 2
+
+    def change(self, which: int, tangent: Tensor | None, x: Tensor) -> Tensor:
+        """The Hermitian part of dW or of dM, times x."""
+        if tangent is None:
+            return 0 * x
+        ends = self.patterns[which]._structure, self.backend
+        adjoint = product(*ends, tangent.conj().resolve_conj(), x, -2, True, False)
+        return (product(*ends, tangent, x, -2, False, False) + adjoint) / 2
 
 
 class _Eigenpairs(Function):
@@ -125,27 +241,21 @@ class _Eigenpairs(Function):
         if g_vectors is not None:
             both = _Rule.apply(values, torch.cat([g_vectors, g_values], -2), spectra, pull_back)
             left, scaling = both.tensor_split(2, -2)
-        dtheta = dmass = None
-        if ctx.needs_input_grad[0]:
-            # Half for each of two mirrored entries, should they have a parameter each.
-            ends = torch.cat([left, vectors], -1), torch.cat([vectors, left], -1)
-            dtheta = outer(spectra.pattern._structure, spectra.backend, *ends, -2, left.ndim - 2) / 2
+        dtheta = spectra.gradient(0, left, vectors) if ctx.needs_input_grad[0] else None
+        dmass = None
         if ctx.needs_input_grad[1]:
-            dmass = -((left * values[..., None, :] + scaling) * vectors).sum(-1)
+            dmass = -spectra.gradient(1, left * values[..., None, :] + scaling, vectors)
         return dtheta, dmass, None
 
     @staticmethod
     def jvp(ctx: Any, dtheta: Tensor | None, dmass: Tensor | None, _: None) -> tuple[Tensor, Tensor]:
         with forward_mode_on():
             spectra, (values, vectors) = ctx.spectra, map(_NoDerivative.apply, primals(ctx))
-            weighted = 0 * vectors if dmass is None else dmass[..., None] * vectors
-            change = -weighted * values[..., None, :]
-            if dtheta is not None:
-                ends = (spectra.pattern._structure, spectra.backend, dtheta, vectors, -2)
-                change = change + (product(*ends, False, False) + product(*ends, True, False)) / 2
+            weighted = spectra.change(1, dmass, vectors)
+            change = spectra.change(0, dtheta, vectors) - weighted * values[..., None, :]
             changes = torch.cat(torch.broadcast_tensors(change, weighted), -2)
             dvectors = _Rule.apply(values, changes, spectra, push_forward)
-            return (vectors * change).sum(-2), dvectors
+            return (vectors.conj() * change).sum(-2).real, dvectors
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
@@ -180,7 +290,7 @@ class _Rule(_NoDerivative):
     @staticmethod
     @outside_graphs
     def forward(values: Tensor, b: Tensor, spectra: _Spectra, rule: Callable[..., Tensor]) -> Tensor:  # type: ignore[override]
-        b, n = readable(b), spectra.pattern.shape[0]
+        b, n = readable(b), spectra.n
         x = b.new_empty(*b.shape[:-2], 2 * n if rule is pull_back else n, spectra.k)
         if x.numel():
             parts = (t.reshape(len(spectra.pencils), -1, *t.shape[-2:]) for t in (b, x))

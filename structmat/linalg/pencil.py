@@ -1,6 +1,7 @@
 """One matrix's eigenpairs, by SciPy's ARPACK on our factors or our product, and the test that vouches for them.
 
-All is done for C = ±M^(-1/2) W M^(-1/2), in float64, whose smallest eigenvalues are the wanted ones.
+With M = D B D as in `Mass`, all is done for C u = λ B u in float64, where C = ±D⁻¹ W D⁻¹. The wanted eigenvalues are
+its smallest, or those nearest to `sigma`.
 """
 
 from __future__ import annotations
@@ -8,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +18,11 @@ from torch import Tensor
 from torch.linalg import LinAlgError
 
 from .._util.memory import memory_size, require_memory
-from ..operator import Operator
-from ..operator.arithmetic import add_diagonal
+from .hermitian import Hermitian, Mass
 from .solver import OUT_OF_MEMORY, Factored
 from .solvers.assembly import Assembly
 from .solvers.auto import factor_seconds, make_factors
-from .system import System
+from .solvers.forms import form_of
 
 # Up to this many rows the matrix is made dense. So it is if the vectors asked for take a third of that room.
 DENSE_ROWS = 200
@@ -34,41 +36,36 @@ MAX_RESTARTS = 300
 
 
 class Pencil:
-    """`values` and `vectors` are as `eigsh` returns them. `levels` and `basis` are the same for C."""
+    """`values` and `vectors` are as `eigsh` returns them, up to sign. `levels` and `basis` are the same for C."""
 
-    def __init__(self, system: System, mass: Tensor, sign: int, k: int) -> None:
-        if not system.traits.symmetric:
-            raise ValueError(
-                "eigsh needs a symmetric matrix, but this one is not symmetric. Use a symmetric pattern, or pass "
-                "(W + W.T) / 2. For a normalised Laplacian, pass W.laplacian() with mass=W.degree()."
-            )
-        if not system.traits.closely_symmetric:
-            system = System(system.entries, system.backend, system.symmetric_values, None, system.dtype)
-        self.system, self.sign, self.mass, n = system, sign, mass[None, :, None].clone(), system.n
-        self.roots = self.mass.rsqrt()
-        self.centres, links = sign * system.diagonal / self.mass, system.sizes - system.diagonal.abs()
-        # Gershgorin's bounds, for M⁻¹W.
+    def __init__(self, matrix: Hermitian, mass: Mass, k: int, sign: int, sigma: float | None) -> None:
+        self.matrix, self.metric, self.sign, self.sigma, n = matrix, mass, sign, sigma, matrix.n
+        self.system, self.mass, self.roots, self.weigh = matrix.system, mass.diagonal, mass.roots, mass.weigh
+        self.centres, links = sign * matrix.diagonal / self.mass, matrix.sizes - matrix.diagonal.abs()
+        # Gershgorin's bounds, for D⁻²W.
         self.floor = float((self.centres - links / self.mass).min())
-        self.norm = float((system.sizes / self.mass).max()) or 1.0
+        self.norm = float((matrix.sizes / self.mass).max()) or 1.0
         #: The norm, unless a few nodes with next to no mass, or with a huge diagonal, inflate that.
-        self.scale = min(self.norm, 100 * float(links.sum() / mass.sum()))
+        self.scale = min(self.norm, 100 * float(links.sum() / self.mass.sum()))
         if self.scale <= 0:
             self.scale = min(self.norm, float(self.centres.abs().where(self.centres != 0, torch.inf).min()))
         self.is_graded = self.norm > 10 * self.scale
+        least, most = mass.bounds()
+        self.floor, self.norm = min(self.floor / least, self.floor / most), self.norm / least
         self.shift: float | None = None
         self.factors: Factored | None = None
         self.rest: tuple[Tensor, Tensor] | None = None  # all other eigenpairs, if they are known
         self.random = np.random.default_rng(0)
-        require_memory(8 * n * min(8 * k + 40, 4 * n), f"{k:,} eigenvectors", "Ask for fewer.")
+        require_memory(8 * self.system.n * min(8 * k + 40, 4 * n), f"{k:,} eigenvectors", "Ask for fewer.")
         self.levels, self.basis = self._densely(k) if n <= max(DENSE_ROWS, 3 * k) else self._iteratively(k)
+        if sigma is not None:
+            self.levels, order = self.levels.sort(stable=True)
+            self.basis = self.basis[:, order]
         self._turn_repeated()
         self._vouch()
 
         if sign < 0:
             self.levels, self.basis = self.levels.flip(0), self.basis.flip(1)
-        magnitudes = (self.roots[0] * self.basis).abs()
-        leading = (magnitudes >= 0.4999 * magnitudes.amax(0)).byte().argmax(0, keepdim=True)
-        self.basis = self.basis * self.basis.gather(0, leading).sign()
         self.values, self.vectors = sign * self.levels, self.roots[0] * self.basis
 
     def are_same(self, a: Tensor, b: Tensor) -> Tensor:
@@ -78,45 +75,79 @@ class Pencil:
 
     def apply(self, x: Tensor) -> Tensor:
         """C x, for x `(1, n, columns)`."""
-        return self.system.apply(self.roots * x).mul_(self.sign * self.roots)
+        return self.matrix.apply(self.roots * x).mul_(self.sign * self.roots)
 
     def invert(self, x: Tensor) -> Tensor:
-        """(C − shift)⁻¹ x."""
+        """(C − shift · B)⁻¹ x."""
         assert self.factors is not None
-        return self.factors.solve(x / self.roots, False).div_(self.roots)
+        return self.matrix.solve(self.factors, x / self.roots).div_(self.roots)
+
+    def residual(self, levels: Tensor, x: Tensor) -> Tensor:
+        """(C − λ B) x for each column of x, `(n, columns)`, and its own λ."""
+        return self.apply(x[None])[0].addcmul_(self.weigh(x), levels, value=-1)
 
     def _reflect(self, x: Tensor) -> Tensor:
-        """Positive definite, and largest where C is smallest."""
-        return 2 * x - self.apply(x) / self.norm
+        """As `invert`, it is positive definite, and largest where C is smallest."""
+        x = self.metric.unweigh(x)
+        return 2 * x - self.metric.unweigh(self.apply(x)) / self.norm
 
     def _draws(self, *shape: int) -> Tensor:
-        return torch.from_numpy(self.random.standard_normal(shape)).to(self.mass.dtype).to(self.mass.device)
+        draws = torch.from_numpy(self.random.standard_normal((1 + self.matrix.is_complex, *shape)))
+        return self._like(torch.complex(*draws) if self.matrix.is_complex else draws[0])
+
+    def _like(self, x: Tensor) -> Tensor:
+        return x.to(self.matrix.dtype).to(self.mass.device)
+
+    def _level(self, x: Tensor) -> Tensor:
+        """The Rayleigh quotient of one vector, `(n, 1)`."""
+        return (x.conj() * self.apply(x[None])[0]).sum().real / (x.conj() * self.weigh(x)).sum().real
+
+    def _distances(self, levels: Tensor) -> Tensor:
+        """The least are wanted."""
+        return levels if self.sigma is None else (levels - self.sigma).abs()
+
+    def _ranked(self, levels: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+        """From ascending pairs to those with the wanted ones first."""
+        if self.sigma is None:
+            return levels, basis
+        order = self._distances(levels).argsort(stable=True)
+        return levels[order], basis[:, order]
 
     def _densely(self, k: int) -> tuple[Tensor, Tensor]:
-        system = self.system
-        matrix = Operator(system.pattern, system.theta[0], backend=system.backend).to_dense()
-        matrix = self.sign / 2 * self.roots[0] * (matrix + matrix.T) * self.roots[0].T
-        levels, basis = torch.linalg.eigh(matrix)
+        roots, change = self.roots[0], None
+        matrix = self.sign * roots * self.matrix.to_dense() * roots.T
+        if not self.metric.is_diagonal:
+            change = _inverse_root(roots * self.metric.to_dense() * roots.T)
+            matrix = change.mH @ matrix @ change
+
+        def restored(levels: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+            return self._ranked(levels, basis if change is None else change @ basis)
+
+        levels, basis = restored(*torch.linalg.eigh(matrix))
         if self.is_graded and self._loose(levels[:k], basis[:, :k], 1e-11).any():
-            levels, basis = _graded_eigh(matrix, self.scale)
+            levels, basis = restored(*_graded_eigh(matrix, self.scale))
         self.rest = levels[k:], basis[:, k:]
         return levels[:k], basis[:, :k]
 
     def _iteratively(self, k: int) -> tuple[Tensor, Tensor]:
-        if factor_seconds(self.system) <= _FACTOR_SECONDS:
+        if self.sigma is not None:
+            self._factor_near(self.sigma)
+        elif factor_seconds(self.system) <= _FACTOR_SECONDS:
             with contextlib.suppress(*OUT_OF_MEMORY):
                 self._choose_shift()
-        nothing = self.mass.new_zeros(self.system.n, 0)
-        levels, basis, tolerance = nothing[0], nothing, 1e-12
+        nothing = self._draws(self.matrix.n, 0)
+        levels, basis, tolerance = nothing[0].real, nothing, 1e-12
         if self.shift is not None:
             # Inverse iteration finds the eigenvalues next to the shift, however many copies they have, and
             # bounds the others. The nearer they are, the fewer digits of the inverse's are needed, or to be had.
-            levels, basis = self._polish(nothing, self.invert(self._draws(1, self.system.n, k))[0], k)
-            if levels[min(1, k - 1)] - self.shift < 100 * _MARGIN * self.scale:
-                self._factor_at(self.shift + 0.999 * _MARGIN * self.scale)  # they crowd, so go nearer
-                for _ in range(2):
-                    levels, basis = self._polish(nothing, self.invert(basis[None])[0], k)
-            tolerance = min(max(1e-15 * self.scale / abs(float(levels[-1]) - self.shift), 1e-12), 1e-3)
+            levels, basis = self._polish(nothing, self.invert(self._draws(1, self.matrix.n, k))[0], k)
+            crowd = self.sigma is None and levels[min(1, k - 1)] - self.shift < 100 * _MARGIN * self.scale
+            if crowd:
+                self._factor_at(self.shift + 0.999 * _MARGIN * self.scale)  # go nearer
+            for _ in range(2 if crowd or self.sigma is not None else 0):
+                levels, basis = self._polish(nothing, self.invert(self.weigh(basis)[None])[0], k)
+            farthest = abs(float(levels[-1]) - self.shift) or self.scale
+            tolerance = min(max(1e-15 * self.scale / farthest, 1e-12), 1e-3)
         # An eigenvalue very near the shift drowns the others' last digits, so those are found again without it.
         rounds = [(1e-14, tolerance), (1e-11, tolerance), (1e-11, tolerance)]
         for bound, tol in rounds if self.factors else [(_RESIDUAL, tolerance), (_RESIDUAL, 1e-15)]:
@@ -125,65 +156,79 @@ class Pencil:
                 levels, basis = self._polish(known, self._lanczos(known, k - known.shape[1], tol), k)
         # Lanczos can miss a copy of a repeated eigenvalue. That then dominates what is left without the others.
         while True:
-            other = self._lanczos(basis, 1, 1e-3)
-            level = (other * self.apply(other[None])[0]).sum()
-            if not level < levels[-1] or self.are_same(level, levels[-1]):
+            level, distances = self._level(self._lanczos(basis, 1, 1e-3)), self._distances(levels)
+            if not self._distances(level) < distances[-1] or self.are_same(level, levels[-1]):
                 return levels, basis
-            before = levels.sum()
             levels, basis = self._polish(basis, self._lanczos(basis, 1, tolerance), k)
-            if not levels.sum() < before:
+            if not self._distances(levels).sum() < distances.sum():
                 return levels, basis
 
     def _lanczos(self, known: Tensor, k: int, tolerance: float) -> Tensor:
-        """The vectors of the k lowest eigenvalues but for the `known` ones."""
-        from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+        """The vectors of the k most wanted eigenvalues but for the `known` ones."""
+        from scipy.sparse.linalg import ArpackError, LinearOperator, eigs, eigsh
 
-        n, like = self.system.n, self.mass
+        n, weighed, is_complex = self.matrix.n, self.weigh(known), self.matrix.is_complex
         if self.factors is None:
             operator, unit, room, restarts = self._reflect, 1.0, 2 * k + 40, 3 * MAX_RESTARTS
         else:
             operator, unit, room, restarts = self.invert, self.norm, 2 * k + 8, MAX_RESTARTS
 
-        def multiply(x: np.ndarray) -> np.ndarray:
-            column = without(known, torch.from_numpy(x).to(like).view(1, n, 1))
-            return (unit * without(known, operator(column))).numpy(force=True).ravel()
+        def for_scipy(function: Callable[[Tensor], Tensor]) -> Any:
+            def multiply(x: np.ndarray) -> np.ndarray:
+                return function(self._like(torch.from_numpy(x)).view(1, n, 1)).numpy(force=True).ravel()
 
-        scipys = LinearOperator((n, n), multiply, dtype=float)
-        # From SciPy 1.17 on, ARPACK draws fresh entropy unless it is given a generator.
-        options = {"rng": self.random} if "rng" in inspect.signature(eigsh).parameters else {}
+            return LinearOperator((n, n), multiply, dtype=complex if is_complex else float)
+
+        scipys = for_scipy(lambda y: unit * without(known, weighed, operator(without(weighed, known, y))))
+        arpack, end = (eigs, "LR") if is_complex else (eigsh, "LA")
+        options: dict[str, Any] = {"which": end if self.sigma is None else "LM", "maxiter": restarts}
+        if not self.metric.is_diagonal:  # ARPACK then iterates with OPinv · M, in M's inner product
+            options |= {"M": for_scipy(self.weigh), "sigma": 0, "OPinv": scipys}
+        if (
+            "rng" in inspect.signature(arpack).parameters
+        ):  # from SciPy 1.17 on, it draws fresh entropy without
+            options["rng"] = self.random
         for tol, ncv in (tolerance, room), (max(tolerance, 1e-9), 2 * room + 20):
             with contextlib.suppress(ArpackError):
                 start = self.random.standard_normal(n)
-                found = eigsh(
-                    scipys, k, which="LA", v0=start, ncv=min(n, ncv), maxiter=restarts, tol=tol, **options
-                )
-                vectors = torch.from_numpy(found[1]).to(like)
-                return (
-                    vectors if self.factors is None else _unit(without(known, self.invert(vectors[None])[0]))
-                )
+                found = arpack(scipys, k, v0=start, ncv=min(n, ncv), tol=tol, **options)
+                vectors = self._like(torch.from_numpy(found[1]))
+                if self.factors is None:
+                    return vectors
+                return _unit(without(known, weighed, self.invert(self.weigh(vectors)[None])[0]))
         raise LinAlgError(
-            "eigsh did not converge. The eigenvalues at this end lie too close together for the matrix's norm. "
+            "eigsh did not converge. The wanted eigenvalues lie too close together for the matrix's norm. "
             "Ask for another k, or narrow the range of the weights and of the mass."
         )
 
     def _polish(self, known: Tensor, new: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The k lowest Ritz pairs of C itself. Each row is a sum of its own entries, so small ones stay exact."""
+        """The k most wanted Ritz pairs of C itself. Each row is a sum of its own entries, so small ones stay exact."""
         basis = torch.cat([known, new], 1)
         for _ in range(2):
             basis = torch.linalg.solve_triangular(
                 torch.linalg.qr(basis, "r")[1], basis, upper=True, left=False
             )
+        if not self.metric.is_diagonal:
+            basis = basis @ _inverse_root(basis.mH @ self.weigh(basis))
         basis = basis.contiguous()
-        levels, turn = torch.linalg.eigh(basis.T @ self.apply(basis[None])[0])
+        levels, turn = self._ranked(*torch.linalg.eigh(basis.mH @ self.apply(basis[None])[0]))
         return levels[:k], basis @ turn[:, :k]
+
+    def _factor_near(self, sigma: float) -> None:
+        """At `sigma`; or if that is an eigenvalue, as 0 is a Laplacian's, just below it."""
+        for step in 0, 1e-12, 1e-10, 1e-8, 1e-6:
+            self.shift = sigma - step * max(self.scale, abs(sigma))
+            with contextlib.suppress(LinAlgError):
+                self.factors = self.factor(self.shift)
+                return
+        raise LinAlgError(f"eigsh found no stable factorisation near sigma={sigma:g}. Move sigma a little.")
 
     def _choose_shift(self) -> None:
         """Factor just below the spectrum. That a Cholesky factorisation succeeds proves that it is below."""
-        constant = _unit(1 / self.roots)
-        estimate = min(float((constant * self.apply(constant)).sum()), float(self.centres.min()))
+        constant = self._like(_unit(1 / self.roots[0]))
+        estimate = min(float(self._level(constant)), float(self.centres.min()))
         if estimate > self.floor + 1e-6 * self.scale and not self.is_graded:  # no Laplacian
-            rough = self._lanczos(constant[0, :, :0], 1, 1e-3)
-            estimate = float(rough.T @ self.apply(rough[None])[0])
+            estimate = float(self._level(self._lanczos(constant[:, :0], 1, 1e-3)))
         unit = max(self.scale, abs(estimate)) if self.is_graded else self.scale
         guesses = [estimate - unit * 10.0**power for power in range(-3, 17)]
         if -1e-6 * unit < estimate < 1e-2 * unit or self.is_graded:  # many matrices are semi-definite
@@ -201,16 +246,13 @@ class Pencil:
         return self.shift == shift
 
     def factor(self, shift: float) -> Factored:
-        system = self.system
-        pattern, theta = add_diagonal(
-            system.entries, self.sign * system.symmetric_values, -shift * self.mass[..., 0]
-        )
-        return make_factors(System(pattern, system.backend, theta, None, theta.dtype))
+        return make_factors(self.matrix.combined(self.sign, self.metric, shift))
 
     def keep_factors(self, matrices: int) -> None:
         """Only if those of a whole batch fit. Otherwise a derivative factors again."""
         if self.factors is not None and 4 * matrices * self.factors.nbytes > memory_size():
             self.factors = None
+            self.metric.forget()
 
     def _turn_repeated(self) -> None:
         """Give each repeated eigenvalue a basis in general position, on which `resolvent.py` relies."""
@@ -226,10 +268,10 @@ class Pencil:
         """For each node and pair, whether its row of W v = λ M v fails, at the scale of that row."""
         if not basis.numel():
             return basis.bool()
-        residuals = (self.apply(basis[None])[0] - basis * levels).mul_(self.roots[0]).abs_()
-        sizes = (self.system.sizes / self.mass)[0] + (levels.abs() + self.scale / 100)
-        tolerance = bound if basis.dtype is torch.float64 else 1e-4  # on a device without float64
-        return ~(residuals <= sizes.mul_(tolerance * (self.roots[0] * basis).abs_().amax(0)))
+        residuals = self.residual(levels, basis).mul_(self.roots[0]).abs()
+        sizes = ((self.matrix.sizes + levels.abs() * self.metric.sizes) / self.mass)[0] + self.scale / 100
+        tolerance = bound if levels.dtype is torch.float64 else 1e-4  # on a device without float64
+        return ~(residuals <= sizes.mul_(tolerance * (self.roots[0] * basis).abs().amax(0)))
 
     def _vouch(self) -> None:
         """Orthogonal methods leave errors of one size in `basis`, which swamp a node of little mass.
@@ -242,7 +284,7 @@ class Pencil:
             nodes, mended = self.faint(vector)[:, 0] | loose[:, column], vector
             for _ in range(12):
                 mended = mended.masked_fill(nodes[:, None], 0)
-                mended = mended - self.solve_at(nodes, level, self.apply(mended[None])[0])
+                mended = mended - self.solve_at(nodes, level, self.residual(level, mended))
                 if not (failing := self._loose(level, mended)[:, 0]).any():
                     break
                 nodes = nodes | failing
@@ -260,14 +302,13 @@ class Pencil:
         return (self.mass[0] < 1e-8 * self.mass.max()) & (basis.abs() < 1e-4)
 
     def solve_at(self, nodes: Tensor, level: Tensor, b: Tensor) -> Tensor:
-        """x with (C − level) x = b at these nodes and 0 elsewhere, or NaN if there is none. b is `(n, columns)`."""
+        """x with (C − level · B) x = b at these nodes and 0 elsewhere, or NaN if there is none. b is `(n, columns)`."""
         from scipy.sparse import diags_array
         from scipy.sparse.linalg import splu
 
-        system, mass = self.system, self.mass[0, nodes, 0].numpy(force=True)
-        block = Assembly(system).matrix[where := nodes.numpy(force=True)][:, where]
         # Just off the eigenvalue, which a component of such nodes may share.
-        block = self.sign * block - diags_array((float(level) - SAME * self.scale / 100) * mass)
+        system = self.matrix.combined(self.sign, self.metric, float(level) - SAME * self.scale / 100)
+        block = Assembly(system, form_of(system)).matrix[where := nodes.numpy(force=True)][:, where]
         rows = 1 / abs(block).sum(1)
         x, right = torch.zeros_like(b), (b / self.roots[0])[nodes].numpy(force=True)
         try:
@@ -278,9 +319,15 @@ class Pencil:
         return x / self.roots[0]
 
 
-def without(known: Tensor, x: Tensor) -> Tensor:
-    """x less its part along some orthonormal vectors."""
-    return x - known @ (known.T @ x)
+def without(known: Tensor, duals: Tensor, x: Tensor) -> Tensor:
+    """x less its part along the `known` vectors, where `duals.mH @ known` is the identity."""
+    return x - known @ (duals.mH @ x)
+
+
+def _inverse_root(matrix: Tensor) -> Tensor:
+    """X with Xᴴ · matrix · X = I."""
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(matrix).mH, identity, upper=True)
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -289,11 +336,11 @@ def _unit(x: Tensor) -> Tensor:
 
 
 def _graded_eigh(matrix: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """For rows of very different sizes. Jacobi's method on a Cholesky factor keeps the small eigenvalues too."""
+    """For real rows of very different sizes. Jacobi's method on a Cholesky factor keeps the small eigenvalues too."""
     from scipy.linalg.lapack import dgejsv
 
     identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    for power, sign in itertools.product(range(-2, 15), (1, -1)):
+    for power, sign in () if matrix.is_complex() else itertools.product(range(-2, 15), (1, -1)):
         shift = scale * 10.0**power
         factor, failed = torch.linalg.cholesky_ex(sign * matrix + shift * identity)
         if not failed:

@@ -8,7 +8,8 @@ relation between their diagonals holds for the whole blocks, and two of these ca
 - all g are equal, as for a function of the eigenvalues plus one of their subspace: S = g I;
 - g = c · diag A, as for any function of V f(Λ) Vᵀ: S = c A.
 
-Anything else raises. All is done in the terms of `Pencil`'s C.
+Anything else raises. All is done in the terms of `Pencil`'s C and B. For complex matrices, read each transpose as
+the adjoint.
 """
 
 from __future__ import annotations
@@ -32,15 +33,15 @@ _CUT = (
 def pull_back(pencil: Pencil, gradients: Tensor) -> Tensor:
     """From G with g as a last row, `(count, n + 1, k)`, to X above Y, `(count, 2 n, k)`.
 
-    The gradient in W is then the symmetric part of X Vᵀ, and that in M is the diagonal of −(X Λ + Y) Vᵀ.
+    The gradient in W is then the symmetric part of X Vᵀ, and that in M the symmetric part of −(X Λ + Y) Vᵀ.
     """
-    g, b, basis = pencil.sign * gradients[:, -1], pencil.roots * gradients[:, :-1], pencil.basis
+    g, b, basis = pencil.sign * gradients[:, -1].real, pencil.roots * gradients[:, :-1], pencil.basis
     eps, gaps = pencil.system.eps, pencil.levels - pencil.levels[:, None]
     same, own = pencil.are_same(pencil.levels[:, None], pencil.levels), _identity(pencil)
-    A, outside = basis.T @ b, _outside(pencil, b)
+    A, outside = basis.mH @ b, _outside(pencil, b)
     # What rounding in the caller's dtype is relative to, for each A + Aᵀ.
-    sizes = (pencil.vectors.square().T @ gradients[:, :-1].square()).sqrt() + A.abs()
-    sizes, skew = sizes + sizes.mT, (A - A.mT).abs()
+    sizes = (pencil.vectors.abs().square().T @ gradients[:, :-1].abs().square()).sqrt() + A.abs()
+    sizes, skew = sizes + sizes.mT, (A - A.mH).abs().masked_fill(own, 0)
     is_symmetric = ~(skew > _tolerance(pencil) * sizes + 8 * eps * sizes.amax((1, 2), keepdim=True))
     if (same & ~is_symmetric).any():
         raise _repeated(
@@ -54,7 +55,7 @@ def pull_back(pencil: Pencil, gradients: Tensor) -> Tensor:
     quotients, cancelled = A / gaps.masked_fill(same, torch.inf), skew <= slight * sizes
     # A Laplacian's constant vectors, also after a shift, can have by far the largest part. None reaches the weights.
     is_left_out = pencil.are_same(pencil.levels, 0 * pencil.levels) | same[pencil.levels.argmin()]
-    trusted = (quotients + quotients.mT).masked_fill(cancelled | is_left_out[:, None], 0).abs().amax(1)
+    trusted = (quotients + quotients.mH).masked_fill(cancelled | is_left_out[:, None], 0).abs().amax(1)
     parts = torch.stack([trusted, g.abs(), outside.norm(dim=1)]).masked_fill(is_left_out, 0)
     largest = parts.amax((0, 2))[:, None, None]
     span = pencil.levels.abs().clamp(min=pencil.scale / 100)
@@ -63,7 +64,7 @@ def pull_back(pencil: Pencil, gradients: Tensor) -> Tensor:
     for error in (min(eps**0.5, 1e-4), 1e-3, 1e-2):
         merged = same | (is_near & (eps * sizes > error * largest * gaps.abs()))
         merged = merged | merged.mT
-        limits, known = _limits(pencil, g, (A + A.mT) / 2, merged, same)
+        limits, known = _limits(pencil, g, (A + A.mH) / 2, merged, same)
         if known.all():
             break
     else:
@@ -82,7 +83,7 @@ def pull_back(pencil: Pencil, gradients: Tensor) -> Tensor:
 def _limits(pencil: Pencil, g: Tensor, A: Tensor, merged: Tensor, same: Tensor) -> tuple[Tensor, Tensor]:
     """S within repeated eigenvalues, and which rows are known. Each is fitted to the pairs `merged` with it."""
     tolerance, floor = _tolerance(pencil), 8 * pencil.system.eps * g.abs().amax(1, keepdim=True)
-    gs, diagonals = merged * g[:, None], merged * A.diagonal(0, 1, 2)[:, None]
+    gs, diagonals = merged * g[:, None], merged * A.diagonal(0, 1, 2).real[:, None]
     spread = (merged * (gs - g[..., None])).abs().amax(2)
     is_flat = ~(spread > tolerance * gs.abs().amax(2) + floor)
     length = diagonals.norm(dim=2)
@@ -92,7 +93,9 @@ def _limits(pencil: Pencil, g: Tensor, A: Tensor, merged: Tensor, same: Tensor) 
     misfit = (gs - c[..., None] * diagonals).abs().amax(2)
     is_proportional = (misfit <= proof * (tolerance * gs.abs().amax(2) + floor)) & (proof > tolerance)
     # Eigenvalues that are only near keep their own vectors, and a symmetry may make their g equal.
-    is_mirrored = (merged * (diagonals - A.diagonal(0, 1, 2)[..., None])).abs().amax(2) <= tolerance * length
+    is_mirrored = (merged * (diagonals - A.diagonal(0, 1, 2).real[..., None])).abs().amax(
+        2
+    ) <= tolerance * length
     is_mirrored &= ((merged & ~same) * A).abs().amax(2) > tolerance * length
     known = torch.where(is_mirrored & (gs != 0).any(2), False, is_flat | is_proportional)
     return c.masked_fill(is_flat, 0)[..., None] * A, known
@@ -102,7 +105,7 @@ def push_forward(pencil: Pencil, changes: Tensor) -> Tensor:
     """From (dW − λ dM) v above dM v, `(count, 2 n, k)`, to dv."""
     change, weighted = (pencil.roots * half for half in changes.tensor_split(2, 1))
     levels, basis, change = pencil.levels, pencil.basis, pencil.sign * change
-    A, gaps, same = basis.T @ change, levels - levels[:, None], pencil.are_same(levels[:, None], levels)
+    A, gaps, same = basis.mH @ change, levels - levels[:, None], pencil.are_same(levels[:, None], levels)
     near = same | (gaps.abs() <= 1e3 * pencil.system.eps * levels.abs())
     sizes = basis.abs().T @ change.abs() + 1e-6 * pencil.scale * (basis.abs().T @ weighted.abs())
     splits = (
@@ -117,7 +120,7 @@ def push_forward(pencil: Pencil, changes: Tensor) -> Tensor:
             "this direction splits it, so its eigenvectors have no derivative. Forward mode cannot see whether "
             "the loss depends on them. Use reverse mode.",
         )
-    inside = torch.where(same, -basis.T @ weighted / 2, A / gaps)
+    inside = torch.where(same, -basis.mH @ weighted / 2, A / gaps)
     return pencil.roots * (basis @ inside - _outside(pencil, change))
 
 
@@ -138,18 +141,18 @@ def _repeated(pencil: Pencil, flags: Tensor, reason: str) -> LinAlgError:
 
 
 def _outside(pencil: Pencil, b: Tensor) -> Tensor:
-    """(C − λ)⁻¹ on each column of b, `(count, n, k)`, at its own λ, outside the span of the k vectors.
+    """(C − λ B)⁻¹ on each column of b, `(count, n, k)`, at its own λ, outside the span of the k vectors.
 
     Nodes of next to no mass are solved for apart, before and after, since their entries are of another size.
     """
     levels, basis = pencil.levels, pencil.basis
-    faint = pencil.faint((basis.square() @ pencil.are_same(levels[:, None], levels).to(basis)).sqrt())
+    faint = pencil.faint((basis.abs().square() @ pencil.are_same(levels[:, None], levels).to(levels)).sqrt())
     columns = faint.any(0).nonzero().flatten().tolist()
     if not columns:
         return _projected_solve(pencil, b)
 
     def residual(x: Tensor) -> Tensor:
-        return b - torch.cat([pencil.apply(one[None]) for one in x]) + x * levels
+        return b - torch.stack([pencil.residual(levels, one) for one in x])
 
     def at_faint(r: Tensor) -> Tensor:
         x = torch.zeros_like(r)
@@ -157,11 +160,12 @@ def _outside(pencil: Pencil, b: Tensor) -> Tensor:
             x[..., j] = pencil.solve_at(faint[:, j], levels[j], r[..., j].T).T
         return x
 
-    b = without(basis, b)
+    weighed = pencil.weigh(basis)
+    b = without(weighed, basis, b)
     x = at_faint(b)
-    x = (without(basis, x) + _projected_solve(pencil, residual(x).masked_fill(faint, 0))).masked_fill(
-        faint, 0
-    )
+    x = (
+        without(basis, weighed, x) + _projected_solve(pencil, residual(x).masked_fill(faint, 0))
+    ).masked_fill(faint, 0)
     return x + at_faint(residual(x))
 
 
@@ -170,47 +174,73 @@ def _projected_solve(pencil: Pencil, b: Tensor) -> Tensor:
         columns = _by_iteration(pencil, b.transpose(0, 1).flatten(1)[None], pencil.levels.repeat(len(b)))
         return columns[0].unflatten(1, (len(b), -1)).transpose(0, 1)
     levels, basis = pencil.rest
-    parts, same = basis.T @ b, pencil.are_same(levels[:, None], pencil.levels)
+    parts, same = basis.mH @ b, pencil.are_same(levels[:, None], pencil.levels)
     if (same & (parts.abs() > _tolerance(pencil) * b.norm(dim=1, keepdim=True))).any():
         raise LinAlgError(_CUT)
     return basis @ (parts / (levels[:, None] - pencil.levels).masked_fill(same, torch.inf))
 
 
 def _by_iteration(pencil: Pencil, b: Tensor, levels: Tensor) -> Tensor:
-    """Conjugate gradients, since C − λ is positive there."""
-    system, known, scale = pencil.system, pencil.basis, b.abs().amax(-2, keepdim=True)
+    scale = b.abs().amax(-2, keepdim=True)
     used = (scale.isfinite() & (scale > 0)).flatten()
     x, b, levels = 0 * b, (b / scale)[..., used], levels[used]
     if not b.numel():
         return x
-
-    # The rows of nearly massless nodes are scaled down, since their rounding would fill the residual.
-    units = (system.sizes / pencil.mass / pencil.scale).clamp(min=1).rsqrt()
-
-    def project(y: Tensor) -> Tensor:
-        return y[0].addmm_(known, known.T @ y[0], alpha=-1)[None]
-
-    def apply(p: Tensor) -> Tensor:
-        p = units * p
-        return project(pencil.apply(p).addcmul_(p, levels, value=-1)).mul_(units)
-
-    def precondition(r: Tensor) -> Tensor:
-        return project(r / units if pencil.factors is None else pencil.invert(r / units)).div_(units)
-
-    r, size = project(project(b.clone())).mul_(units), system.norm(units * b)
-    goal = max(1e-10, torch.finfo(b.dtype).eps / 10) * size
     kept = pencil.factors
     try:
         if kept is None and pencil.shift is not None:
             pencil.factors = pencil.factor(pencil.shift)
-        task = Correction(system, apply, precondition, r.clone(), goal, 300 if pencil.factors else 20_000, 1)
         with contextlib.suppress(NotDefinite):
-            step = conjugate_gradients(task)[0]
-            rounding = pencil.scale * system.norm(step)
-            converged = system.norm(r - apply(step)) <= 10 * goal + 1e-14 * rounding
-            if (converged & (SAME * rounding <= size)).all():
-                x[..., used] = units * step * scale[..., used]
+            if (step := _conjugate_gradients(pencil, b, levels)) is not None:
+                x[..., used] = step * scale[..., used]
                 return x
     finally:
         pencil.factors = kept
     raise LinAlgError(_CUT)
+
+
+def _conjugate_gradients(pencil: Pencil, b: Tensor, levels: Tensor) -> Tensor | None:
+    """At an end of the spectrum, C − λ B is positive outside the k vectors.
+
+    Near `sigma` it is not, but B (C − σ B)⁻¹ (C − λ B) is, since each λ is nearer to σ than all other eigenvalues.
+    """
+    system, known, weighed = pencil.system, pencil.basis, pencil.weigh(pencil.basis)
+    split, join = pencil.matrix.split, pencil.matrix.join
+    # The rows of nearly massless nodes are scaled down, since their rounding would fill the residual.
+    units = (pencil.matrix.sizes / pencil.mass / pencil.scale).clamp(min=1).rsqrt()
+    size = system.norm(split(units * b))
+
+    def project(y: Tensor, is_residual: bool = True) -> Tensor:
+        along, duals = (weighed, known) if is_residual else (known, weighed)
+        return y[0].addmm_(along, duals.mH @ y[0], alpha=-1)[None]
+
+    def transformed(y: Tensor) -> Tensor:
+        return pencil.weigh(project(pencil.invert(project(y.clone())), False))
+
+    def apply(p: Tensor) -> Tensor:
+        p = units * join(p)
+        if pencil.sigma is None:
+            return split(project(pencil.residual(levels, p[0])[None]).mul_(units))
+        p = pencil.weigh(p)
+        return split(project(p - (levels - (pencil.shift or 0)) * transformed(p)))
+
+    def precondition(r: Tensor) -> Tensor:
+        r = join(r) / units
+        if pencil.sigma is not None:
+            r = pencil.metric.unweigh(r)
+        elif pencil.factors is not None:
+            r = pencil.invert(r)
+        return split(project(r, False).div_(units))
+
+    b = project(project(b.clone()))
+    if pencil.sigma is None:
+        r, reach, norm = split(b.mul_(units)), size, pencil.scale
+    else:
+        units, r, norm = torch.ones_like(units), split(transformed(b)), 1.0
+        reach = system.norm(r) + size / pencil.scale
+    goal = max(1e-10, torch.finfo(r.dtype).eps / 10) * reach
+    budget = 20_000 if pencil.factors is None else 300 if pencil.sigma is None else 1000
+    step = conjugate_gradients(Correction(system, apply, precondition, r.clone(), goal, budget, 1))[0]
+    length = system.norm(step)
+    converged = system.norm(r - apply(step)) <= 10 * goal + 1e-14 * norm * length
+    return units * join(step) if (converged & (SAME * pencil.scale * length <= size)).all() else None

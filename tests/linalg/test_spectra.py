@@ -128,7 +128,7 @@ def test_eigsh_names_the_cause(monkeypatch):
     L = KINDS["laplacian"](leaf(GRID.n_params))
     for arguments, error, message in [
         ({"W": L.normalize("abs")}, ValueError, "not symmetric"),
-        ({"W": L * 1j}, TypeError, "real symmetric"),
+        ({"W": L * 1j}, ValueError, "not Hermitian"),
         ({"k": 57}, ValueError, "k is 57"),
         ({"k": 0}, ValueError, "k must"),
         ({"which": "SM"}, ValueError, "which must be"),

@@ -39,7 +39,7 @@ def on_free_nodes(system: System, options: Options, make: Callable[[System, Opti
         return make(system, options)
     if not n_kept:  # a system needs a node, in each half if it is complex
         kept[:: system.n // 2 if system.dtype.is_complex else system.n] = True
-    selection = _selection(system.pattern, kept)
+    selection = selection_of(system.pattern, kept)
     has_fixed = n_fixed > system.count * (system.n - len(selection.nodes))
     return FreeNodesSolver(
         system, selection, make(_Part(system, selection.pattern, selection.nodes, has_fixed), options)
@@ -80,7 +80,7 @@ def _recent(pattern: Pattern, device: torch.device) -> deque[_Selection]:
     return deque(maxlen=_REMEMBERED)
 
 
-def _selection(pattern: Pattern, kept: Tensor) -> _Selection:
+def selection_of(pattern: Pattern, kept: Tensor) -> _Selection:
     """Masks are compared on their device, so only a new one goes to the host."""
     recent = cached(pattern, _recent, kept.device)
     for selection in tuple(recent):
