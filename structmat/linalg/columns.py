@@ -87,7 +87,7 @@ class Columns:
         if self.working is not self.dtype:
             columns = from_real(columns, self.dtype)
         if self._in_order:
-            return columns.reshape(*self.shape)
+            return columns.reshape(*self.shape).contiguous()
         return columns.reshape(self._moved).movedim(self._front, self._axes).contiguous()
 
 

@@ -15,8 +15,6 @@ from torch.linalg import LinAlgError
 
 from .._util.modes import outside_graphs
 from .._util.torch_private import forward_mode_on
-from ..kernels import outer
-from ..operator.arithmetic import split
 from .derivatives import all_first, primals, solve
 from .inverse import Inverse
 from .solver import Factored
@@ -99,10 +97,7 @@ class LogdetGradient(MatrixFunction):
     def forward(theta: Tensor, fixed: Tensor | None, inverse: Inverse) -> Tensor:
         if _is_empty(inverse, theta):
             return torch.zeros_like(theta)
-        entries = inverse.factors(theta, fixed).inverse_entries()[..., None]
-        ones = entries.new_ones((len(entries), inverse.pattern.shape[0], 1))
-        gradient = outer(split(inverse.pattern)[1], inverse.backend, entries, ones, -2, 1)
-        return gradient.reshape(theta.shape).detach()
+        return inverse.factors(theta, fixed).logdet_gradient().reshape(theta.shape).detach()
 
     @staticmethod
     @outside_graphs

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
-from ..operator.arithmetic import diagonal
+from ..kernels import outer
+from ..operator.arithmetic import diagonal, split
 from .system import System
 
 OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
@@ -24,6 +25,8 @@ class Preconditioner(NamedTuple):
     stride: int = 8
     #: Whether it is within a small factor of W⁻¹ in every direction, so that it turns a residual into an error.
     faithful: bool = False
+    #: For the transposed matrices, if they need another.
+    transposed: Callable[[Tensor], Tensor] | None = None
 
 
 class Options(NamedTuple):
@@ -129,9 +132,15 @@ class Factored(Solver):
         For the real form of a complex W, the signs are W's own, which are complex, and the magnitudes are |det W|².
         """
 
-    @abstractmethod
     def inverse_entries(self) -> Tensor:
-        """W⁻ᵀ at W's entries, in the order of `System.values`: the gradient of log |det W|."""
+        """W⁻ᵀ at W's entries, in the order of `System.values`. Only the next two methods need it."""
+        raise NotImplementedError
+
+    def logdet_gradient(self) -> Tensor:
+        """That of log |det W| in θ."""
+        system, entries = self.system, self.inverse_entries()[..., None]
+        ones = entries.new_ones((len(entries), system.n, 1))
+        return outer(split(system.pattern)[1], system.backend, entries, ones, -2, 1)
 
     def inverse_diagonal(self) -> Tensor:
         """For definite matrices, which have all entries of the diagonal: `(matrices, n)`."""

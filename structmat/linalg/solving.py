@@ -41,14 +41,14 @@ def solve(
         b: the right-hand sides, shaped as x in `W @ x`.
         fixed: a bool mask `(..., n)`. Where it is true, `x = b` replaces that row's equation.
         dim: -1 for b shaped as x in `W.matvec(x)`.
-        method: `"auto"`, `"triangular"`, `"direct"`, `"cg"`, `"bicgstab"`, `"gmres"`, or `"iterative"` for
-            whichever of the last three suits the matrix.
+        method: `"auto"`, `"triangular"`, `"fourier"`, `"toeplitz"`, `"direct"`, `"cg"`, `"bicgstab"`, `"gmres"`,
+            or `"iterative"` for whichever of the last three suits the matrix.
         rtol: for iterative methods, the largest `‖b − W x‖ / ‖b‖` of any right-hand side; by default 1e-10.
             Single precision settles for 1e-6 where that cannot be reached.
         maxiter: for iterative methods; by default 10 n, within 1,000 to 100,000.
         x0: for iterative methods, a starting guess shaped as b or as the result.
-        preconditioner: for iterative methods: `"auto"`, `"jacobi"`, `"laplacian"` (approximate Cholesky), or
-            a function that takes a residual shaped as the result to an approximate solution.
+        preconditioner: for iterative methods: `"auto"`, `"jacobi"`, `"laplacian"` (approximate Cholesky),
+            `"circulant"`, or a function that takes a residual shaped as the result to an approximate solution.
         nullspace: `"constant"` for a bare symmetric Laplacian. Then x has mean zero on each connected
             component, and b must sum to zero on each.
         strict: with `False`, an iterative method returns what it has at `maxiter`, in both passes, and its error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from ..pattern import Pattern
 from ..pattern.structure import Structure
 from .components import Components, components_in
 from .entries import equal_their_mirror_images, mirror_places, take
+from .filters import Filter, Taps, taps_of
 
 #: From this condition number on, a matrix counts as singular. Only a device without float64 works in float32.
 CONDITION_LIMITS = {torch.float32: 1 / torch.finfo(torch.float32).eps, torch.float64: 1e14}
@@ -76,17 +77,27 @@ class System:
         self.exact = exact
         #: The nodes in all processes together.
         self.size = self.n
-        terms = pattern._structure.terms
-        #: Whether one value per entry takes little more room than θ and the pattern do. For a large Toeplitz
-        #: matrix it does not.
-        self.is_listable = terms.n_terms <= max(1 << 22, 200 * (pattern.n_params + self.n)) or not (
-            terms.is_described or terms.as_runs()
-        )
         #: Each matrix's number in the caller's batch, if there is one.
         self.numbers = range(self.count) if self.count != 1 else None
 
-    #: A quicker `apply` for symmetric matrices, with the errors of single precision, if there is one.
-    apply_roughly: Callable[[Tensor], Tensor] | None = None
+    @cached_property
+    def taps(self) -> Taps | None:
+        """If the pattern is one filter at every node, plus a diagonal."""
+        return taps_of(self.pattern, self.dtype.is_complex)
+
+    @cached_property
+    def filter(self) -> Filter | None:
+        """That of all nodes, fixed or not."""
+        return None if self.taps is None else Filter(self.taps, self.theta, self.backend)
+
+    @cached_property
+    def is_listable(self) -> bool:
+        """Whether one value per entry takes little more room than θ and the pattern do."""
+        terms = self.pattern._structure.terms
+        if self.taps is not None and self.taps.is_large_toeplitz:
+            return False
+        is_few = terms.n_terms <= max(1 << 22, 200 * (self.pattern.n_params + self.n))
+        return is_few or not (terms.is_described or terms.as_runs())
 
     @property
     def work(self) -> int:
@@ -177,12 +188,12 @@ class System:
         on_diagonal = torch.eq(*self.at_ends(numbers))
         other.pattern, other.theta = self.entries, self.values - on_diagonal * self.at_ends(self.sums)[0]
         other.exact = [slice(None)]
-        other.forget()
+        other.forget("taps")
         return other
 
     def forget(self, *also: str) -> None:
         """Free the large tensors that were derived from θ."""
-        for name in ("values", "_symmetrised", "diagonal", "sizes", "sums", "components", *also):
+        for name in ("values", "_symmetrised", "diagonal", "sizes", "sums", "components", "filter", *also):
             vars(self).pop(name, None)
 
     def free(self, x: Tensor) -> Tensor:

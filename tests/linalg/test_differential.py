@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import structmat as sm
-from structmat.linalg import solve
+from structmat.linalg import filters, solve
 from structmat.linalg.solver import Options
 from structmat.linalg.solvers import METHODS, auto, dissection
 from structmat.linalg.system import System
@@ -22,7 +22,11 @@ PATTERNS = {
     "tied": lambda n: sm.circulant(n),
     "lower": lambda n: sm.triangular(n),
     "upper": lambda n: sm.banded(n, 0, min(1, n - 1)),
+    "circulant": lambda n: sm.circulant(n + 6),
+    "toeplitz": lambda n: sm.toeplitz(n + 6),
 }
+# These get an even diagonal and no fixed nodes, so that they stay one filter.
+FILTERS = ("circulant", "toeplitz")
 SIZES = [1, 2, 3, 7, 24]
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 
@@ -38,6 +42,8 @@ def cases(device):
         shift = ((draw([0.01, 1.1]) if name in ("image", "graph") else 1.1) * sizes + scale / 10).to(dtype)
         b = b_scale * torch.randn(*batch, n, draw([1, 2, 5]), dtype=dtype, device=device)
         fixed = torch.rand(*batch, n, device=device) < draw([0, 0, 0.3, 0.3, 1])
+        if name in FILTERS:
+            shift, fixed = shift.real.amax(-1, keepdim=True) + 0 * shift, torch.zeros_like(fixed)
         label = f"{name}({size}), {dtype}, batch {batch}, scale {scale}, {int(fixed.sum())} fixed"
         yield label, pattern, [t.requires_grad_() for t in (theta, shift, b)], fixed if fixed.any() else None
 
@@ -65,6 +71,9 @@ def test_against_dense(row, device, monkeypatch):
 
     monkeypatch.setattr(auto, "METHODS", [row._replace(make=make)])
     monkeypatch.setattr(dissection, "DISSECT_FROM", 0)
+    if row.name in ("fourier", "toeplitz", "levinson"):
+        monkeypatch.setattr(filters, "FEW_TAPS", 0)
+        monkeypatch.setattr(filters, "LARGE_FROM", 0)
     solved = 0
     for label, pattern, inputs, fixed in cases(device):
         theta, shift, b = inputs

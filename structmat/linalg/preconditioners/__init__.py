@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..solver import Preconditioner
 from ..system import System
-from . import approximate_cholesky, jacobi
+from . import approximate_cholesky, circulant, jacobi
 
 
 class Row(NamedTuple):
@@ -20,6 +20,7 @@ class Row(NamedTuple):
 #: `"auto"` takes the first that applies.
 PRECONDITIONERS = {
     "laplacian": Row(approximate_cholesky.applies, approximate_cholesky.make),
+    "circulant": Row(circulant.applies, circulant.make),
     "jacobi": Row(lambda system: True, jacobi.make),
 }
 

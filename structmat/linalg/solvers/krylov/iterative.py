@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.linalg import LinAlgError
 
 from ...preconditioners import make_preconditioner
 from ...singular import require_anchored, require_conditioned, require_regular, suspect_from
@@ -77,7 +78,12 @@ class Iterative(Solver):
     """It raises `failure` if `krylov` does not converge."""
 
     def __init__(
-        self, system: System, options: Options, name: str, krylov: Krylov, failure: type[Unsolved] = Unsolved
+        self,
+        system: System,
+        options: Options,
+        name: str,
+        krylov: Krylov,
+        failure: type[LinAlgError] = Unsolved,
     ) -> None:
         self.system, self.krylov, self.failure, self.info = system, krylov, failure, Info(name, 0, 0.0)
         self.lenient = (
@@ -107,15 +113,15 @@ class Iterative(Solver):
         size, sizes = self.rtol_share * system.norm(target).clamp(min=1), self._sizes(transpose)
 
         def measure(tolerances: tuple[float, float], r: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-            allowed = tolerances[0] * size
+            allowed, left = tolerances[0] * size, system.norm(r)
             # A derivative's x can be 1e10 times its b, and rounding alone then leaves more than rtol.
-            if self.lenient or not strict:
+            if (self.lenient or not strict) and not (left <= allowed).all():
                 allowed += system.norm(self._rounding_errors(x, target, transpose))
-            misses = system.norm(r) / allowed
+            misses = left / allowed
             if self.best_effort or not (misses <= 1).all():
                 return misses, torch.zeros_like(misses)
             if self.preconditioner.faithful:
-                error = 2 * system.largest(self.preconditioner.apply(r))
+                error = 2 * system.largest(self._precondition(transpose)(r))
             else:
                 error = self._amplification(transpose) * system.largest(r / sizes)
             return misses, (error / (tolerances[1] * system.largest(x))).nan_to_num(0, 1e300)
@@ -130,6 +136,9 @@ class Iterative(Solver):
             raise copy.copy(error)  # one that this frame holds would make a cycle, and keep the solver
         self.info = info
         return x * scale  # NaN where b is not finite
+
+    def _precondition(self, transpose: bool) -> Callable[[Tensor], Tensor]:
+        return (self.preconditioner.transposed if transpose else None) or self.preconditioner.apply
 
     def _sizes(self, transpose: bool) -> Tensor:
         return self.system.line_sizes(transpose and not self.system.traits.closely_symmetric)
@@ -173,7 +182,7 @@ class Iterative(Solver):
 
     def _refine(
         self, b: Tensor, transpose: bool, x: Tensor, measure: Measure, budget: int
-    ) -> tuple[Info, Unsolved | None]:
+    ) -> tuple[Info, LinAlgError | None]:
         """Correct x in place. Returns how that went, and the error to raise if x is not good enough."""
         system, sizes = self.system, self._sizes(transpose)
         apply, largest = functools.partial(system.apply, transpose=transpose), system.largest
@@ -197,7 +206,7 @@ class Iterative(Solver):
                 return info, self._error(info, used >= budget)
             r = torch.where((misses > 1) & (left > 0), r / left, 0)
             goal = (torch.where(required > 1, 0.5, 0.1 / 100**stalls) / misses).clamp(min=self.rounding / 4)
-            precondition, stride, _ = self.preconditioner
+            precondition, stride = self._precondition(transpose), self.preconditioner.stride
             step, count = self.krylov(Correction(system, apply, precondition, r, goal, budget - used, stride))
             x.addcmul_(left, step)
             used += count
@@ -210,7 +219,7 @@ class Iterative(Solver):
             system, (system.norm(x * root) / system.norm(b / root)).nan_to_num(0), self.failure
         )
 
-    def _error(self, info: Info, exhausted: bool) -> Unsolved:
+    def _error(self, info: Info, exhausted: bool) -> LinAlgError:
         rtol = self.bound[0] * self.rtol_share
         doubt = ", but the error cannot be vouched for" if info.residual <= rtol else ""
         advice = "Raise maxiter or rtol" if exhausted else "It has stopped falling, so raise rtol"
