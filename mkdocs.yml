@@ -20,6 +20,7 @@ nav:
   - channels.md
   - pruning.md
   - solves.md
+  - inverse-problems.md
   - distributed.md
   - files.md
   - format.md
