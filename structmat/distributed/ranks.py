@@ -25,6 +25,20 @@ _SAME_CALLS = (
 )
 
 
+def _device_of(group: Any) -> torch.device:
+    """The CPU if the group serves it, and else this rank's card. NCCL fails or hangs if two ranks name the same one."""
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds or kinds[0] != "cuda":
+        return torch.device("cpu" if "cpu" in kinds else kinds[0])
+    if (bound := (group or dist.group.WORLD).bound_device_id) is not None:  # type: ignore[union-attr]
+        return bound
+    # Card 0 is current in every process that has chosen none.
+    local = int(os.environ.get("LOCAL_RANK", "0"))
+    return torch.device(
+        "cuda", torch.cuda.current_device() or (local if local < torch.cuda.device_count() else 0)
+    )
+
+
 class Ranks:
     """Without a process group there is one rank, and nothing is sent."""
 
@@ -45,8 +59,7 @@ class Ranks:
                 "torch.distributed.new_group or a device mesh's get_group, on its members only."
             )
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        devices = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
-        self.device = torch.device("cpu" if "cpu" in devices else devices[0])  # for sizes and indices
+        self.device = _device_of(group)  # for sizes and indices
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -113,7 +126,8 @@ class Ranks:
         """Each rank's item."""
         items = [item] * self.size
         if self.size > 1:
-            with plain_tensors():
+            # Objects travel through the current card.
+            with plain_tensors(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                 dist.all_gather_object(items, item, self.group)
         return items
 

@@ -13,6 +13,7 @@ from ..operator import Operator, arithmetic
 from .arguments import check_operator
 from .equations import Equations
 from .factor_derivatives import Phase, Slogdet
+from .host import with_double
 from .solver import Options
 from .solvers.triangular import triangle, zero_pivot
 from .tracing import require_finite
@@ -59,6 +60,7 @@ def _is_triangle(W: Any) -> bool:
 
 
 @outside_graphs
+@with_double
 def _factored(W: Operator, definite: bool) -> tuple[Tensor, Tensor]:
     check_operator(W, "logdet" if definite else "slogdet")
     return _slogdet_of(Equations(W, None, Options("direct")), definite)

@@ -24,6 +24,7 @@ from ..pattern import Pattern
 from .arguments import as_fixed, check_data, check_operator
 from .derivatives import all_first, primals
 from .hermitian import Hermitian, Mass
+from .host import with_double
 from .pencil import Pencil
 from .resolvent import pull_back, push_forward
 from .solvers.free_nodes import selection_of
@@ -33,6 +34,7 @@ _FIRST_ORDER = "eigsh has only first derivatives. For higher ones, use torch.lin
 
 
 @outside_graphs
+@with_double
 def eigsh(
     W: Operator,
     k: int,

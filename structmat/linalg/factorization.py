@@ -20,6 +20,7 @@ from .columns import from_real
 from .determinants import logdet_of
 from .equations import Equations
 from .factor_derivatives import InverseDiagonal, Sample
+from .host import solvable, with_double
 from .tracing import refuse_recording
 
 STATE_VERSION = 1
@@ -66,9 +67,10 @@ class Factorization:
     @cached_property
     def _equations(self) -> Equations:
         """Made on first use, since a pickle may be read before its tensors have their values."""
-        return Equations(self._operator, self._fixed, self._options)
+        return Equations(solvable(self._operator), self._fixed, self._options)
 
     @outside_graphs
+    @with_double
     def solve(self, b: Tensor, dim: int | None = None, *, steps: int = 1) -> Tensor:
         """As `sm.linalg.solve(W, b, fixed=fixed, dim=dim)`. The backward pass uses these factors too.
 
@@ -81,11 +83,13 @@ class Factorization:
         return self._fresh().solve(b, dim, None, steps)
 
     @outside_graphs
+    @with_double
     def logdet(self) -> Tensor:
         """As `sm.linalg.logdet`, of W without the fixed nodes' rows and columns, and without a `nullspace`."""
         return logdet_of(self._fresh())
 
     @outside_graphs
+    @with_double
     def inverse_diagonal(self) -> Tensor:
         """For positive definite W, the diagonal of W⁻¹, `(..., n)`: a Gaussian field's marginal variances.
 
@@ -96,6 +100,7 @@ class Factorization:
         return equations.restore(variances[:, : equations.W.shape[-1]])
 
     @outside_graphs
+    @with_double
     def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
         """For positive definite W, draws `(..., count, n)` from N(0, W⁻¹). Fixed nodes give 0.
 
@@ -122,7 +127,8 @@ class Factorization:
 
     def to_linear_operator(self) -> Any:
         """One matrix's inverse, as `solve` applies it, as a SciPy `LinearOperator`, without gradients."""
-        W, equations = self._operator, self._fresh()
+        equations = self._fresh()
+        W = equations.W
         conversions.require_one_matrix(equations.restore(equations.matrices()[0]), "to_linear_operator")
 
         def apply(x: Tensor, adjoint: bool) -> Tensor:

@@ -28,6 +28,7 @@ from .arguments import as_options, check_data, check_operator
 from .columns import Columns
 from .derivatives import Task
 from .equations import as_real
+from .host import with_double
 from .inverse import Inverse
 from .normal_equations import NormalEquations, identity_on_columns
 from .singular import ADVICE
@@ -44,6 +45,7 @@ _ADVICE = (
 
 
 @outside_graphs
+@with_double
 def lstsq(
     A: Operator,
     b: Tensor,

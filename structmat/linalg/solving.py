@@ -13,10 +13,12 @@ from .._util.modes import outside_graphs
 from ..operator import Operator
 from .arguments import as_options, check_operator
 from .equations import Equations, MakeInverse, callers_preconditioner
+from .host import with_double
 from .inverse import Inverse
 
 
 @outside_graphs
+@with_double
 def solve(
     W: Operator,
     b: Tensor,

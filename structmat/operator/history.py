@@ -68,18 +68,27 @@ def recorded(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def in_double(W: Any) -> Any:
-    """The operator in the widest precision of its device."""
+def in_double(W: Any, device: torch.device | None = None) -> Any:
+    """The operator in the widest precision of its device. All steps are taken there, since another may lack float64."""
     theta, history = W._values(), history_of(W)
+    device = device or theta.device
     if history is None:
-        return moved(W, theta.device, theta.dtype)
-    result, is_on = in_double(history.start), torch.is_grad_enabled()
+        return moved(W, device, theta.dtype)
+
+    def here(value: Any) -> Any:
+        if isinstance(value, type(W)):
+            return in_double(value, device)
+        if isinstance(value, torch.device):
+            return device
+        return value.to(device) if isinstance(value, torch.Tensor) else value
+
+    result, is_on = in_double(history.start, device), torch.is_grad_enabled()
     for method, args, kwargs, was_on in history.steps:
         with torch.set_grad_enabled(is_on and was_on):
-            result = method(result, *(in_double(a) if isinstance(a, type(W)) else a for a in args), **kwargs)
+            result = method(result, *map(here, args), **{name: here(value) for name, value in kwargs.items()})
     return result
 
 
 def moved(W: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """As `to`, but in the widest precision."""
-    return W.to(device, torch.promote_types(dtype, widest(device)))
+    """As `to`, but in the widest precision. MPS cannot convert to float64 while it copies."""
+    return (W if W.device == device else W.to(device)).to(torch.promote_types(dtype, widest(device)))

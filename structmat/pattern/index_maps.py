@@ -110,7 +110,7 @@ def nearest_params(s: Structure, matrix: Any) -> torch.Tensor:
         theta = target.new_zeros(s.n_params).index_add(0, to_tensor(params), weights * target[entry])
     else:
         theta = to_tensor(_least_squares(entry, params, coefs, target.numpy(force=True), s.n_params))
-    return theta.to(matrix.device if isinstance(matrix, torch.Tensor) else "cpu", dtype)
+    return theta.to(dtype).to(matrix.device if isinstance(matrix, torch.Tensor) else "cpu")
 
 
 def _values_at(matrix: Any, rows: Array, cols: Array) -> torch.Tensor:
