@@ -1,7 +1,9 @@
+import collections
 import gc
 import importlib.util
 import multiprocessing
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,7 @@ if torch.__version__ < "2.13":
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tensors live, such as cuda or cuda:1")
     parser.addoption("--backend", action="append", help="test only this backend; it must be installed")
+    parser.addoption("--complete", action="store_true", help="fail if a missing package leaves a test out")
 
 
 def _device_type(config):
@@ -63,6 +66,36 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """Without a GPU, `test_triton.py` runs the kernels' tests in a process of their own."""
     return (collection_path.name == "test_triton_kernels.py" and "triton" not in _backends(config)) or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A file that imports Triton is skipped where there is none, as on macOS and Windows."""
+    report = yield
+    missing = "No module named 'triton'"
+    if report.failed and missing in report.longreprtext and not importlib.util.find_spec("triton"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, "could not import 'triton'")
+    return report
+
+
+def _left_out(config):
+    """The tests and files that were skipped for want of each package."""
+    reporter, places = config.pluginmanager.get_plugin("terminalreporter"), collections.defaultdict(dict)
+    for report in reporter.stats.get("skipped", []) if reporter else []:
+        if found := re.search(r"could not import '(\w+)", report.longreprtext):
+            places[found[1]][report.nodeid.split("[")[0]] = None
+    return places
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for package, places in _left_out(config).items():
+        terminalreporter.section(f"left out, since {package} is not installed", yellow=True)
+        terminalreporter.line("\n".join(places))
+
+
+def pytest_sessionfinish(session):
+    if session.config.getoption("complete") and _left_out(session.config):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -38,6 +38,8 @@ def empty_folder(tmp_path, monkeypatch):
 def test_code_blocks_run_and_print_what_is_shown(page, capsys):
     namespace = {}
     for code, shown in blocks(page):
+        if "import pymetis" in code:
+            pytest.importorskip("pymetis")
         exec(compile(code, page.name, "exec"), namespace)
         printed = capsys.readouterr().out
         assert printed == shown or not shown

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import re
+import warnings
 from typing import IO
 
 import numpy as np
@@ -66,7 +67,9 @@ def read(data: bytes, request: Request) -> Operator:
     parts += [("value", "f8"), ("imaginary part", "f8")][: _VALUES[field]]
     stream = io.BytesIO(body.encode())
     try:
-        table = np.loadtxt(stream, parts, "%", ndmin=1) if _ENTRY.search(body) else np.zeros(0, parts)
+        with warnings.catch_warnings():  # NumPy before 2.3 reads the index 1.5 as 1, and only warns
+            warnings.filterwarnings("error", r"loadtxt\(\): Parsing an integer via a float")
+            table = np.loadtxt(stream, parts, "%", ndmin=1) if _ENTRY.search(body) else np.zeros(0, parts)
     except ValueError:
         seen = stream.getvalue()[: stream.tell()].decode().rstrip("\n").split("\n")
         raise ValueError(

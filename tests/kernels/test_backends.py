@@ -1,5 +1,6 @@
 """How a backend is chosen, and what happens when one is missing."""
 
+import importlib
 import sys
 import warnings
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import structmat as sm
-from structmat.kernels import backends, resolve, scatter, triton_backend
+from structmat.kernels import backends, resolve, scatter
 from tests.helpers import close, dense, leaf, path, pattern_named, run_python
 from tests.kernels.test_contract import FORMS, check_form
 
@@ -33,7 +34,13 @@ def assert_falls_back_once(reason):
     )
 
 
-def test_auto_takes_the_fastest(monkeypatch):
+@pytest.fixture
+def triton_backend():
+    pytest.importorskip("triton")
+    return importlib.import_module("structmat.kernels.triton_backend")
+
+
+def test_auto_takes_the_fastest(triton_backend, monkeypatch):
     monkeypatch.setattr(triton_backend, "run_probe", lambda device_type: None)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -48,7 +55,7 @@ def test_without_triton(monkeypatch):
         resolve("triton", "cuda")
 
 
-def test_when_triton_cannot_compile(monkeypatch):
+def test_when_triton_cannot_compile(triton_backend, monkeypatch):
     def fail(device_type):
         raise FileNotFoundError("no gcc")
 
@@ -58,7 +65,7 @@ def test_when_triton_cannot_compile(monkeypatch):
         resolve("triton", "cuda")
 
 
-def test_a_kernel_that_compiles_but_does_not_load(monkeypatch):
+def test_a_kernel_that_compiles_but_does_not_load(triton_backend, monkeypatch):
     """As with a driver that is too old for Triton's ptxas."""
 
     def run(kernel, *args, warmup, **kwargs):
@@ -78,10 +85,11 @@ def test_without_torch_scatter(monkeypatch):
 
 
 def test_a_backend_refuses_other_devices():
-    with pytest.raises(ValueError, match=r"CUDA tensors, but theta is on cpu.*TRITON_INTERPRET"):
-        sm.Operator(path(), torch.ones(2), backend="triton")
     with pytest.raises(ValueError, match="CPU tensors, but theta is on cuda"):
         resolve("numba", "cuda")
+    pytest.importorskip("triton")
+    with pytest.raises(ValueError, match=r"CUDA tensors, but theta is on cpu.*TRITON_INTERPRET"):
+        sm.Operator(path(), torch.ones(2), backend="triton")
 
 
 def test_gpu_backends_load_on_first_use():

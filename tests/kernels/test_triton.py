@@ -8,6 +8,7 @@ from tests.helpers import ROOT, run_python
 
 
 def test_kernels_in_the_interpreter(pytestconfig):
+    pytest.importorskip("triton")
     if pytestconfig.getoption("device").startswith("cuda"):
         pytest.skip("the same tests run on the GPU itself")
     arguments = [

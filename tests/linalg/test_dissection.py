@@ -15,7 +15,7 @@ from tests.helpers import check_step, close, leaf
 from tests.linalg.test_grids import check_everything, dissected, heat, one_by_one  # noqa: F401
 
 F64, C128 = torch.float64, torch.complex128
-needs_metis = pytest.mark.skipif(not dissection.has_metis(), reason="pymetis has no wheel for this system")
+needs_metis = pytest.mark.skipif(not dissection.has_metis(), reason="could not import 'pymetis'")
 
 
 def mesh(n=120, symmetric=True):
