@@ -17,7 +17,7 @@ import torch
 
 import structmat as sm
 
-from . import solve_jobs
+from . import cudss, solve_jobs
 
 
 def definite(pattern, theta, b, fixed, device, dtype):
@@ -47,7 +47,11 @@ def definite(pattern, theta, b, fixed, device, dtype):
         return x.detach(), *torch.autograd.grad(x, weights, x.detach())
 
     peers = solve_jobs.peers("CHOLMOD") or solve_jobs.peers("SuperLU")
-    return {"structmat": ours} | {name: functools.partial(rival, factor) for name, factor in peers.items()}
+    ways = {"structmat": ours} | {name: functools.partial(rival, factor) for name, factor in peers.items()}
+    if cudss.is_usable(device):
+        step = cudss.step_of(pattern, weights[None], target[None], mask)
+        ways[cudss.NAME] = lambda: tuple(part[0] for part in step())
+    return ways
 
 
 def mesh(device, dtype, toy):

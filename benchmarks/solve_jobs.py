@@ -3,9 +3,9 @@
     python -m benchmarks.solve_jobs [photo photos volume volume-100 many-solves eigenpairs variances
                                      masked-solve masked-logdet] [--quick]
 
-CHOLMOD (from cvxopt), approx-chol, apxchol and pyamg join when they are installed. What depends only on the
-pattern is made before timing, CHOLMOD's ordering included. `JOBS[name](device, dtype, toy)` gives each
-contender's step, which returns the result and the gradient in the log-weights.
+CHOLMOD (from cvxopt), approx-chol, apxchol and pyamg join when they are installed, and cuDSS on a GPU.
+What depends only on the pattern is made before timing, orderings included. `JOBS[name](device, dtype, toy)` gives
+each contender's step, which returns the result and the gradient in the log-weights.
 """
 
 import argparse
@@ -20,10 +20,13 @@ from scipy import ndimage
 
 import structmat as sm
 
+from . import cudss
 from .solves import error_of
 from .timing import describe, medians, peak_bytes
 
 RTOL, CHECK = 1e-10, 1e-5
+#: A step of this name gives the result to check against, and is not timed.
+REFERENCE = "reference"
 
 
 def photographs(side, count):
@@ -102,6 +105,11 @@ def peers(*names):
     return {name: known[name][1] for name in names if importlib.util.find_spec(known[name][0])}
 
 
+def for_device(found, device):
+    """Against a GPU, the first of the host's solvers is enough. Each takes seconds."""
+    return found if torch.device(device).type == "cpu" else dict(list(found.items())[:1])
+
+
 def scipy_laplacian(i, j, weights, n, shift=0.0):
     half = scipy.sparse.csr_array((weights, (i, j)), shape=(n, n))
     links = half + half.T
@@ -126,9 +134,27 @@ def solving(images, rivals, device, dtype, seeded=False, steps=1):
             slice(None),
         )
 
+    def confirmed(A, w):
+        """structmat's solves, each confirmed by its residual in SciPy."""
+        L = sm.Operator(grid, torch.tensor(w, device=device)).laplacian()
+
+        def solve(b):
+            whole = np.zeros(n)
+            whole[free] = b
+            x = sm.linalg.solve(
+                L if seeded else L.add_diagonal(1.0), theta.new_tensor(whole, dtype=L.dtype), fixed=fixed
+            )
+            x = x.numpy(force=True)[free]
+            if not abs(A @ x - b).max() <= 1e-8 * (abs(A) @ abs(x) + abs(b)).max():
+                raise ArithmeticError("structmat's solution leaves a large residual.")
+            return x
+
+        return solve
+
     def by_hand(prepare, w, source, target):
         A, states = scipy_laplacian(i, j, w, n, not seeded), [source]
-        solve = prepare(A[free][:, free] if seeded else A)
+        block = A[free][:, free] if seeded else A
+        solve = prepare(block) if prepare else confirmed(block, w)
         for _ in range(steps):
             states.append(source.copy())
             states[-1][free] = solve(-(A @ source)[free] if seeded else states[-2])
@@ -156,7 +182,19 @@ def solving(images, rivals, device, dtype, seeded=False, steps=1):
                 x = factors.solve(x, dim=-1)
         return x.detach(), torch.autograd.grad(x, theta, x.detach() - target)[0] * theta.detach()
 
-    return {"structmat": ours} | {name: functools.partial(rival, f) for name, f in peers(*rivals).items()}
+    found = for_device(peers(*rivals), device) or {REFERENCE: None}
+    ways = {"structmat": ours} | {name: functools.partial(rival, f) for name, f in found.items()}
+    if cudss.is_usable(device):
+        shift = torch.full_like(b, not seeded)
+        pattern = grid.laplacian() + sm.diagonals(n, [0])
+        step = cudss.step_of(pattern, torch.cat([theta, shift], 1), b, fixed, target, steps)
+
+        def on_card():
+            x, gradient = step()
+            return x, gradient[:, : len(i)] * theta.detach()
+
+        ways[cudss.NAME] = on_card
+    return ways
 
 
 def photo(device, dtype, toy):
@@ -194,25 +232,35 @@ def eigenpairs(device, dtype, toy):
     def ours():
         values, vectors = sm.linalg.eigsh(sm.Operator(grid, weights.requires_grad_()).laplacian(), 8)
         torch.autograd.grad(values.sum() + (ramp @ vectors.square()).sum(), weights)
-        return (values.detach(),)
+        return values.detach(), ramp @ vectors.detach().square()
 
     def shift_invert():
-        return (torch.from_numpy(np.sort(scipy.sparse.linalg.eigsh(A, 8, sigma=-1e-6)[0])),)
+        values, vectors = map(torch.from_numpy, scipy.sparse.linalg.eigsh(A, 8, sigma=-1e-6))
+        return values.sort().values, (ramp.cpu().double() @ vectors.square())[values.argsort()]
 
     return {"structmat": ours, "SciPy's eigsh": shift_invert}
 
 
 def variances(device, dtype, toy):
-    """Ours factors too. The factorisation alone returns nothing to compare."""
+    """Ours factors too. SuperLU confirms 16 of the variances. The factorisation alone returns nothing to compare."""
     grid, weights = weighted_grid(48 if toy else 512, device, dtype)
     Q = sm.Operator(grid, weights).laplacian().add_diagonal(0.01)
+
+    nodes = np.linspace(0, grid.shape[0] - 1, 16).astype(int)
+    chosen = torch.from_numpy(nodes).to(device)
+
+    def by_columns():
+        columns = np.zeros((grid.shape[0], len(nodes)))
+        columns[nodes, range(len(nodes))] = 1
+        return (torch.tensor(superlu(Q.to(torch.float64).to_scipy())(columns)[nodes].diagonal()),)
 
     def factor():
         sm.linalg.factorize(Q)
         return ()
 
     return {
-        "structmat": lambda: (sm.linalg.factorize(Q).inverse_diagonal(),),
+        "structmat": lambda: (sm.linalg.factorize(Q).inverse_diagonal()[chosen],),
+        REFERENCE: by_columns,
         "the factorisation alone": factor,
     }
 
@@ -234,8 +282,21 @@ def masked(device, dtype, toy, solves=True):
         loss = sm.linalg.solve(W, b).square().sum() if solves else sm.linalg.logdet(W)
         return loss.detach(), *torch.autograd.grad(loss, weights)
 
+    def by_substitution():
+        rows, cols, params, _ = (index.numpy() for index in pattern.select(by_pixel, by_pixel).terms)
+        values = weights.detach().cpu().double().numpy()[params]
+        if solves:
+            A = scipy.sparse.csr_array((values, (rows, cols)))
+            x = scipy.sparse.linalg.spsolve_triangular(A, np.ones(len(b)))  # all columns of b are alike
+            adjoint = scipy.sparse.linalg.spsolve_triangular(A.T.tocsr(), 2 * x, lower=False)
+            loss, slopes = b.shape[1] * x @ x, -b.shape[1] * adjoint[rows] * x[cols]
+        else:
+            loss, slopes = np.log(values[rows == cols]).sum(), (rows == cols) / values
+        return torch.tensor(loss), torch.from_numpy(np.bincount(params, slopes, len(weights)))
+
     return {
         "structmat": functools.partial(step, pattern),
+        REFERENCE: by_substitution,
         "reordered by hand": functools.partial(step, pattern.select(by_pixel, by_pixel)),
     }
 
@@ -269,9 +330,9 @@ def race(target, steps, budget):
     memory = peak_bytes(steps["structmat"])
     results = {rival: step() for rival, step in steps.items() if rival != "structmat"}
     errors = {rival: error_of(found, result) for rival, result in results.items() if result}
-    if errors and not min(errors.values()) < CHECK:
+    if errors and not errors.get(REFERENCE, min(errors.values())) < CHECK:
         raise SystemExit(f"structmat agrees with no other solver: the relative differences are {errors}.")
-    times = medians(steps, budget)
+    times = medians({name: step for name, step in steps.items() if name != REFERENCE}, budget)
     for rival, seconds in times.items():
         wrong = not errors.get(rival, 0) < CHECK
         print(

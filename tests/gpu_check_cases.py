@@ -8,7 +8,7 @@ from benchmarks.gpu_check.findings import Timing
 prepared = []
 
 
-def prepare(case, machine):
+def prepare(case, machine, compiles):
     prepared[:] = [case]
     if case == "raises":
         raise ValueError("no such pattern")

@@ -1,13 +1,14 @@
 """`make gpu-check` writes its report whatever goes wrong. CI also runs the command itself, at toy sizes."""
 
 import contextlib
+import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import race, workloads
+from benchmarks import cudss, race, solve_jobs, workloads
 from benchmarks.gpu_check import __main__, commands, contest, pool
 from benchmarks.gpu_check.findings import (
     FAILED,
@@ -137,12 +138,60 @@ def test_a_failing_peer_is_reported_and_the_race_goes_on():
         assert [found.kind for found in heat.drain()] == kinds
 
 
+def test_nothing_is_timed_unchecked():
+    alone = heat_of(torch.float32, structmat=1.0)
+    alone.check()
+    assert [found.kind for found in alone.drain()] == [FAILED] and not alone.steps
+    for ours, timed in [(1.0, {"structmat"}), (2.0, set())]:  # the reference decides, and is not timed
+        heat = heat_of(torch.float32, structmat=ours, peer=2.0, reference=1.0)
+        heat.check()
+        assert set(heat.timed(heat.steps, "eager").seconds) == timed
+
+
+class DenseDirectSolver:
+    """Stands in for nvmath's class, which also reads its operands where they lie."""
+
+    def __init__(self, a, b, *, options):
+        assert a.crow_indices().dtype == a.col_indices().dtype == torch.int32 and options == "SPD"
+        self.a, self.b = a, b
+
+    def plan(self):
+        self.factor = None
+
+    def factorize(self):
+        self.factor = torch.linalg.cholesky(self.a.to_dense())
+
+    def solve(self):
+        return torch.cholesky_solve(self.b[:, None], self.factor)[:, 0]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("options", [{}, {"seeded": True}, {"steps": 3}], ids=str)
+def test_solving_jobs_without_the_hosts_peers_and_with_cudss(options, monkeypatch):
+    library = SimpleNamespace(
+        DirectSolver=DenseDirectSolver,
+        DirectSolverOptions=lambda *, sparse_system_type: sparse_system_type,
+        DirectSolverMatrixType=SimpleNamespace(SPD="SPD"),
+    )
+    monkeypatch.setitem(sys.modules, "nvmath.sparse.advanced", library)
+    monkeypatch.setattr(cudss, "is_usable", lambda device: True)
+    images = 0.3 + 0.1 * torch.rand(2, 7, 8, dtype=torch.float64).numpy()
+    images[0, 0, 0] = 20  # the weights are relative to the spread
+    want = solve_jobs.solving(images, ["SuperLU"], "cpu", torch.float64, **options)["SuperLU"]()
+    ways = solve_jobs.solving(images, [], "cpu", torch.float64, **options)
+    assert set(ways) == {"structmat", "reference", "cuDSS"}
+    for step in [*ways.values(), ways["cuDSS"]]:
+        assert race.relative_error(step(), want) < 1e-6
+
+
 def test_a_slow_peer_on_the_host_runs_once(monkeypatch):
     monkeypatch.setattr(contest, "BUDGET", 0)
     calls, earlier = [], None
     for dtype in contest.SOLVER_DTYPES:
         heat = heat_of(dtype, structmat=1.0)
         heat.steps["SciPy"] = lambda: calls.append(1) or (torch.ones(1, dtype=torch.float64),)
+        if earlier is None:
+            heat.warm("SciPy")
         heat.check(earlier)
         assert ("SciPy" in heat.timed(heat.steps, "eager").seconds) == (earlier is None) and not heat.drain()
         earlier = heat

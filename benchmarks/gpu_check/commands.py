@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,16 +16,25 @@ from pathlib import Path
 from . import ROOT
 from .findings import FAILED, NOT_RUN, Problem, Summary, problem
 
-TOY_TESTS = ["tests/kernels/test_backends.py", "tests/kernels/test_triton_cuda.py", "--backend=scatter"]
+
+def toy_tests(on_gpu):
+    """The arguments and the environment for one test from each file that uses the device."""
+    takes_device = re.compile(r"^ *def \w+\([^)]*\bdevice\b", re.MULTILINE)
+    paths = sorted((ROOT / "tests").rglob("test_*.py"))
+    arguments = [
+        path.relative_to(ROOT) for path in paths if takes_device.search(path.read_text(encoding="utf-8"))
+    ]
+    arguments += ["--one-per-file", "--backend=scatter", "--backend=triton"]
+    return arguments, {} if on_gpu else {"TRITON_INTERPRET": "1"}
 
 
 class Command:
     """Python with these arguments, in the checkout. It has a process group, so its children stop with it."""
 
-    def __init__(self, arguments, log):
+    def __init__(self, arguments, log, settings=None):
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": path, "MPLBACKEND": "Agg", "OMP_NUM_THREADS": "2"}
-        env |= {"OMP_WAIT_POLICY": "PASSIVE", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        env |= {"OMP_WAIT_POLICY": "PASSIVE", "TORCHINDUCTOR_COMPILE_THREADS": "1", **(settings or {})}
         self.log = log
         with log.open("w") as file:
             self.process = subprocess.Popen(
@@ -51,7 +61,7 @@ class Command:
         return status, self.log.read_text(encoding="utf-8", errors="replace")
 
 
-def pytest_arguments(device, outcomes, paths):
+def pytest_arguments(device, outcomes, paths, in_parallel=True):
     arguments = [
         "-m",
         "pytest",
@@ -69,7 +79,7 @@ def pytest_arguments(device, outcomes, paths):
         "-m",
         "device",
     ]
-    if importlib.util.find_spec("xdist"):
+    if in_parallel and importlib.util.find_spec("xdist"):
         arguments += ["-n", max(2, min(14, os.cpu_count() - 2)), "--dist", "worksteal"]
     return [*arguments, *paths]
 
@@ -117,10 +127,11 @@ def tests_and_demo(machine, deadline, parts):
             folder,
             *["--quick"] * machine.toy,
         ]
-        tests = pytest_arguments(machine.device, outcomes, TOY_TESTS if machine.toy else ["tests"])
+        chosen, settings = toy_tests(machine.on_gpu) if machine.toy else (["tests"], {})
+        tests = pytest_arguments(machine.device, outcomes, chosen, in_parallel=not machine.toy)
         started = {
-            part: running.enter_context(contextlib.closing(Command(arguments, folder / f"{part}.log")))
-            for part, arguments in (("tests", tests), ("demo", demo))
+            part: running.enter_context(contextlib.closing(Command(arguments, folder / f"{part}.log", env)))
+            for part, arguments, env in (("tests", tests, settings), ("demo", demo, {}))
             if part in parts
         }
         if "demo" in started:

@@ -16,21 +16,23 @@ import torch
 from .. import timing, workloads
 from ..peers import PEERS, Entries
 from ..race import Reference, least_bytes, relative_error, step_of
+from ..solve_jobs import REFERENCE
 from . import ROOT
 from .findings import FAILED, NOT_RUN, PEER_FAILED, Machine, Problem, Timing, problem
+from .report import TARGETED
 
 OURS, ON_CPU = "structmat", "structmat on the CPU"
-#: Jobs whose target is against the CPU. They come first, in case time runs out.
+#: Jobs whose target is against the CPU.
 ALSO_ON_CPU = {"photos"}
 PACKAGES = ["triton", "numpy", "scipy", "numba", "pytest", "pytest-xdist", "hypothesis"]
-SOLVERS = ["approx-chol", "apxchol", "cvxopt", "pyamg"]
+SOLVERS = ["approx-chol", "apxchol", "cvxopt", "pyamg", "nvmath-python"]
 DTYPES = (torch.float32, torch.bfloat16)
 SOLVER_DTYPES = (torch.float64, torch.float32)  # the solvers refuse half precision
 #: The relative error that a workload may have, and a job, which is a longer computation.
 ERRORS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 JOB_ERRORS = {torch.float64: 1e-4, torch.float32: 1e-2, torch.bfloat16: 5e-2}
 #: The seconds in which one set of contenders is timed. One whose step takes longer is timed once.
-BUDGET = 0.5
+BUDGET = 0.3
 
 _prepared = []
 
@@ -73,7 +75,10 @@ def survey(device, toy):
     torch.cuda.empty_cache()
     machine = Machine(str(device), toy, hardware, versions, bandwidth, list(workloads.GPU))
     yield machine  # in case the jobs cannot be imported
-    yield machine._replace(cases=[*machine.cases, *sorted(_jobs(), key=lambda name: name not in ALSO_ON_CPU)])
+    # Those with a target come first, in case time runs short. Solves go together, since their peers are slow.
+    jobs = _jobs()
+    order = sorted(jobs, key=lambda name: (name not in TARGETED, jobs[name][1] != SOLVER_DTYPES))
+    yield machine._replace(cases=[*machine.cases, *order])
 
 
 def is_ours(name):
@@ -91,10 +96,11 @@ class Heat:
     def __init__(self, case, machine, dtype, error=None, n_bytes=None):
         self.case, self.machine, self.dtype, self.error, self.n_bytes = case, machine, dtype, error, n_bytes
         self.steps, self.slow, self.problems, self.in_float64, self.wanted = {}, {}, [], set(), None
+        self.early = {}  # the results of the host's slow peers, which run while the case is prepared
         self.label = str(dtype).removeprefix("torch.")
 
     def report(self, name, text, mode="eager"):
-        kind = FAILED if is_ours(name) else PEER_FAILED
+        kind = FAILED if is_ours(name) or name == REFERENCE else PEER_FAILED
         self.problems.append(problem(f"{self.case}, {self.label}, {mode}: {name}", text, kind))
 
     def attempt(self, name, function, mode="eager"):
@@ -107,29 +113,40 @@ class Heat:
             )
             return None
 
+    def warm(self, name):
+        """The first step, which may plan, compile or load a library. A slow peer on the host takes no other."""
+        results = []
+        seconds = timing.seconds(lambda: results.extend(self.steps[name]()))
+        if (
+            results
+            and results[0].is_cpu
+            and (name == REFERENCE or (seconds > BUDGET and not is_warmed(name)))
+        ):
+            self.early[name], self.slow[name] = results, seconds
+        return True
+
     def measure(self, name):
         """A step's results. If it is slow, that also serves as its timing."""
-        results, device = [], self.machine.device
-        seconds = timing.seconds(lambda: results.extend(self.steps[name]()), device)
+        results = self.early.pop(name, [])
+        if not results:
+            seconds = timing.seconds(lambda: results.extend(self.steps[name]()), self.machine.device)
+            if seconds > BUDGET:
+                self.slow[name] = seconds
         if results and results[0].dtype == torch.float64 and not is_ours(name):
             self.in_float64.add(name)
-        elif seconds > BUDGET and not is_warmed(name):
-            seconds = timing.seconds(self.steps[name], device)  # the first may have loaded a library
-        if seconds > BUDGET:
-            self.slow[name] = seconds
         return results
 
     def check(self, earlier=None):
         """Drop the contenders that raise or are wrong. `earlier` is the same case in its wider dtype.
 
-        A job is compared with what its first peer gave in the wider dtype. A peer in float64 runs only then,
-        since SciPy and its kin work in float64 whatever they are asked.
+        A job is compared with what its reference, or else its first peer, gave in the wider dtype. A peer in
+        float64 runs only then, since SciPy and its kin work in float64 whatever they are asked.
         """
         if earlier:
             self.wanted = earlier.wanted
             self.steps = {name: step for name, step in self.steps.items() if name not in earlier.in_float64}
         errors = {}
-        for name in sorted(self.steps, key=is_ours):
+        for name in sorted(self.steps, key=lambda name: (is_ours(name), name != REFERENCE)):
             results = self.attempt(name, functools.partial(self.measure, name))
             if results == []:  # it is there only to be timed
                 continue
@@ -138,16 +155,16 @@ class Heat:
         for name, error in errors.items():
             if error is not None and not error <= most:
                 self.report(name, f"a wrong result, with a relative error of {error:.1e}")
-            if error is None or not error <= most:
+            if error is None or not error <= most or name == REFERENCE:
                 del self.steps[name]
 
     def judge(self, name, results):
         if self.error:
             return self.error(results)
         if self.wanted is None:
-            self.wanted = results
             if is_ours(name):
-                self.problems.append(Problem(NOT_RUN, f"{self.case}: the check", "no peer gave a result"))
+                raise RuntimeError("No peer gave a result to check this one against.")
+            self.wanted = results
         if self.wanted[0].dtype == torch.float64 != self.dtype:
             # A solve's gradient is made of differences between neighbours, which rounding can wipe out.
             return relative_error(results[:1], self.wanted[:1])
@@ -257,24 +274,30 @@ def _job_heats(case, machine):
         yield heat
 
 
-def prepare(case, machine):
-    """Build, plan and compile. Other workers do the same meanwhile, so nothing here is timed."""
+def prepare(case, machine, compiles=True):
+    """Build, plan and compile. Other workers do the same meanwhile, so nothing on the card is timed."""
     warnings.filterwarnings("ignore", "Sparse|Synchronization debug")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if machine.on_gpu:
         torch.cuda.set_device(torch.device(machine.device).index or 0)
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
         torch.compiler.reset()
-    else:
-        torch.compiler.set_stance("force_eager")  # compiling would take most of a rehearsal
     torch.manual_seed(0)
     _prepared[:] = (_workload_heats if case in workloads.GPU else _job_heats)(case, machine)
+    left_out = set()
     for heat in _prepared:
-        for name, step in list(heat.steps.items()):
-            if is_warmed(name) and not heat.attempt(name, step):
+        for name in list(heat.steps):
+            # Compiling would also take most of a rehearsal.
+            if name.startswith("compiled") and not (compiles and machine.on_gpu):
+                left_out.add(name)
+                del heat.steps[name]
+            elif (is_warmed(name) or heat is _prepared[0]) and not heat.attempt(
+                name, lambda h=heat, n=name: h.warm(n)
+            ):
                 del heat.steps[name]
     torch.cuda.empty_cache()
-    return []
+    if left_out and machine.on_gpu:
+        yield Problem(NOT_RUN, f"{case}: compiled peers", "too little time was left; pass a larger --seconds")
 
 
 def race():

@@ -12,6 +12,19 @@ FATAL = re.compile("illegal memory access|illegal instruction|misaligned address
 
 def pytest_addoption(parser):
     parser.addoption("--outcomes", help="a file for one line of JSON an outcome")
+    parser.addoption(
+        "--one-per-file", action="store_true", help="run only the first chosen test of each file"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """It takes one that is skipped only from a file that has no other."""
+    if config.getoption("one_per_file"):
+        firsts = {}
+        for item in sorted(items, key=lambda item: bool(item.get_closest_marker("skip"))):
+            firsts.setdefault(item.path, item)
+        items[:] = firsts.values()
 
 
 def pytest_configure(config):

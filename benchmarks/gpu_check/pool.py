@@ -1,16 +1,20 @@
 """Worker processes for the races. Several prepare a case each at once, and then take turns to time it."""
 
 import importlib
+import math
 import multiprocessing
 import os
 import time
 import traceback
 
 from .findings import FAILED, NOT_RUN, Problem, problem
+from .report import TARGETED
 
 MOST_WORKERS = 8
 #: The most seconds to build, plan and compile one case, and to check and time it.
 PREPARE, RACE = 180, 45
+#: The seconds that a wave of cases is thought to take, with compiled peers and without.
+FULL_WAVE, PLAIN_WAVE = 70, 30
 
 
 def serve(module, connection):
@@ -60,6 +64,11 @@ class Worker:
         self.problems.append(Problem(FAILED, self.where, reason))
         yield self.problems[-1]
 
+    @property
+    def is_prepared(self):
+        """Whether the last answer ran to its end, with at most some peers left out."""
+        return self.process is not None and not any(found.where == self.where for found in self.problems)
+
     def close(self):
         if self.process is not None:
             self.process.kill()
@@ -89,14 +98,16 @@ class Pool:
         while waiting and time.monotonic() < deadline:
             wave = list(zip(self.workers, waiting, strict=False))
             del waiting[: len(wave)]
+            later = math.ceil(len(waiting) / len(self.workers))
+            has_time = deadline - time.monotonic() > FULL_WAVE + later * PLAIN_WAVE
             for worker, case in wave:
-                worker.send("prepare", case, case, machine)
+                worker.send("prepare", case, case, machine, has_time or case in TARGETED)
             # One slow case must leave the others of its wave the time to race.
             until = time.monotonic() + min(PREPARE, 0.7 * (deadline - time.monotonic()))
             for worker, _ in wave:
                 yield from worker.answer(until)
             for worker, case in wave:
-                if not worker.problems:
+                if worker.is_prepared:
                     worker.send("race", case)
                     yield from worker.answer(min(deadline, time.monotonic() + RACE))
                 if machine.on_gpu and any(found.kind != NOT_RUN for found in worker.problems):

@@ -6,14 +6,18 @@ import time
 from .findings import FAILED, NOT_RUN, PEER_FAILED, Machine, Problem, Summary, Timing
 
 OURS, BANDWIDTH, CUSPARSE = "structmat", "copy bandwidth", "CSR by hand"
+FASTEST, ON_CPU = "the fastest peer", "structmat on the CPU"
 #: Cases, what structmat is compared with, and the ratio to reach.
 TARGETS = [
     (("grid", "grid-single"), CUSPARSE, 3),
+    (("grid", "grid-single", "grid-per-sample"), "compiled slices", 1.5),
     (("grid", "grid-single", "grid-per-sample"), BANDWIDTH, 0.7),
     (("graph",), CUSPARSE, 1.3),
     (("layer-1", "layer-10", "triangular"), "masked dense", 0.9),
-    (("photos",), "structmat on the CPU", 20),
+    (("relations", "voxels"), FASTEST, 1.5),
+    (("photos",), ON_CPU, 20),
 ]
+TARGETED = {case for cases, _, _ in TARGETS for case in cases}
 SHOWN_LINES, SHOWN_CHARACTERS = 25, 300
 
 
@@ -85,6 +89,7 @@ class Report:
             return {}
         ours = timing.seconds[OURS]
         ratios = {name: seconds / ours for name, seconds in timing.seconds.items() if name != OURS}
+        ratios |= {FASTEST: min(ratios.values())} if ratios else {}
         return ratios | (
             {BANDWIDTH: timing.least_bytes / self.machine.bandwidth / ours} if timing.least_bytes else {}
         )
