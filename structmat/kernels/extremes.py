@@ -57,7 +57,7 @@ def _by_entry(structure: Structure, device: torch.device) -> Resident:
 def _row_tensors(structure: Structure, device: torch.device) -> RowTensors:
     if not structure.terms.on_device:
         return RowTensors.of(cached(structure, _compressed), device)
-    rows, cols, params = (axis.index for axis in cached(structure, _by_entry, device).axes)
+    rows, cols, params = (axis.values for axis in cached(structure, _by_entry, device).axes)
     return RowTensors(
         torch.searchsorted(rows, torch.arange(structure.shape[0], device=device)), rows, cols, params
     )

@@ -32,7 +32,7 @@ class _DeviceSums(Sums):
         numbered: bool = False,
     ) -> None:
         (self.n_out, self.n_source), self.add, self.has_constants = shape, False, False
-        nodes, count = targets.index, len(targets.index)
+        nodes, count = targets.values, len(targets.values)
         if not targets.ascends:
             nodes, order = nodes.sort(stable=True)
             sources, params = (None if index is None else index[order] for index in (sources, params))
@@ -91,14 +91,14 @@ class ResidentRows(RowPlan):
         def side(transpose: bool) -> Sums:
             rows, cols, _ = (terms.transposed() if transpose else terms).axes
             size = shape[::-1] if transpose else shape
-            return sums(size, rows, cols.index, None if in_order else params.index, not in_order)
+            return sums(size, rows, cols.values, None if in_order else params.values, not in_order)
 
         self.sides = _Sides(side)
         self.by_param = None if in_order else _ByParam(lambda: sums((n_params, n), params))
 
     @cached_property
     def ends(self) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        rows, cols = (self.terms.axes[axis].index for axis in (ROW, COL))
+        rows, cols = (self.terms.axes[axis].values for axis in (ROW, COL))
         return self.tables.made(
             lambda: (self.tables.adopt(rows, self.bound), self.tables.adopt(cols, self.bound))
         )

@@ -22,7 +22,7 @@ def stays_on_device(edges: Tensor) -> bool:
 class Axis(NamedTuple):
     """Each term's row, column or parameter, with what the host must know to plan without waiting for the device."""
 
-    index: Tensor
+    values: Tensor
     #: No value occurs more often than this.
     most: int
     ascends: bool = False
@@ -33,10 +33,10 @@ class Axis(NamedTuple):
 
     def counts_to(self, size: int) -> bool:
         """Whether it is 0, 1, … `size - 1`, given that its values lie below `size`."""
-        return self.ascends and self.most <= 1 and len(self.index) == size
+        return self.ascends and self.most <= 1 and len(self.values) == size
 
     def take(self, order: Tensor, ascends: bool = False) -> Axis:
-        return Axis(self.index[order], self.most, ascends)
+        return Axis(self.values[order], self.most, ascends)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,20 +59,20 @@ class Resident(Storage):
             return Resident((Axis(rows, 0), Axis(cols, 0), params), 0), [0, 0], [-1, -1]
         # Beyond 2³² nodes two entries may have one key, which only makes `per_entry` too high.
         keys = torch.stack([rows, cols, rows * 2**32 + cols]).sort().values
-        repeats = torch.searchsorted(keys, keys, right=True).sub_(params.index).amax(1)
+        repeats = torch.searchsorted(keys, keys, right=True).sub_(params.values).amax(1)
         most, lowest, highest = torch.stack([repeats, keys[:, 0], keys[:, -1]]).tolist()
         return Resident((Axis(rows, most[0]), Axis(cols, most[1]), params), most[2]), lowest[:2], highest[:2]
 
     @property
     def n_terms(self) -> int:
-        return self.axes[ROW].index.shape[0]
+        return self.axes[ROW].values.shape[0]
 
     @property
     def device(self) -> torch.device:
-        return self.axes[ROW].index.device
+        return self.axes[ROW].values.device
 
     def to(self, device: torch.device) -> Resident:
-        rows, cols, params = (axis._replace(index=axis.index.to(device)) for axis in self.axes)
+        rows, cols, params = (axis._replace(values=axis.values.to(device)) for axis in self.axes)
         return Resident((rows, cols, params), self.per_entry)
 
     def explicit(self) -> Listed:
@@ -81,12 +81,12 @@ class Resident(Storage):
     @cached_property
     def _on_host(self) -> Listed:
         with plain_tensors():
-            rows, cols, params = (axis.index.numpy(force=True) for axis in self.axes)
+            rows, cols, params = (axis.values.numpy(force=True) for axis in self.axes)
         return Listed(rows, cols, params, ones(self.n_terms))
 
     def index(self, axis: int, device: torch.device) -> Tensor:
         refuse_capture(self.device)
-        return self.axes[axis].index.to(device)
+        return self.axes[axis].values.to(device)
 
     def with_axes(self, rows: int, cols: int, params: int) -> Resident:
         a, b, c = (self.axes[axis] for axis in (rows, cols, params))
@@ -101,8 +101,8 @@ class Resident(Storage):
     def with_diagonal(self, length: int, param: int, shared: bool) -> Resident:
         refuse_capture(self.device)
         nodes, old = torch.arange(length, device=self.device), self.axes[PARAM]
-        rows, cols = (Axis(torch.cat([axis.index, nodes]), axis.most + 1) for axis in self.axes[:PARAM])
-        params = torch.cat([old.index, torch.full_like(nodes, param) if shared else nodes + param])
+        rows, cols = (Axis(torch.cat([axis.values, nodes]), axis.most + 1) for axis in self.axes[:PARAM])
+        params = torch.cat([old.values, torch.full_like(nodes, param) if shared else nodes + param])
         most = max(old.most, length if shared else 1)
         return Resident((rows, cols, Axis(params, most, old.ascends)), self.per_entry + 1)
 
@@ -119,7 +119,7 @@ class Resident(Storage):
     def _sorted(self, n_cols: int) -> tuple[Resident, Tensor]:
         refuse_capture(self.device)
         rows, cols, params = self.axes
-        keys, order = (rows.index * n_cols + cols.index).sort(stable=True)
+        keys, order = (rows.values * n_cols + cols.values).sort(stable=True)
         return Resident((rows.take(order, True), cols.take(order), params.take(order)), self.per_entry), keys
 
     def numbered(self, shape: tuple[int, int], axis: int, distinct: bool) -> tuple[Resident, Resident]:
@@ -133,7 +133,7 @@ class Resident(Storage):
             keys, numbers = torch.unique_consecutive(keys, return_inverse=True)
             entry, own = Axis(numbers, self.per_entry, True), Axis.numbering(len(keys), self.device)
             entries = Resident(
-                (major._replace(index=keys // size), minor._replace(index=keys % size), own), 1
+                (major._replace(values=keys // size), minor._replace(values=keys % size), own), 1
             )
         return entries.transposed() if axis else entries, Resident((entry, major, params), entry.most)
 
