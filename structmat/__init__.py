@@ -13,13 +13,14 @@ from .builders.random import random
 from .builders.triangles import symmetric, triangular
 from .io import as_operator, read, write
 from .operator import Operator
-from .pattern import Pattern
+from .pattern import Pattern, Terms
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Operator",
     "Pattern",
+    "Terms",
     "as_operator",
     "banded",
     "block",

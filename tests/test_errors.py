@@ -88,7 +88,7 @@ BAD = [
     (lambda: W @ sm.Operator(GRID, ones(7)), ValueError, "as many columns"),
     (lambda: sm.Operator(P, ones(2, 2)).matvec(ones(2, 2, 3)), ValueError, r"theta\[:, None\]"),
     (lambda: sm.Operator(P, ones(2, 2)) @ ones(3, 3, 1), ValueError, "must broadcast"),
-    (lambda: W * ones(2), ValueError, "one number a matrix"),
+    (lambda: W * ones(2), ValueError, "one number per matrix"),
     (lambda: W + 1, TypeError, "add_diagonal"),
     (lambda: W.add_diagonal(ones(2)), ValueError, "3 entries"),
     (lambda: W.normalize("max"), ValueError, "must be one of"),

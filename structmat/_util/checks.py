@@ -160,7 +160,7 @@ def as_labels(labels: Any, name: str, length: int | None = None) -> Labels:
         raise TypeError(f"{name} must list node names in order, but is {labels!r}. Pass a list.")
     names = tuple(labels.tolist() if isinstance(labels, np.ndarray | torch.Tensor) else labels)
     if length is not None and len(names) != length:
-        raise ValueError(f"{name} has {len(names)} labels but there are {length} nodes. Pass one a node.")
+        raise ValueError(f"{name} has {len(names)} labels but there are {length} nodes. Pass one per node.")
     try:
         distinct = len(set(names))
     except TypeError as error:

@@ -1,1 +1,1 @@
-"""Functions that return a `Pattern`, one family a file."""
+"""Functions that return a `Pattern`, one family per file."""

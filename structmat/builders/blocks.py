@@ -91,7 +91,7 @@ def _factor(factor: Any) -> Structure:
         return factor._structure
     require_constant(factor, "The fixed factor")
     shape, rows, cols, values = entries_of(factor, "The fixed factor")
-    coefs = as_reals(values, "The fixed factor", len(rows), "an entry")
+    coefs = as_reals(values, "The fixed factor", len(rows), "per entry")
     return Structure(shape, 0, Listed(rows, cols, np.full(len(rows), CONSTANT), coefs), True)
 
 

@@ -29,7 +29,7 @@ def convolution(
         input_shape: the input's size on each of 1 to 3 axes.
         in_channels: the number of input channels.
         out_channels: the number of output channels.
-        kernel_size: one size, or one an axis; likewise the next three.
+        kernel_size: one size, or one per axis; likewise the next three.
         stride: the step between outputs.
         padding: zeros on both sides, or `"same"` or `"valid"`.
         dilation: the step between kernel taps.
@@ -77,5 +77,5 @@ def convolution(
 def _per_axis(value: Any, name: str, ndim: int, minimum: int = 1) -> list[int]:
     values = [value] * ndim if is_scalar(value) else list(value)
     if len(values) != ndim:
-        raise ValueError(f"{name} has {len(values)} values for {ndim} axes. Pass one, or one an axis.")
+        raise ValueError(f"{name} has {len(values)} values for {ndim} axes. Pass one, or one per axis.")
     return [as_int(item, name, minimum=minimum) for item in values]

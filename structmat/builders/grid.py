@@ -47,9 +47,9 @@ def grid(
         offsets: the neighbour offsets, in place of `connectivity` and `radius`.
         symmetric: tie `W[p, q]` to `W[q, p]`, and keep the positive offset of each ± pair.
         self_loops: include the zero offset; it comes first if `offsets` is given without it.
-        periodic: wrap around, as circular convolution does; one flag, or one an axis.
+        periodic: wrap around, as circular convolution does; one flag, or one per axis.
         mask: true at the pixels that are nodes.
-        share: one parameter an offset.
+        share: one parameter per offset.
 
     Returns:
         A pattern of shape `(nodes, nodes)`, with one node per pixel that is not masked out.
@@ -68,11 +68,13 @@ def grid(
     as_int(math.prod(sizes), "The number of pixels")
     wraps = tuple(as_flag(flag, "periodic") for flag in _each(periodic, len(sizes)))
     if len(wraps) != len(sizes):
-        raise ValueError(f"periodic has {len(wraps)} flags for {len(sizes)} axes. Pass one, or one an axis.")
+        raise ValueError(f"periodic has {len(wraps)} flags for {len(sizes)} axes. Pass one, or one per axis.")
     if mask is not None:
         mask = as_mask(mask, "mask")
         if mask.shape != sizes:
-            raise ValueError(f"mask has shape {mask.shape} but the grid has {sizes}. Pass one value a pixel.")
+            raise ValueError(
+                f"mask has shape {mask.shape} but the grid has {sizes}. Pass one value per pixel."
+            )
     symmetric, self_loops = as_flag(symmetric, "symmetric"), as_flag(self_loops, "self_loops")
     if offsets is None:
         stencil = _neighbourhood(len(sizes), connectivity, radius, self_loops)

@@ -69,7 +69,7 @@ def symmetric(n: int, *, skew: bool = False) -> Pattern:
 
 
 def _triangle(shape: tuple[int, int], upper: bool, diagonal: int) -> Runs:
-    """One run a row."""
+    """One run per row."""
     require_memory(300 * shape[0], f"A triangle of shape {shape}", "Use a smaller shape.")
     as_int(shape[0] * shape[1], "The number of entries")
     rows = np.arange(shape[0])

@@ -66,6 +66,14 @@ def as_operator(
         columns: for a DataFrame, any of `sm.read`'s `source`, `target`, `symmetric`, `bipartite`, `format`,
             `index`, `missing` and `decimal`.
 
+    Returns:
+        An operator of the matrix's shape, with labels if the nodes have names.
+
+    Raises:
+        ValueError: if a DataFrame could be read in two ways, which names the argument that settles it, or if
+            `data` is no matrix or batch of them.
+        TypeError: if the values are not numbers, or an argument does not apply to this kind of data.
+
     Examples:
         >>> sm.as_operator(torch.tensor([[0.0, 2.0], [3.0, 4.0]])).theta
         tensor([2., 3., 4.])
@@ -114,7 +122,7 @@ def require_dtype(dtype: torch.dtype | None) -> None:
 
 def _check_cast(own: torch.dtype, dtype: torch.dtype | None) -> None:
     if own.is_complex and dtype is not None and not dtype.is_complex:
-        raise TypeError(f"source is complex, but dtype is {dtype}. Pass a complex dtype, or none.")
+        raise TypeError(f"data is complex, but dtype is {dtype}. Pass a complex dtype, or none.")
 
 
 def _from_frame(frame: Any, arguments: dict[str, Any]) -> Matrix:
@@ -151,7 +159,7 @@ def _edge_weights(source: Any, weight: Hashable | None) -> Tensor:
 def _from_array(source: Any) -> Matrix:
     if isinstance(source, tuple) or (isinstance(source, list) and any(isinstance(r, tuple) for r in source)):
         raise TypeError(
-            "source holds tuples, which could be edges or a matrix's rows. Pass a tensor for a matrix, or use "
+            "data holds tuples, which could be edges or a matrix's rows. Pass a tensor for a matrix, or use "
             "sm.Operator(sm.graph(edges), weights) for edges."
         )
     if not (is_scipy(source) or isinstance(source, list) or hasattr(source, "__array__")):
@@ -161,12 +169,12 @@ def _from_array(source: Any) -> Matrix:
         elif isinstance(source, Pattern):
             advice = "Give it values with sm.Operator(pattern, theta)."
         raise TypeError(
-            f"source must be a matrix or a networkx graph, but is a {type(source).__name__}. {advice}"
+            f"data must be a matrix or a networkx graph, but is a {type(source).__name__}. {advice}"
         )
-    require_constant(source, "source")
+    require_constant(source, "data")
     if is_table(source):
         source = aligned(type(source)(filled(source), *source.axes))
-    shape, rows, cols, values = entries_of(source, "source")
+    shape, rows, cols, values = entries_of(source, "data")
     pattern = from_entries(shape, rows, cols, False)
     if hasattr(source, "index") and hasattr(source, "columns"):
         pattern = pattern.with_labels(list(source.index), list(source.columns))
@@ -193,28 +201,28 @@ def _as_coo(source: Tensor) -> Tensor:
 def _from_tensor(source: Tensor) -> Matrix:
     if source.dim() < 2:
         raise ValueError(
-            f"source must be a matrix or a batch of them, but has shape {tuple(source.shape)}. Reshape it."
+            f"data must be a matrix or a batch of them, but has shape {tuple(source.shape)}. Reshape it."
         )
     if source.is_meta:
-        raise ValueError("source is on the meta device and has no values. Create it with device='cpu'.")
+        raise ValueError("data is on the meta device and has no values. Create it with device='cpu'.")
     batch, shape = source.shape[:-2], (source.shape[-2], source.shape[-1])
     if source.layout == torch.strided:
         present = source != 0
         places = (present.flatten(0, -3).any(0) if batch else present).nonzero(as_tuple=True)
-        rows, cols = (np.array(as_array(place, "source")) for place in places)
+        rows, cols = (np.array(as_array(place, "data")) for place in places)
         return from_entries(shape, rows, cols, False), source[..., places[0], places[1]]
 
     if source.dense_dim():
         raise ValueError(
-            f"source must be sparse in every axis, but {source.dense_dim()} of them are dense. Use "
+            f"data must be sparse in every axis, but {source.dense_dim()} of them are dense. Use "
             "source.to_dense(), or to_sparse() without sparse_dim."
         )
     coo = _as_coo(widened(source))
-    stored: Array = as_array(stored_entries(coo.detach())[0], "source")
+    stored: Array = as_array(stored_entries(coo.detach())[0], "data")
     for axis, size in enumerate(source.shape):
         check_range(stored[axis], f"The indices of source on axis {axis}", size)
     coo = coo.coalesce()
-    rows, cols = as_array(coo.indices()[-2:], "source")
+    rows, cols = as_array(coo.indices()[-2:], "data")
     entry, first = number_groups(rows, cols)
     values = coo.values()
     places = (*coo.indices()[:-2], to_tensor(entry, source.device))

@@ -82,10 +82,10 @@ def read(
     missing: str | Collection[str] | None = None,
     max_bytes: int = 2**31,
 ) -> Operator:
-    """The operator in an edge list, an adjacency table, or a matrix or graph file.
+    r"""Read an edge list, an adjacency table, or a matrix or graph file.
 
     An edge u → v is `W[v, u]`, and a matrix is taken as it is. What is left as `None` is worked out from the
-    file; where that is in doubt, a `ValueError` names the argument that settles it.
+    file.
 
     Args:
         path: the file, which may be compressed with gzip, bzip2 or xz.
@@ -112,11 +112,19 @@ def read(
         missing: cells such as `"NA"` that mean no entry, as a weight or among integer labels.
         max_bytes: the most that the file may hold, unpack to, or announce.
 
+    Returns:
+        An operator on the CPU, with labels if the file names its nodes.
+
+    Raises:
+        ValueError: if the file could be read in two ways, which names the argument that settles it; or if it is
+            damaged, of another format, or larger than `max_bytes`.
+        OSError: if it cannot be opened.
+
     Examples:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = pathlib.Path(folder, "roads.csv")
-        ...     _ = path.write_text("from;to;km\\nOslo;Bergen;463,5\\n")
+        ...     _ = path.write_text("from;to;km\nOslo;Bergen;463,5\n")
         ...     W = sm.read(path)
         >>> W.pattern.row_labels, W.to_dense().tolist()
         (('Oslo', 'Bergen'), [[0.0, 0.0], [463.5, 0.0]])
@@ -188,6 +196,10 @@ def write(path: str | os.PathLike[str], W: Operator, *, format: str | None = Non
             `.gz`, `.bz2` or `.xz` compresses it.
         W: the operator.
         format: as for `read`, in place of the suffix; `"table"` writes an adjacency table.
+
+    Raises:
+        ValueError: if the suffix is unknown, or the format cannot hold W's batch axes, values or labels.
+        OSError: if the file cannot be written.
 
     Examples:
         >>> import pathlib, tempfile

@@ -36,7 +36,7 @@ def read(data: bytes, request: Request) -> Operator:
     known = len(words) == 4 and all(word in choice for word, choice in zip(words, choices, strict=True))
     if not known or words[1:3] == ["array", "pattern"]:
         raise ValueError(
-            f"Line 1 must name 'matrix', a layout (coordinate, array), a field (real, integer, complex, or "
+            f"Line 1 must name 'matrix', a format (coordinate, array), a field (real, integer, complex, or "
             f"pattern for coordinates) and a symmetry ({', '.join(_SYMMETRIES)}), but has "
             f"{quoted(banner[1].strip())}. Correct it."
         )

@@ -125,7 +125,7 @@ class Panels(NamedTuple):
 class PanelStyle(NamedTuple):
     """What suits a device's BLAS."""
 
-    fill: int = 16  # the most values a term
+    fill: int = 16  # the most values per term
     most: int | None = None  # the most panels
     align: int = 1  # columns start and end at multiples of this
 
@@ -236,7 +236,7 @@ class Kernels(ABC):
         """The plan that takes any terms. Those that lie `on_device` are best planned there."""
 
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
-        """A plan for one value a node that needs no tables. It is used up to `most_listed` terms."""
+        """A plan for one value per node that needs no tables. It is used up to `most_listed` terms."""
         raise NotImplementedError
 
     @abstractmethod

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..operator.freshness import count_move
 from .holders import Holders
 
-#: From values that are laid out as a parameter was, and a value for what is new, to its new layout.
+#: Takes values in a parameter's old order, and a value for what is new. Gives them in its new order.
 Carry = Callable[[Tensor, Any], Tensor]
 
 
@@ -39,7 +39,7 @@ class Changes:
         self.steps.append((function, (), ()))
 
     def move(self, parameter: Tensor, carry: Carry, values: Tensor | None = None) -> None:
-        """The parameter keeps its identity, with its values, gradient and state carried to another layout."""
+        """The parameter keeps its identity, with its values, gradient and state carried to another shape."""
         if type(parameter) is not torch.nn.Parameter:
             raise TypeError(
                 f"To change the pattern, theta must be a plain Parameter, but it is a {type(parameter).__name__}: "
@@ -133,7 +133,7 @@ def _assign(parameter: Tensor, values: Tensor, grad: Tensor | None) -> None:
 
 
 def _close_earlier_graphs(parameter: Tensor) -> None:
-    """While an earlier loss lives, so does the node that adds to `.grad` in the old layout."""
+    """While an earlier loss lives, so does the node that adds to `.grad` in the old shape."""
     if parameter.requires_grad:
         with torch.inference_mode(False):
             torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_gradient)

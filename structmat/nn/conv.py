@@ -80,7 +80,7 @@ class Conv(Layer):
 
     @outside_graphs
     def reset_parameters(self) -> None:
-        """Draw as torch's convolutions do, with a row's terms times `in_channels` as its fan-in."""
+        """Draw the weights again, in place, as torch's convolutions do. A row's fan-in is its terms × `in_channels`."""
         if self.weight.is_meta:
             return
         of_params, of_rows = half_widths(self.pattern._structure)
@@ -91,7 +91,16 @@ class Conv(Layer):
         draw(self.bias, np.full(1, scale * typical))
 
     def operator(self) -> Operator:
-        """The whole matrix without the bias: `kron(dense((out, in)), pattern)`, which acts on `x.mT.flatten(-2)`."""
+        """The whole matrix, without the bias.
+
+        Returns:
+            An operator on `kron(dense((out, in)), pattern)`, which acts on `x.mT.flatten(-2)`.
+
+        Examples:
+            >>> conv = sm.nn.Conv(sm.toeplitz(5, [-1, 0, 1]), 2, 3)
+            >>> conv.operator().shape
+            torch.Size([15, 10])
+        """
         factor = fingerprint.guard(self.pattern, self.pattern_fingerprint)
         theta = self._checked_weight().flatten()
         theta = theta if factor is None else theta * factor
@@ -99,15 +108,23 @@ class Conv(Layer):
         return Operator(whole, theta, backend=self.backend)
 
     def forward(self, x: Tensor, pattern: Pattern | None = None) -> Tensor:
-        """From `(..., cols, in_channels)` to `(..., rows, out_channels)`.
+        """Apply the layer.
 
         Args:
-            x: the nodes' channels.
+            x: `(..., cols, in_channels)`.
             pattern: one for this call, in place of the layer's own. It may have any shape, but needs the same
                 `n_params`.
 
+        Returns:
+            `(..., rows, out_channels)`.
+
         Raises:
             ValueError: if x does not fit the pattern and the channels, or the pattern does not fit the weight.
+
+        Examples:
+            >>> conv = sm.nn.Conv(sm.toeplitz(5, [-1, 0, 1]), 2, 3)
+            >>> conv(torch.ones(7, 2), sm.toeplitz(7, [-1, 0, 1])).shape
+            torch.Size([7, 3])
         """
         check_tensor(x)
         if pattern is None:

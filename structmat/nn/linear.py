@@ -49,6 +49,10 @@ class Linear(Layer):
         device: the parameters' device.
         dtype: the parameters' dtype.
 
+    Raises:
+        TypeError: if `pattern` is no pattern.
+        ValueError: if the bias's pattern is not one column of `out_features` rows.
+
     Examples:
         >>> layer = sm.nn.Linear(sm.triangular(4))
         >>> layer(torch.ones(8, 4)).shape, layer.theta.shape, layer.weight.shape
@@ -100,13 +104,23 @@ class Linear(Layer):
     def from_dense(
         cls, linear: torch.nn.Linear, pattern: Pattern | None = None, *, store_pattern: bool | None = None
     ) -> Linear:
-        """The layer nearest to a `torch.nn.Linear`, with its device, dtype, mode and frozen parameters.
+        """Convert a `torch.nn.Linear`, which is left as it is.
 
         Args:
-            linear: the dense layer, which may have been pruned with `torch.nn.utils.prune`. One with hooks is
-                refused. So is one with its own `forward`, unless `pattern` says what that does.
+            linear: the dense layer, which may have been pruned with `torch.nn.utils.prune`.
             pattern: by default the weight's non-zeros.
-            store_pattern: as for `Linear`; by default, if the pattern was read off the weight.
+            store_pattern: as for `Linear`; by default true if the pattern was read off the weight.
+
+        Returns:
+            The layer on that pattern whose matrix is nearest to the dense one, with its device, dtype, mode and
+            frozen parameters.
+
+        Raises:
+            ValueError: if `linear` has hooks, or has its own `forward` and no `pattern` is given.
+
+        Examples:
+            >>> sm.nn.Linear.from_dense(torch.nn.Linear(4, 4), sm.triangular(4)).theta.shape
+            torch.Size([10])
         """
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"from_dense needs a torch.nn.Linear, but got a {type(linear).__name__}.")
@@ -151,9 +165,15 @@ class Linear(Layer):
     def from_operator(
         cls, W: Operator, bias: bool | Pattern = False, *, dim: int = -1, store_pattern: bool = False
     ) -> Linear:
-        """A layer with W's pattern and backend, and a copy of its values. A bias, or its θ, starts at 0.
+        """Make a layer of an operator.
 
         After `.requires_grad_(False)` it holds a fixed matrix that moves, casts and saves with its module.
+
+        Returns:
+            A layer with W's pattern and backend, and a copy of its values. A bias, or its θ, starts at 0.
+
+        Raises:
+            ValueError: if W is a batch of matrices.
 
         Examples:
             >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0]))
@@ -174,7 +194,7 @@ class Linear(Layer):
 
     @outside_graphs
     def reset_parameters(self) -> None:
-        """Draw as `torch.nn.Linear` does, from each row's real fan-in, for the same output variance."""
+        """Draw the weights again, in place. Each row's real fan-in gives it `torch.nn.Linear`'s output variance."""
         if self.theta.is_meta:
             return
         of_theta, of_rows = half_widths(self.pattern._structure)
@@ -193,6 +213,10 @@ class Linear(Layer):
         Args:
             pattern: the new pattern, which may have more parameters or fewer.
             optimizer: the one that trains this layer, whose state moves along; or `None` if there is none.
+
+        Raises:
+            ValueError: if the pattern has another shape or ties a kept entry differently, or if the optimiser's
+                state or a layer that shares `theta` cannot follow.
 
         Examples:
             >>> layer = sm.nn.Linear(sm.triangular(3))
@@ -243,13 +267,24 @@ class Linear(Layer):
         return weight_of(W if self._transposed_class is None else W.T)
 
     def operator(self) -> Operator:
-        """W as an `Operator` that follows `theta`, until the layer is rewired."""
+        """The layer's matrix, without the bias.
+
+        Returns:
+            An operator of shape `(out_features, in_features)` that follows `theta`, until the layer is rewired.
+
+        Examples:
+            >>> sm.nn.Linear(sm.triangular(4)).operator().degree().shape
+            torch.Size([4])
+        """
         factor = fingerprint.guard(self.pattern, self.pattern_fingerprint, self.bias_pattern)
         theta = self.theta if factor is None else self.theta * factor
         return Operator(self.pattern, theta, backend=self.backend)
 
     def bias_vector(self) -> Tensor | None:
-        """b, `(out,)`, or `None` without a bias. It is `bias` itself, unless that is the θ of a pattern.
+        """The bias as a plain vector.
+
+        Returns:
+            `(out_features,)`, or `None` without a bias. It is `bias` itself, unless that is the θ of a pattern.
 
         Examples:
             >>> odd = sm.dense((3, 1)).tie_orbits([[2, 1, 0]], cols=[[[-1]]])
@@ -267,6 +302,19 @@ class Linear(Layer):
         return Operator(self.bias_pattern, bias, backend=self.backend).matvec(bias.new_ones(1))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer to x, which has `in_features` values on the axis `dim`.
+
+        Returns:
+            A tensor like x, with `out_features` values on that axis.
+
+        Raises:
+            ValueError: if x does not fit.
+            RuntimeError: if the weights belong to another pattern.
+
+        Examples:
+            >>> sm.nn.Linear(sm.dense((2, 4)), dim=1)(torch.ones(8, 4, 5)).shape
+            torch.Size([8, 2, 5])
+        """
         found: Any = self._buffers[FINGERPRINT]
         own: Any = self._parameters  # quicker than the attributes, unless they are parametrised
         theta = own["theta"] if "theta" in own else self.theta  # noqa: SIM401

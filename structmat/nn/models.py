@@ -46,6 +46,12 @@ def sparsify(
             By default its zeros are dropped.
         include: `include(name, module)` picks the layers.
 
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: if `sparsity` is not from 0 to 1, or the model is wrapped in `DistributedDataParallel`.
+
     Examples:
         >>> sm.nn.sparsify(torch.nn.Sequential(torch.nn.Linear(20, 5)), 0.9)[0].theta.shape
         torch.Size([10])
@@ -119,9 +125,19 @@ def _without_values(weight: torch.Tensor) -> str | None:
 
 
 def densify(model: M) -> M:
-    """Make each `sm.nn.Linear` the dense layer with its matrix, in place as `sparsify` does, and return the model.
+    """Make each `sm.nn.Linear` the dense layer with its matrix, in place as `sparsify` does.
 
     Layers that a dense one cannot stand in for stay as they are, and one warning names them.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: if the model is wrapped in `DistributedDataParallel`.
+
+    Examples:
+        >>> sm.nn.densify(torch.nn.Sequential(sm.nn.Linear(sm.triangular(4))))[0]
+        Linear(in_features=4, out_features=4, bias=True)
     """
     modules = _modules(model)
     _require_unwrapped(modules)
@@ -142,10 +158,17 @@ def densify(model: M) -> M:
 
 
 def load(model: M, state_dict: Mapping[str, Any]) -> M:
-    """Give the model's layers the patterns that a checkpoint stores, load it strictly, and return the model.
+    """Give the model's layers the patterns that a checkpoint stores, and load it strictly.
 
-    Dense layers become sparse, and sparse ones take the new pattern, in place as with `sparsify`. A failure leaves
-    the model unchanged. An optimiser's state starts afresh for such a layer, so load that afterwards.
+    Dense layers become sparse, and sparse ones take the new pattern, in place as with `sparsify`. A failure
+    leaves the model unchanged. An optimiser's state starts afresh for such a layer, so load that afterwards.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: if a stored pattern is missing or damaged, or the model's layer cannot take it.
+        RuntimeError: if keys or shapes do not match, as in `load_state_dict`.
 
     Examples:
         >>> saved = sm.nn.sparsify(torch.nn.Sequential(torch.nn.Linear(20, 5)), 0.9).state_dict()

@@ -664,7 +664,7 @@ class Operator(TracedMatmul):
         if isinstance(a, Tensor):
             if math.prod(a.shape[-2:]) != 1:
                 raise ValueError(
-                    f"An operator is scaled by one number a matrix, but the factor has shape {tuple(a.shape)}. "
+                    f"An operator is scaled by one number per matrix, but the factor has shape {tuple(a.shape)}. "
                     "For a batch of factors pass a[..., None, None]; for a product use @."
                 )
             check_device(a, theta, "The factor")

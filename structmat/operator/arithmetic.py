@@ -59,7 +59,7 @@ def _homogeneous(pattern: Pattern) -> Pattern:
 
 
 def add_diagonal(pattern: Pattern, theta: Tensor, d: Tensor) -> Matrix:
-    """`d` ends in an axis of one value, or of one a diagonal entry."""
+    """`d` ends in an axis of one value, or of one per diagonal entry."""
     if d.shape[-1] == 1:
         return cached(pattern, _with_diagonal, True), concatenated(theta, d)
     return cached(pattern, _with_diagonal, False), concatenated(theta, d)
@@ -70,14 +70,14 @@ def _with_diagonal(pattern: Pattern, shared: bool) -> Pattern:
 
 
 def entries(pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
-    """The same matrix with one parameter an entry, in the order that keeps its layout. It may be θ itself."""
+    """The same matrix with one parameter per entry, in the order that keeps its layout. It may be θ itself."""
     if cached(pattern._structure, is_split):
         return cached(pattern, _free, ROW), theta
     return scale(pattern, theta, theta.new_ones((*theta.shape[:-1], pattern.shape[0])), ROW, False, backend)
 
 
 def split(pattern: Pattern, axis: int = ROW) -> tuple[Pattern, Structure]:
-    """The pattern with one parameter an entry, and the structure whose row sums are their values."""
+    """The pattern with one parameter per entry, and the structure whose row sums are their values."""
     return cached(pattern, _free, axis), cached(pattern._structure, to_free, axis)
 
 
@@ -86,7 +86,7 @@ def _free(pattern: Pattern, axis: int) -> Pattern:
 
 
 def scale(pattern: Pattern, theta: Tensor, factors: Tensor, axis: int, keep: bool, backend: str) -> Matrix:
-    """W with its rows or columns scaled, and one parameter an entry. With `keep` each term keeps its own."""
+    """W with its rows or columns scaled, and one parameter per entry. With `keep` each term keeps its own."""
     pattern, scaler = (pattern, cached(pattern._structure, to_own, axis)) if keep else split(pattern, axis)
     return pattern, product(scaler, backend, theta, factors.to(theta.dtype))
 

@@ -28,7 +28,7 @@ def check_theta(pattern: Pattern, theta: Any) -> None:
     if not shape or shape[-1] != pattern._structure.n_params:
         raise ValueError(
             f"theta has {theta.shape[-1] if theta.dim() else 'no axis of'} values but this pattern has "
-            f"{pattern.n_params} parameters ({_describe_entries(pattern)}). Pass one value a parameter, on "
+            f"{pattern.n_params} parameters ({_describe_entries(pattern)}). Pass one value per parameter, on "
             "the last axis, or get theta from a matrix with pattern.params_from."
         )
 

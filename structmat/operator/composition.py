@@ -36,7 +36,7 @@ def compose(a: Matrix, b: Matrix, backend: str) -> Matrix:
 
 
 def _shares_along_runs(s: Structure) -> bool:
-    """With a parameter an entry in place of these, the helper is made of diagonal runs too."""
+    """With one parameter per entry in place of these, the helper is made of diagonal runs too."""
     runs = s.terms.explicit().as_runs()
     return runs is not None and runs.is_diagonal and not runs.step[PARAM].all()
 

@@ -63,7 +63,7 @@ class Pattern(OnGrid, Owner):
         shape: `(rows, cols)`, or one integer for a square.
         rows: each term's row.
         cols: each term's column.
-        params: each term's parameter; by default one a term, in order.
+        params: each term's parameter; by default one per term, in order.
         coefs: each term's coefficient, kept in float64; by default 1.
         n_params: the length of θ; by default the highest parameter plus one.
 
@@ -95,9 +95,9 @@ class Pattern(OnGrid, Owner):
         if not len(rows) == len(cols) == len(params):
             raise ValueError(
                 f"rows, cols and params must be equally long, but have {len(rows)}, {len(cols)} and "
-                f"{len(params)} values. Pass one of each a term."
+                f"{len(params)} values. Pass one of each per term."
             )
-        coefs = ones(len(rows)) if coefs is None else as_reals(coefs, "coefs", len(rows), "a term")
+        coefs = ones(len(rows)) if coefs is None else as_reals(coefs, "coefs", len(rows), "per term")
         n_params = as_int(params.max(initial=-1) + 1 if n_params is None else n_params, "n_params", minimum=0)
         self._adopt(Structure(shape, n_params, Listed(rows, cols, params, coefs)).validate(), Metadata())
 
@@ -381,7 +381,7 @@ class Pattern(OnGrid, Owner):
             >>> sm.Operator(sm.diagonals(2, [0]).scale([1, 10]), torch.ones(2)).diagonal()
             tensor([ 1., 10.])
         """
-        factors = as_reals(factors, "factors", self.n_params, "a parameter")
+        factors = as_reals(factors, "factors", self.n_params, "per parameter")
         scaled = renumbered(self._structure, np.arange(self.n_params), factors, self.n_params)
         return Pattern._of(scaled, self._metadata)
 

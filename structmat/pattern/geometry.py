@@ -112,7 +112,7 @@ class Geometry(Owner):
     def from_fields(self, fields: Tensor) -> Tensor:
         if self.share:
             raise ValueError(
-                "from_fields needs one parameter an edge, but this grid has one an offset. Build it with "
+                "from_fields needs one parameter per edge, but this grid has one per offset. Build it with "
                 "share=False."
             )
         _require_trailing(fields, (len(self.offsets), *self.shape), "fields")

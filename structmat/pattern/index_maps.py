@@ -29,7 +29,7 @@ def endpoints(s: Structure) -> tuple[Array, Array]:
     if not fits.all():
         k = fits.argmin()
         raise ValueError(
-            f"endpoints needs one entry or one symmetric pair a parameter, but parameter {terms.params[k]} "
+            f"endpoints needs one entry or one symmetric pair per parameter, but parameter {terms.params[k]} "
             f"is shared by ({row[k]}, {col[k]}) and ({terms.rows[k]}, {terms.cols[k]}). Use .terms, or "
             ".untie() first."
         )
@@ -80,7 +80,7 @@ def index_map(s: Structure) -> Array:
         if clash.any():
             k = clash.argmax()
             raise ValueError(
-                f"index_map needs at most one parameter an entry, but ({terms.rows[k]}, {terms.cols[k]}) "
+                f"index_map needs at most one parameter per entry, but ({terms.rows[k]}, {terms.cols[k]}) "
                 "has several. Use .terms instead."
             )
     return ids

@@ -52,7 +52,7 @@ def multiply(a: Structure, b: Structure) -> tuple[Explicit, Structure]:
 
 
 def require_factor_fits(s: Structure) -> bool:
-    """For a factor that is about to get one value an entry."""
+    """For a factor that is about to get one value per entry."""
     _require_room(s.n_terms, 16)
     return True
 

@@ -19,7 +19,7 @@ _PAPER, _FRAME, _RULE = (255, 255, 255), (150, 150, 150), (228, 228, 228)
 
 
 def text(structure: Structure) -> str:
-    """One mark an entry if the matrix is small, and otherwise shades of density."""
+    """One mark per entry if the matrix is small, and otherwise shades of density."""
     if 0 in structure.shape:
         return ""
     bins = Bins.fitting(structure.shape, _TEXT_BINS)

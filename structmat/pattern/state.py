@@ -226,7 +226,7 @@ def _explicit(state: dict[str, Any]) -> Explicit:
         a, b, c = (as_integers(state[name], name) for name in ("rows", "cols", "params"))
     if not a.shape == b.shape == ((3, len(c)) if runs else c.shape):
         raise ValueError("The saved pattern's arrays differ in length. Save the pattern again.")
-    coefs = ones(len(c)) if state["coefs"] is None else as_reals(state["coefs"], "coefs", len(c), "a term")
+    coefs = ones(len(c)) if state["coefs"] is None else as_reals(state["coefs"], "coefs", len(c), "per term")
     return Runs(a, b, c, coefs) if runs else Listed(a, b, c, coefs)
 
 

@@ -29,7 +29,7 @@ def number_labels(labels: Any, n_params: int) -> tuple[Labels, Array]:
     shape = names.shape if isinstance(names, np.ndarray) else (len(names),)
     if shape[:1] != (n_params,) or 0 in shape[1:]:
         raise ValueError(
-            f"labels has shape {shape} but there are {n_params} parameters. Pass one label a parameter."
+            f"labels has shape {shape} but there are {n_params} parameters. Pass one label per parameter."
         )
     return _numbered(names)
 

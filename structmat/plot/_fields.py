@@ -38,10 +38,10 @@ def fields(
     vmax: float | None = None,
     colorbar: bool | None = None,
 ) -> Figure:
-    """Draw one image of weights for each of a grid's offsets, on one colour scale, and return the Figure.
+    """Draw one image of weights for each of a grid's offsets, on one colour scale.
 
     Pixel `p` of image `k` is `W[p, p + offsets[k]]`, and is blank where `p` lacks that neighbour. Eight or more
-    neighbours are laid out as a compass, each in its own direction from the middle.
+    neighbours are arranged as a compass, each in its own direction from the middle.
 
     Args:
         grid: a pattern from `sm.grid`; or an operator or a layer on a grid's nodes, with the offsets of
@@ -49,12 +49,19 @@ def fields(
         theta: a pattern's parameters, `(n_params,)`.
         at: for a grid of more than two axes, the slice to draw, as an index on each axis but the last two;
             by default the middle one.
-        axes: one matplotlib Axes an offset, in their order; by default those of a new figure.
+        axes: one matplotlib Axes per offset, in their order; by default those of a new figure.
         cmap: as in `spy`.
         norm: as in `spy`.
         vmin: as in `spy`.
         vmax: as in `spy`.
         colorbar: whether to draw the colour bar, as by default.
+
+    Returns:
+        The matplotlib Figure.
+
+    Raises:
+        ValueError: if the nodes are no grid's, there are too many offsets, or `at` or `axes` does not fit.
+        TypeError: if a pattern comes without θ.
 
     Examples:
         >>> figure = sm.plot.fields(sm.grid((4, 4)), torch.rand(24))

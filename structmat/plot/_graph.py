@@ -44,23 +44,23 @@ def graph(
     colorbar: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw a matrix as nodes and edges, and return the Axes.
+    """Draw a matrix as nodes and edges.
 
-    `W[v, u]` is an arrow u → v, and a pair of equal entries is one plain line. An operator's edges are
-    coloured by weight, and a pattern's by parameter if edges share them.
+    `W[v, u]` is an arrow u → v, and a pair of equal entries is one plain line. An operator's edges are coloured
+    by weight, and a pattern's by parameter if edges share them.
 
     Args:
         obj: a pattern, an operator or a layer.
         pos: the nodes' `(x, y)` or `(x, y, z)`, as a mapping from their names (those of `to_networkx`) or as an
             array. Edges bend around nodes in their way. By default a grid's pixel positions, two columns for a
-            bipartite graph, or a networkx layout.
-        strongest: draw only this many edges, those of the largest magnitude. A networkx layout then has only
+            bipartite graph, or positions from networkx.
+        strongest: draw only this many edges, those of the largest magnitude. networkx then places only
             their nodes.
         self_loops: whether to draw them; by default not if most of more than 100 nodes have one.
         node_color: one colour; or for each node, as a sequence or a mapping from names, a value (a float), a
             label (a string, a bool, or one of at most 20 integers) or a colour. Labels get a legend.
-        node_size: the nodes' area in square points: one number, or one a node.
-        width: the edges' width in points: one number, or one a parameter.
+        node_size: the nodes' area in square points: one number, or one per node.
+        width: the edges' width in points: one number, or one per parameter.
         cmap: as in `spy`. This and the next three are for the nodes' values if there are any, and otherwise
             for the edges' weights.
         norm: as in `spy`.
@@ -68,6 +68,12 @@ def graph(
         vmax: as in `spy`.
         colorbar: whether to draw colour bars; by default wherever colours stand for numbers.
         ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+    Returns:
+        The matplotlib Axes.
+
+    Raises:
+        ValueError: if the graph is too large to draw, or an argument does not have one item per node.
 
     Examples:
         >>> [text.get_text() for text in sm.plot.graph(sm.graph([("a", "b")])).texts]

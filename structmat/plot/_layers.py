@@ -38,10 +38,10 @@ def layers(
     vmax: float | None = None,
     colorbar: bool | None = None,
 ) -> Figure:
-    """Draw each `sm.nn.Linear` of a model as `spy` does, under its name and density, and return the Figure.
+    """Draw each `sm.nn.Linear` of a model as `spy` does, under its name and density.
 
-    Beside it stands the density of each row, and under it that of each column. An `sm.nn.Conv` has a matrix for each
-    entry, and is drawn by its pattern.
+    Beside it stands the density of each row, and under it that of each column. An `sm.nn.Conv` has a matrix for
+    each entry, and is drawn by its pattern.
 
     Args:
         model: a module with sparse layers at any depth, or one such layer.
@@ -52,6 +52,12 @@ def layers(
         vmin: as in `spy`. Without limits each layer's values have a scale of their own.
         vmax: as in `spy`.
         colorbar: as in `spy`.
+
+    Returns:
+        The matplotlib Figure.
+
+    Raises:
+        ValueError: if the model has no such layer.
 
     Examples:
         >>> model = torch.nn.Sequential(sm.nn.Linear(sm.triangular(4)), torch.nn.ReLU())

@@ -42,7 +42,7 @@ def spy(
     colorbar: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw a matrix's entries, with node names on the axes, and return the Axes.
+    """Draw a matrix's entries, with node names on the axes.
 
     A matrix with more rows or columns than the axes have pixels is drawn in bins, and is never made dense.
     Zooming in bins it again.
@@ -63,6 +63,13 @@ def spy(
         vmax: the high end, likewise.
         colorbar: whether to draw the colour bar; by default wherever colours stand for numbers.
         ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+    Returns:
+        The matplotlib Axes.
+
+    Raises:
+        ValueError: if values are asked of a pattern, θ is a batch, or `groups` does not have one label per
+            node.
 
     Examples:
         >>> [text.get_text() for text in sm.plot.spy(sm.symmetric(2)).texts]

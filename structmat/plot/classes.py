@@ -32,11 +32,13 @@ def for_each_node(given: Any, nodes: Sequence[Hashable], name: str) -> list[Any]
         given = [given[node] for node in nodes]
     if isinstance(given, str | bytes | set | frozenset) or is_scalar(given):
         raise TypeError(
-            f"{name} must have one item a node, but is {given!r}. Pass a list, or a dict by name."
+            f"{name} must have one item per node, but is {given!r}. Pass a list, or a dict by name."
         )
     items = _plain(given) if isinstance(given, Tensor | np.ndarray) else [_plain(item) for item in given]
     if len(items) != len(nodes):
-        raise ValueError(f"{name} has {len(items)} items but there are {len(nodes)} nodes. Pass one a node.")
+        raise ValueError(
+            f"{name} has {len(items)} items but there are {len(nodes)} nodes. Pass one per node."
+        )
     return items
 
 
@@ -51,7 +53,7 @@ def classes_of(labels: list[Any], name: str) -> Classes:
         distinct = dict.fromkeys(labels)
     except TypeError:
         raise TypeError(
-            f"{name} must hold one label a node, but holds items such as {labels[0]!r}. Use strings, numbers "
+            f"{name} must hold one label per node, but holds items such as {labels[0]!r}. Use strings, numbers "
             "or tuples."
         ) from None
     order = [label for label in distinct if label is not None]

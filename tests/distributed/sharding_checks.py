@@ -441,7 +441,7 @@ def check_one_ranks_bad_input_raises_on_all():
         (ValueError, r"part\.nodes", lambda: part.gather_nodes(x[last:])),
         (ValueError, r"part\.nodes", lambda: W.add_diagonal(x[last:])),
         (TypeError, "dtype", lambda: W.matvec(x.double() if last else x)),
-        (ValueError, "one number a matrix", lambda: W * (x if last else 2)),
+        (ValueError, "one number per matrix", lambda: W * (x if last else 2)),
         (ValueError, "negative degree", lambda: part.operator(theta * (1 - 2 * last)).laplacian("sym")),
     ]:
         with pytest.raises(error, match=match):

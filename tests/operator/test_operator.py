@@ -98,7 +98,7 @@ def softmax(W):
     return W.exp() * (W != 0) * inverse((W.exp() * (W != 0)).sum(-1, keepdim=True))
 
 
-# Each is (on an Operator, on a dense matrix), with `a` a tensor of one value a matrix and node.
+# Each is (on an Operator, on a dense matrix), with `a` a tensor of one value per matrix and node.
 ALGEBRA = {
     "laplacian": (lambda W, a: W.laplacian(), lambda W, a: degrees(W) - W),
     "laplacian sym": (lambda W, a: W.laplacian("sym"), lambda W, a: symmetrically(degrees(W) - W, W)),

@@ -1,4 +1,4 @@
-"""The plan that plans nothing: one value a node, straight from the listed terms.
+"""The plan that plans nothing: one value per node, straight from the listed terms.
 
 Degrees and scalings are products of this kind, so a graph that is used once is normalised without a table.
 """
