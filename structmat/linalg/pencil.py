@@ -270,8 +270,7 @@ class Pencil:
             return basis.bool()
         residuals = self.residual(levels, basis).mul_(self.roots[0]).abs()
         sizes = ((self.matrix.sizes + levels.abs() * self.metric.sizes) / self.mass)[0] + self.scale / 100
-        tolerance = bound if levels.dtype is torch.float64 else 1e-4  # on a device without float64
-        return ~(residuals <= sizes.mul_(tolerance * (self.roots[0] * basis).abs().amax(0)))
+        return ~(residuals <= sizes.mul_(bound * (self.roots[0] * basis).abs().amax(0)))
 
     def _vouch(self) -> None:
         """Orthogonal methods leave errors of one size in `basis`, which swamp a node of little mass.

@@ -24,8 +24,8 @@ from .components import Components, components_in
 from .entries import equal_their_mirror_images, mirror_places, take
 from .filters import Filter, Taps, taps_of
 
-#: From this condition number on, a matrix counts as singular. Only a device without float64 works in float32.
-CONDITION_LIMITS = {torch.float32: 1 / torch.finfo(torch.float32).eps, torch.float64: 1e14}
+#: From this condition number on, a matrix counts as singular.
+CONDITION_LIMIT = 1e14
 #: A matrix is symmetric if each entry is within this many rounding errors of its mirror image, at the scale of
 #: their two rows: the geometric mean of the rows' norms.
 ASYMMETRY = 64
@@ -73,7 +73,7 @@ class System:
     ) -> None:
         self.pattern, self.backend, self.theta, self.fixed, self.dtype = pattern, backend, theta, fixed, dtype
         self.count, self.n, self.device = len(theta), pattern.shape[0], theta.device
-        self.eps, self.limit = torch.finfo(dtype).eps, CONDITION_LIMITS[theta.dtype]
+        self.eps, self.limit = torch.finfo(dtype).eps, CONDITION_LIMIT
         self.exact = exact
         #: The nodes in all processes together.
         self.size = self.n
