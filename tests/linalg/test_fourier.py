@@ -9,7 +9,7 @@ from torch.linalg import LinAlgError
 
 import structmat as sm
 from structmat.linalg import factorize, filters, logdet, slogdet, solve
-from structmat.linalg.solvers import fourier
+from structmat.linalg.solvers import fourier, toeplitz
 from structmat.linalg.solvers.fourier import causal
 from structmat.linalg.system import System
 from tests.helpers import check_step, close, dense, leaf
@@ -151,6 +151,13 @@ def test_taps_that_do_not_decay_go_on_to_the_recursion():
     taps[n - 1] = 0
     x = solved_by("levinson", sm.Operator(sm.toeplitz(n), taps), b := torch.randn(n, dtype=F64))
     close(x, scipy.linalg.solve(scipy.linalg.toeplitz(taps[:n].flip(0), taps[n - 1 :]), b), 1e-8)
+
+
+@pytest.mark.parametrize("length", [20.0, torch.inf])
+def test_a_singular_toeplitz_matrix(length, monkeypatch):
+    monkeypatch.setattr(toeplitz, "_DENSE_ROWS", 0)
+    with pytest.raises(LinAlgError, match="singular"):
+        solve(covariance(60, length), leaf(60))
 
 
 def test_an_ill_conditioned_filter_is_right_or_refused():

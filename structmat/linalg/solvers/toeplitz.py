@@ -25,6 +25,7 @@ from .krylov.iterative import Iterative, expects_iterations
 
 # Up to this many rows, dense factors are worth a try after all else has failed.
 _DENSE_ROWS = 4096
+_FAILED = "This Toeplitz matrix is singular, or too ill-conditioned for Levinson's recursion"
 
 
 class _Limited(Iterative):
@@ -34,7 +35,9 @@ class _Limited(Iterative):
         try:
             return super().solve(b, transpose, guess, strict)
         except OutOfTime as error:
-            raise self.failure(str(error)) from None
+            if self.info.method != "levinson":
+                raise self.failure(str(error)) from None
+            raise self.failure(f"{_FAILED}: iterations with its inverse did not converge. {ADVICE}") from None
 
 
 def _is_large(system: System, options: Options) -> bool:
@@ -67,7 +70,7 @@ def _by_recursion(system: System, options: Options) -> Solver:
     try:
         inverse = _inverse(kernel)
     except np.linalg.LinAlgError:
-        raise failure(f"Levinson's recursion broke down, so the matrix may be singular. {ADVICE}") from None
+        raise failure(f"{_FAILED}, which broke down. {ADVICE}") from None
     limited = options._replace(preconditioner=lambda _: inverse, seconds=0)
     return _Limited(system, _lenient(limited), "levinson", gmres, failure)
 
