@@ -60,6 +60,16 @@ class NormalEquations(System):
         return self._plus_penalty(self.times(self.times(x) - f, True), x).add_(g).neg_()
 
     @cached_property
+    def _single(self) -> Prepared:
+        return Prepared(self._values.float())
+
+    def apply_roughly(self, x: Tensor) -> Tensor:
+        """With A in single precision. The penalty's differences are still taken in θ's."""
+        A = self._structure, self.backend, self._single.theta
+        y = self._single.product(*A, self._single.product(*A, x.float(), -2, False), -2, True)
+        return self.penalty.apply(x).add_(y)
+
+    @cached_property
     def _magnitudes(self) -> tuple[Structure, Prepared]:
         """Projections and blurs are their own, and keep their layout."""
         structure = cached(self._structure, Structure.magnitudes)

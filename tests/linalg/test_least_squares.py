@@ -9,7 +9,7 @@ from torch.linalg import LinAlgError
 
 import structmat as sm
 from structmat.linalg import least_squares, lstsq
-from structmat.linalg.solvers.least_squares import METHODS
+from structmat.linalg.solvers.least_squares import METHODS, cg
 from tests.helpers import check_step, close, leaf
 
 F64, C128 = torch.float64, torch.complex128
@@ -171,6 +171,21 @@ def test_a_penalty_with_a_parameter_per_entry_stays_symmetric():
     P = torch.eye(4, dtype=F64).requires_grad_()
     lstsq(full(leaf(5, 4)), leaf(5), penalty=full(P)).sum().backward()
     assert P.grad.any() and torch.allclose(P.grad, P.grad.T)
+
+
+@pytest.mark.parametrize(("scale", "least"), [(1, 0.3), (1, 1e-4), (1e30, 0.3), (1e-30, 0.3)])
+def test_products_in_single_precision_leave_no_trace(scale, least, monkeypatch):
+    monkeypatch.setattr(cg, "MIXED_FROM", 0)
+    A, ridge = (
+        scale * with_singular_values(30, 12, least ** torch.linspace(0, 1, 12, dtype=F64)),
+        1e-8 * scale**2,
+    )
+    check_step(
+        lambda b: scale * lstsq(full(A), b, penalty=ridge, method="iterative"),
+        lambda b: scale * penalised(A, b, ridge * torch.eye(12, dtype=F64)),
+        leaf(30, 2),
+        tolerance=1e-7,
+    )
 
 
 def test_deblurring_takes_a_circulant_preconditioner(device):

@@ -8,9 +8,14 @@ from torch import Tensor
 from ...normal_equations import NormalEquations
 from ...solver import Method, Options, Preconditioner
 from ..krylov.cg import conjugate_gradients
+from ..krylov.correction import Krylov
 from ..krylov.iterative import Iterative
+from ..krylov.mixed import MixedCG
 from .augmented import Augmented, iterative_cost
 from .preconditioning import preconditioner_for
+
+# From this many values in A on, a product waits for memory, and so is quicker in single precision.
+MIXED_FROM = 1 << 19
 
 
 class NormalCG(Augmented):
@@ -18,7 +23,11 @@ class NormalCG(Augmented):
         # After a fixed few steps x depends on the preconditioner, which then must not change from call to call.
         chosen = Preconditioner(torch.clone) if options.best_effort else preconditioner_for(system)
         options = options._replace(preconditioner=lambda _: chosen, lenient=options.rtol is None)
-        self.system, self.inner = system, Iterative(system, options, "cg", conjugate_gradients)
+        is_mixed = (
+            system.data[0].n_params >= MIXED_FROM and system.theta.itemsize == 8 and not options.best_effort
+        )
+        krylov: Krylov = MixedCG(system.apply_roughly) if is_mixed else conjugate_gradients
+        self.system, self.inner = system, Iterative(system, options, "cg", krylov)
 
     def minimise(self, f: Tensor, g: Tensor, guess: Tensor | None, strict: bool) -> Tensor:
         x = self.inner.solve(self.system.times(f, True).sub_(g), False, guess, strict)
