@@ -9,6 +9,7 @@ import structmat as sm
 from benchmarks import direct_solve_jobs, solve_jobs
 from structmat.linalg import factorize, slogdet, solve
 from structmat.linalg.solvers import dissection, free_nodes, superlu
+from structmat.linalg.solvers.dissection import factors, fronts
 from structmat.linalg.solvers.dissection.cholesky import Cholesky
 from structmat.linalg.solvers.dissection.lu import LU
 from tests.helpers import check_step, close, leaf
@@ -45,7 +46,6 @@ def test_any_graph(name, dissected, device):  # noqa: F811
     check_everything(lambda t: heat(graph, t), leaf(*batch, graph.n_params, device=device), fixed)
 
 
-@needs_metis
 def test_a_graph_without_edges_is_kept_from_metis():
     from structmat.linalg.solvers.dissection.graph_cuts import cut_graph
 
@@ -129,6 +129,18 @@ def test_factors_that_cannot_fit_are_refused(monkeypatch):
     graph = mesh(2500)
     with pytest.raises(MemoryError, match="would need.*iterative"):
         factorize(heat(graph, leaf(graph.n_params)), method="direct")
+
+
+def test_no_batched_routine_gets_more_matrices_than_its_limit(monkeypatch, device):
+    """ROCm's take at most 65,535."""
+    monkeypatch.setattr(fronts, "limits", lambda device: fronts.Limits(1 << 27, 5, 1 << 18))
+    monkeypatch.setattr(factors, "has_kernels", lambda device: False)
+    counts, cholesky = [], torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda a: counts.append(len(a)) or cholesky(a))
+    grid = sm.grid((30, 30))
+    W, b = heat(grid, leaf(3, grid.n_params, device=device)), leaf(3, 900, 1, device=device)
+    close(W @ solve(W, b), b)
+    assert 1 < max(counts) <= 5
 
 
 def test_results_do_not_depend_on_the_threads(dissected):  # noqa: F811

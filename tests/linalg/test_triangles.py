@@ -93,3 +93,17 @@ def test_the_order_is_sought_once_and_not_for_symmetric_patterns(monkeypatch):
     ):
         assert not triangular.triangle(other)
     assert sought == [pattern]
+
+
+@pytest.mark.parametrize(("matrices", "columns"), [(65_536, 1), (1, 524_281)])
+def test_a_dense_triangle_keeps_to_the_limits_of_gpu_libraries(matrices, columns, device, monkeypatch):
+    shapes, routine = [], torch.linalg.solve_triangular
+    monkeypatch.setattr(
+        torch.linalg,
+        "solve_triangular",
+        lambda a, b, upper: shapes.append(b.shape) or routine(a, b, upper=upper),
+    )
+    W = sm.Operator(sm.triangular(2), 1 + torch.rand(matrices, 3, device=device))
+    b = torch.randn(matrices, 2, columns, device=device)
+    close(W.to_dense() @ solve(W, b), b)
+    assert len(shapes) == 2 and all(count <= 65_535 and k <= 524_280 for count, _, k in shapes)

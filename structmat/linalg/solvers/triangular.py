@@ -25,6 +25,8 @@ from .assembly import Assembly
 # A triangle with at least this share of n² entries is solved as a dense one.
 DENSE_SHARE = 1 / 8
 _BYTES_PER_TERM = 64  # while the order is sought
+# ROCm's batched routines take no more matrices, and CUDA's triangular solve fails on more right-hand sides.
+_MOST_MATRICES, _MOST_COLUMNS = 65_535, 524_280
 
 
 def triangle(pattern: Pattern) -> str:
@@ -155,5 +157,14 @@ class DenseTriangle(Solver):
         b = b if self.order is None else b.index_select(1, self.order)
         b = b if self.fixed is None else b.masked_fill(self.fixed[..., None], 0)
         matrix = self.matrix.mT if transpose else self.matrix
-        x = torch.linalg.solve_triangular(matrix, b, upper=self.upper != transpose).contiguous()
+        x = _solve_in_parts(matrix, b, self.upper != transpose).contiguous()
         return x if self.ranks is None else x.index_select(1, self.ranks)
+
+
+def _solve_in_parts(matrices: Tensor, b: Tensor, upper: bool) -> Tensor:
+    if len(b) > _MOST_MATRICES:
+        parts = zip(matrices.split(_MOST_MATRICES), b.split(_MOST_MATRICES), strict=True)
+        return torch.cat([_solve_in_parts(*part, upper) for part in parts])
+    if b.shape[-1] > _MOST_COLUMNS:
+        return torch.cat([_solve_in_parts(matrices, part, upper) for part in b.split(_MOST_COLUMNS, -1)], -1)
+    return torch.linalg.solve_triangular(matrices, b, upper=upper)

@@ -8,7 +8,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import pymetis
 import torch
 from scipy.sparse import coo_array
 
@@ -28,6 +27,8 @@ def cut_graph(pattern: Pattern) -> tuple[Tree, Array, Array]:
     starts, neighbours = graph.indptr.astype(np.int64), graph.indices.astype(np.int64)
     order = ranks = np.arange(n)
     if len(neighbours):
+        import pymetis
+
         adjacency = pymetis.CSRAdjacency(starts, neighbours)
         order, ranks = (np.array(part, np.int64) for part in pymetis.nested_dissection(adjacency))
     neighbours, tables = ranks[neighbours], np.zeros((8, n + 1), np.int64)
