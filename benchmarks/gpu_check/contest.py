@@ -282,21 +282,22 @@ def prepare(case, machine, compiles=True):
         torch.cuda.set_device(torch.device(machine.device).index or 0)
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
         torch.compiler.reset()
+    else:
+        torch.compiler.set_stance("force_eager")  # compiling would take most of a rehearsal
     torch.manual_seed(0)
     _prepared[:] = (_workload_heats if case in workloads.GPU else _job_heats)(case, machine)
     left_out = set()
     for heat in _prepared:
+        has_plain_peer = not all(map(is_warmed, heat.steps))
         for name in list(heat.steps):
-            # Compiling would also take most of a rehearsal.
-            if name.startswith("compiled") and not (compiles and machine.on_gpu):
+            goes_now = is_warmed(name) or heat is _prepared[0]
+            if name.startswith("compiled") and has_plain_peer and not compiles:
                 left_out.add(name)
                 del heat.steps[name]
-            elif (is_warmed(name) or heat is _prepared[0]) and not heat.attempt(
-                name, lambda h=heat, n=name: h.warm(n)
-            ):
+            elif goes_now and not heat.attempt(name, functools.partial(heat.warm, name)):
                 del heat.steps[name]
     torch.cuda.empty_cache()
-    if left_out and machine.on_gpu:
+    if left_out:
         yield Problem(NOT_RUN, f"{case}: compiled peers", "too little time was left; pass a larger --seconds")
 
 
