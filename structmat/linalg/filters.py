@@ -15,7 +15,7 @@ from torch import Tensor
 from .._util.arrays import Array
 from .._util.cache import cached
 from ..kernels import outer
-from ..kernels.layouts.fourier import Stencil, _find_stencil
+from ..kernels.layouts.fourier import Stencil, find_stencil
 from ..operator.arithmetic import row_sums
 from ..pattern import Pattern
 from ..pattern.structure import Structure
@@ -65,7 +65,7 @@ def _find_taps(pattern: Pattern, copies: int) -> Taps | None:
     if copies == 2:
         runs = runs.clipped(ROW, 0, n).clipped(COL, 0, n)
     is_image = grid is not None and not grid.masked and grid.n_nodes == n
-    stencil = _find_stencil(runs, (n, n), (grid.shape, grid.periodic) if grid and is_image else None)
+    stencil = find_stencil(runs, (n, n), (grid.shape, grid.periodic) if grid and is_image else None)
     if stencil is None or stencil.rest.on_diagonal().n_terms != stencil.rest.n_terms:
         return None
     return Taps(stencil, runs.start[COL] - runs.start[ROW], structure.n_params // copies**2, copies)

@@ -82,10 +82,10 @@ def stencil_for(chooser: Chooser) -> Stencil | None:
 
 def _search(chooser: Chooser) -> Stencil | None:
     runs = chooser.n_terms >= max(SMALL, _FEW_TAPS * max(chooser.shape)) and chooser.explicit.as_runs()
-    return _find_stencil(runs, chooser.shape, chooser.image) if runs else None
+    return find_stencil(runs, chooser.shape, chooser.image) if runs else None
 
 
-def _find_stencil(runs: Runs, shape: tuple[int, int], image: Image | None) -> Stencil | None:
+def find_stencil(runs: Runs, shape: tuple[int, int], image: Image | None) -> Stencil | None:
     """The stencil that covers most terms: on the grid if there is one, and else along whole diagonals."""
     shared = (runs.step[:PARAM] == 1).all(0) & (runs.step[PARAM] == 0)
     if 2 * runs.length[shared].sum(dtype=np.float64) <= runs.n_terms:
