@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._util.arrays import Array, offsets_of
 from .._util.memory import empty
+from .._util.streams import lasting
 from ..pattern.terms import PARAM, ROW, Explicit, Listed, Runs, Storage, are_ones
 
 
@@ -310,7 +311,7 @@ class Kernels(ABC):
 
     def build(self, make: Callable[[], Plan]) -> Plan:
         """Every plan is made through this."""
-        return make()
+        return lasting(self.device, make)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -118,10 +118,10 @@ class GpuKernels(Kernels):
         )
 
     def build(self, make: Callable[[], Plan]) -> Plan:
-        refuse_capture(self.device)
+        plan = super().build(make)
         # Older cards lack bfloat16.
         takes_half = self.device.type != "cuda" or torch.cuda.get_device_capability(self.device)[0] >= 8
-        return OnDevice(make(), self.tables, takes_half)
+        return OnDevice(plan, self.tables, takes_half)
 
 
 KERNELS = GpuKernels

@@ -69,11 +69,11 @@ def best_of_pieces(
         wins = live & ((done == 0) | ((best == best) & ~(value * sign <= best * sign)))
         best, winner = tl.where(wins, value, best), tl.where(wins, number, winner)
 
-    target = tl.load(record + n_pieces + n_pieces + n_pieces, exists, n_out)
+    target = tl.load(record + n_pieces + n_pieces + n_pieces, exists, 0)
     if partial is not None:
         at = (sample * n_partial - 1 - target) * features + feature
         tl.store(partial + at, best, (target < 0) & in_width)
         tl.store(partial_winners + at, winner, (target < 0) & in_width)
-    at, mine = (sample * n_out + target) * features + feature, (target >= 0) & (target < n_out) & in_width
+    at, mine = (sample * n_out + target) * features + feature, exists & (target >= 0) & (target < n_out) & in_width
     tl.store(out + at, best, mine)
     tl.store(winners + at, winner, mine)

@@ -126,12 +126,12 @@ def sum_pieces(
 
     total = tl.sum(tl.reshape(sums, (PIECES, STEP, LANES)), 1)
     whole = head + tl.arange(0, PIECES)[:, None]
-    target = tl.load(pieces + n_pieces + n_pieces + n_pieces + whole, whole < n_pieces, n_out)
+    target = tl.load(pieces + n_pieces + n_pieces + n_pieces + whole, whole < n_pieces, 0)
     if partial is not None:
         place = (sample * n_partial - 1 - target) * features + feature
         tl.store(partial + place, total, (target < 0) & in_width)
     out += (sample * n_out + target) * features + feature
-    mine = (target >= 0) & (target < n_out) & in_width
+    mine = (whole < n_pieces) & (target >= 0) & (target < n_out) & in_width
     if ADD:
         total += tl.load(out, mine, 0.0).to(SUM)
     tl.store(out, total, mine)
