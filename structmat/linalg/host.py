@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -28,7 +29,7 @@ def solvable(W: Operator) -> Operator:
 
 
 def with_double(function: Function) -> Function:
-    """For a function of an operator, or a method of what has one as its `_operator`."""
+    """For a function of an operator, or a method of what has one as its `_operator`. Put `outside_graphs` above."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -54,4 +55,6 @@ def with_double(function: Function) -> Function:
             return result.to(device)
         return tuple(part.to(device) if isinstance(part, Tensor) else part for part in result)
 
+    # All these wrappers stay outside graphs, so they may share a mark. With `__wrapped__`, marking imports Dynamo.
+    vars(wrapper)["__signature__"] = inspect.signature(vars(wrapper).pop("__wrapped__"))
     return cast(Function, wrapper)
