@@ -5,8 +5,20 @@ from .eigenpairs import eigsh
 from .exponential import expm_multiply
 from .factorization import Factorization, factorize
 from .least_squares import lstsq
+from .solver import Attempt, Info
 from .solving import solve
 
 Factorization.__module__ = __name__  # the name that pickles hold
 
-__all__ = ["Factorization", "eigsh", "expm_multiply", "factorize", "logdet", "lstsq", "slogdet", "solve"]
+__all__ = [
+    "Attempt",
+    "Factorization",
+    "Info",
+    "eigsh",
+    "expm_multiply",
+    "factorize",
+    "logdet",
+    "lstsq",
+    "slogdet",
+    "solve",
+]

@@ -97,7 +97,7 @@ class LogdetGradient(MatrixFunction):
     def forward(theta: Tensor, fixed: Tensor | None, inverse: Inverse) -> Tensor:
         if _is_empty(inverse, theta):
             return torch.zeros_like(theta)
-        return inverse.factors(theta, fixed).logdet_gradient().reshape(theta.shape).detach()
+        return inverse.logdet_gradient(theta, fixed).reshape(theta.shape).detach()
 
     @staticmethod
     @outside_graphs
@@ -158,9 +158,11 @@ class InverseDiagonal(MatrixFunction):
         if _is_empty(inverse, theta):
             return theta.new_zeros(shape)
         factors = inverse.factors(theta, fixed)
-        variances = factors.inverse_diagonal()
-        _require_definite(factors, theta, "inverse_diagonal")  # a batch in pieces knows only now
-        return variances.reshape(shape).detach()
+        _require_definite(factors, theta, "inverse_diagonal")
+        try:
+            return factors.inverse_diagonal().reshape(shape).detach()
+        finally:
+            _require_definite(factors, theta, "inverse_diagonal")  # a batch in pieces knows only now
 
     @staticmethod
     @outside_graphs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import torch
@@ -12,7 +13,7 @@ from .._util.memory import empty
 from ..kernels import outer, product
 from ..kernels.calls import Call
 from ..pattern import Pattern
-from .solver import Factored, Options, Solver
+from .solver import Factored, Options, Solver, Unsolved
 from .solvers.auto import make_factors, make_solver
 from .system import Spans, System
 from .tracing import all_finite, readable, require_finite
@@ -101,6 +102,14 @@ class Inverse:
             if self.solver is None and self.options.method != "iterative":
                 self.solver = self._factors
         return self._factors
+
+    def logdet_gradient(self, theta: Tensor, fixed: Tensor | None) -> Tensor:
+        """That of log |det W| in θ, without history."""
+        factors = self.factors(theta, fixed)
+        with contextlib.suppress(Unsolved):
+            return factors.logdet_gradient()
+        self._factors = make_factors(self.system(theta, fixed), self.options.nullspace, must_pivot=True)
+        return self._factors.logdet_gradient()
 
     def product(self, theta: Tensor, x: Tensor, transpose: bool = False, constants: bool = False) -> Tensor:
         """dW·x for a tangent of θ; or, with the `constants`, W·x."""

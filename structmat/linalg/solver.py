@@ -46,6 +46,8 @@ class Options(NamedTuple):
     lenient: bool = False
     #: Whether iterations return what they have when they end, unchecked. It is the caller's `strict=False`.
     best_effort: bool = False
+    #: Whether only factors that may exchange any two rows will do, since others were too inexact.
+    must_pivot: bool = False
     #: The share of `rtol` that this system may use, if it is part of a larger one.
     rtol_share: float = 1.0
     #: The estimated time of the best method of another family. One that runs longer may raise `OutOfTime`.
@@ -53,7 +55,18 @@ class Options(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """A method that was tried, and why it was left."""
+    """A method that was tried and given up, as `Info.attempts` lists it. It unpacks as `(method, reason)`.
+
+    Attributes:
+        method: its name, such as `"cg"`.
+        reason: why it was given up, in words for a person to read.
+
+    Examples:
+        >>> A = sm.Operator(sm.grid(9), torch.ones(8)).laplacian().add_diagonal(0.1)
+        >>> x, info = sm.linalg.solve(A, torch.arange(9.0), preconditioner="jacobi", maxiter=1, return_info=True)
+        >>> info.method, [attempt.method for attempt in info.attempts]
+        ('direct', ['cg'])
+    """
 
     method: str
     reason: str
@@ -67,9 +80,22 @@ class _Outcome(NamedTuple):
 
 
 class Info(_Outcome):
-    """How a solve went: the `method` that gave x, its `iterations`, and the largest relative `residual`.
+    """How a solve went, from `solve` or `lstsq` with `return_info=True`.
 
-    It unpacks as those three. `attempts` has the methods that were tried before, in order.
+    It unpacks as `(method, iterations, residual)`, and describes the forward pass only.
+
+    Attributes:
+        method (str): the method that gave x, such as `"direct"` or `"cg"`.
+        iterations (int): how many it took; 0 if it does not iterate.
+        residual (float): the largest relative residual of any right-hand side: `‖b − W x‖ / ‖b‖` for `solve`, and
+            `‖Aᵀ(b − A x) − P x‖ / ‖Aᵀb‖` for `lstsq`.
+        attempts: one `Attempt` for each method that was given up before, in order.
+
+    Examples:
+        >>> A = sm.Operator(sm.grid(3), torch.ones(2)).laplacian().add_diagonal(1.0)
+        >>> x, info = sm.linalg.solve(A, torch.ones(3), return_info=True)
+        >>> info.method, info.iterations, info.residual < 1e-6, info.attempts
+        ('direct', 0, True, ())
     """
 
     attempts: tuple[Attempt, ...] = ()
@@ -133,7 +159,10 @@ class Factored(Solver):
         """
 
     def inverse_entries(self) -> Tensor:
-        """W⁻ᵀ at W's entries, in the order of `System.values`. Only the next two methods need it."""
+        """W⁻ᵀ at W's entries, in the order of `System.values`. Only the next two methods need it.
+
+        It raises `Unsolved` if the factors are good enough only for solves, which can be refined.
+        """
         raise NotImplementedError
 
     def logdet_gradient(self) -> Tensor:

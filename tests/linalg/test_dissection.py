@@ -193,3 +193,21 @@ def test_a_singular_part_names_the_callers_node(monkeypatch):
 def test_benchmark_jobs_agree_with_their_peers(job):
     ours, theirs = (step() for step in direct_solve_jobs.JOBS[job]("cpu", F64, True).values())
     assert solve_jobs.error_of(ours, theirs) < 1e-9
+
+
+@needs_metis
+def test_a_few_small_pivots_in_a_large_matrix_do_not_spoil_the_determinants_gradient():
+    """The constraints of a saddle point are eliminated first. A residual summed over all rows would not show that."""
+    values, places = torch.rand(2, 40, 156, generator=torch.Generator().manual_seed(1))
+    links, grid = torch.eye(40, 156, dtype=F64) + values * (places < 0.03), sm.grid((13, 12))
+    stiffness = sm.Operator(grid, -torch.ones(grid.n_params, dtype=F64)).add_diagonal(4.0).to_dense()
+    saddle = torch.block_diag(stiffness, -1e-7 * torch.eye(40, dtype=F64))
+    saddle[156:, :156], saddle[:156, 156:] = links, links.T
+    entries, grid = sm.from_mask(saddle != 0), sm.grid((100, 100), self_loops=True)
+    rest = 5 * torch.eq(*grid.endpoints()).double() - 1
+    check_step(
+        lambda t: slogdet(sm.Operator(sm.block_diag(entries, grid), torch.cat([t, rest])))[1],
+        lambda t: sm.Operator(entries, t).to_dense().slogdet()[1] + slogdet(sm.Operator(grid, rest))[1],
+        saddle[saddle != 0].requires_grad_(),
+        tolerance=1e-8,
+    )

@@ -39,8 +39,8 @@ def make_solver(system: System, options: Options) -> Solver:
     return NullspaceSolver(system, options, make) if options.nullspace else make(system, options)
 
 
-def make_factors(system: System, nullspace: str | None = None) -> Factored:
-    factors = make_solver(system, Options("direct", nullspace=nullspace)).factors
+def make_factors(system: System, nullspace: str | None = None, must_pivot: bool = False) -> Factored:
+    factors = make_solver(system, Options("direct", nullspace=nullspace, must_pivot=must_pivot)).factors
     assert factors is not None
     return factors
 

@@ -45,7 +45,9 @@ def has_metis() -> bool:
 
 def _applies(system: System, options: Options) -> bool:
     on_cpu = system.device.type == "cpu"
-    if not system.is_listable or (on_cpu and system.count * system.n < DISSECT_FROM):
+    if options.must_pivot or not system.is_listable:
+        return False
+    if on_cpu and system.count * system.n < DISSECT_FROM:
         return False
     if grid_of(system) is not None:
         return True

@@ -18,6 +18,9 @@ from .fronts import Plan
 
 # Where the diagonal dominates by this much, nothing grows and a solve needs no check.
 _SAFE_DOMINANCE = 1e-3
+# A small pivot magnifies rounding once in a solve, and twice in the inverse's entries. So where a solve misses an
+# equation by this share, they may be wrong by 1e-8.
+_FOR_ENTRIES = 1e-12
 
 
 class LU(Dissection):
@@ -30,7 +33,7 @@ class LU(Dissection):
         self.obstacle = obstacle_of(system)
         if not (self.diagonal.isfinite() & (self.diagonal != 0)).all():
             require_anchored(system, suspect=True)
-            raise Unsolved("Nested dissection found no pivot within a front.")
+            raise Unsolved("Nested dissection met a zero pivot, and could not exchange its row.")
         require_regular(system, self.substitute, is_stable=False)
 
     def _factor(self, fronts: Tensor, own: int, diagonal: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -59,6 +62,16 @@ class LU(Dissection):
                     f"Refining the LU of a nested dissection left the relative residual {error:.1e}."
                 )
         return x
+
+    def inverse_entries(self) -> Tensor:
+        """They cannot be refined, so a trial solve must meet every equation without that."""
+        system = self.system
+        if system.traits.dominance < _SAFE_DOMINANCE:
+            x = self.substitute(b := system.noise() * system.sizes.sqrt())
+            error = residual_of(system, x, b, False, system.apply_magnitudes(x.abs()) + b.abs())[1]
+            if error > _FOR_ENTRIES:
+                raise Unsolved(f"The LU of a nested dissection left the relative residual {error:.1e}.")
+        return super().inverse_entries()
 
     def sample(self, noise: Tensor) -> Tensor:
         """Its `obstacle` is the caller's to report."""
