@@ -39,19 +39,21 @@ class Pencil:
     """`values` and `vectors` are as `eigsh` returns them, up to sign. `levels` and `basis` are the same for C."""
 
     def __init__(self, matrix: Hermitian, mass: Mass, k: int, sign: int, sigma: float | None) -> None:
+        (least, most), norm = mass.bounds(), float((matrix.sizes / mass.diagonal).max()) or 1.0
+        # From far outside, all eigenvalues look alike to the inverse. `least` is an estimate unless M is diagonal.
+        if sigma is not None and abs(sigma) > norm / least * (1 if mass.is_diagonal else 10):
+            sign, sigma = -1 if sigma > 0 else 1, None
         self.matrix, self.metric, self.sign, self.sigma, n = matrix, mass, sign, sigma, matrix.n
         self.system, self.mass, self.roots, self.weigh = matrix.system, mass.diagonal, mass.roots, mass.weigh
         self.centres, links = sign * matrix.diagonal / self.mass, matrix.sizes - matrix.diagonal.abs()
         # Gershgorin's bounds, for D⁻²W.
         self.floor = float((self.centres - links / self.mass).min())
-        self.norm = float((matrix.sizes / self.mass).max()) or 1.0
         #: The norm, unless a few nodes with next to no mass, or with a huge diagonal, inflate that.
-        self.scale = min(self.norm, 100 * float(links.sum() / self.mass.sum()))
+        self.scale = min(norm, 100 * float(links.sum() / self.mass.sum()))
         if self.scale <= 0:
-            self.scale = min(self.norm, float(self.centres.abs().where(self.centres != 0, torch.inf).min()))
-        self.is_graded = self.norm > 10 * self.scale
-        least, most = mass.bounds()
-        self.floor, self.norm = min(self.floor / least, self.floor / most), self.norm / least
+            self.scale = min(norm, float(self.centres.abs().where(self.centres != 0, torch.inf).min()))
+        self.is_graded = norm > 10 * self.scale
+        self.floor, self.norm = min(self.floor / least, self.floor / most), norm / least
         self.shift: float | None = None
         self.factors: Factored | None = None
         self.rest: tuple[Tensor, Tensor] | None = None  # all other eigenpairs, if they are known
@@ -156,12 +158,20 @@ class Pencil:
                 levels, basis = self._polish(known, self._lanczos(known, k - known.shape[1], tol), k)
         # Lanczos can miss a copy of a repeated eigenvalue. That then dominates what is left without the others.
         while True:
-            level, distances = self._level(self._lanczos(basis, 1, 1e-3)), self._distances(levels)
+            other = self._lanczos(basis, 1, max(tolerance, self._resolution(levels)))
+            level, distances = self._level(other), self._distances(levels)
             if not self._distances(level) < distances[-1] or self.are_same(level, levels[-1]):
                 return levels, basis
             levels, basis = self._polish(basis, self._lanczos(basis, 1, tolerance), k)
             if not self._distances(levels).sum() < distances.sum():
                 return levels, basis
+
+    def _resolution(self, levels: Tensor) -> float:
+        """A tolerance at which `_lanczos` tells a copy of any of these eigenvalues from what lies beyond the last."""
+        distances = self._distances(levels)
+        gaps = (distances[-1] - distances)[~self.are_same(distances, distances[-1])]
+        unit = self.norm if self.shift is None else abs(float(levels[-1]) - self.shift) or self.scale
+        return min(max(float(gaps.min()) / unit / 100, 1e-9), 1e-3) if len(gaps) else 1e-3
 
     def _lanczos(self, known: Tensor, k: int, tolerance: float) -> Tensor:
         """The vectors of the k most wanted eigenvalues but for the `known` ones."""

@@ -148,3 +148,20 @@ def test_mhd1280b(options, data):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         eigsh(stiffness(torch.zeros(EDGES)), 2, **arguments)
+
+
+@pytest.mark.parametrize("sigma", [-1e7, 1e7])
+def test_a_sigma_far_outside_the_spectrum(sigma, way):
+    check_step(
+        lambda t: joined(eigsh(stiffness(t), 3, sigma=sigma)),
+        lambda t: joined(dense_pairs(stiffness(t), 3, sigma=sigma)),
+        leaf(EDGES),
+        tolerance=1e-7,
+    )
+
+
+def test_no_copy_is_missed_from_a_sigma_in_a_wide_gap():
+    """Seen from there, the eigenvalues of the lower band differ by 10⁻⁵."""
+    values = torch.cat([torch.arange(256) // 4, torch.tensor([1e6])]).double()
+    found = eigsh(sm.Operator(sm.diagonals(257, [0]), values), 6, sigma=1e5)[0]
+    close(found, values[-7:-1], 1e-9)
