@@ -265,3 +265,28 @@ def test_a_penalty_that_leaves_x_open_is_refused(row, only):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         lstsq(**{"A": sm.as_operator(torch.eye(3, 2)), "b": torch.ones(3), **arguments})
+
+
+@pytest.mark.parametrize(("row", "ridge"), [("svd", 1e-16), ("direct", 1e-11)])
+def test_gradients_of_a_wide_matrix_under_a_tiny_ridge(row, ridge, only):
+    """b − A x is as small as the ridge, and the gradient divides it by that."""
+    only(row)
+    check_step(
+        lambda A, b: lstsq(full(A), b, penalty=ridge),
+        lambda A, b: A.T @ torch.linalg.solve(A @ A.T + ridge * torch.eye(4, dtype=F64), b),
+        *(leaf(4, 9), leaf(4, 2)),
+        tolerance=1e-8,
+    )
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e170])
+def test_iterations_refuse_entries_whose_squares_are_out_of_range(scale):
+    with pytest.raises(LinAlgError, match="Scale A"):
+        lstsq(full(scale * torch.eye(3, 2, dtype=F64)), torch.ones(3, dtype=F64), method="iterative")
+
+
+@pytest.mark.parametrize("method", ["auto", "direct", "iterative"])
+def test_an_indefinite_penalty_is_named_by_every_method(method):
+    penalty = sm.Operator(sm.grid(9), torch.ones(8, dtype=F64)).add_diagonal(0.5)
+    with pytest.raises(LinAlgError, match="semidefinite"):
+        lstsq(full(torch.randn(2, 9, dtype=F64)), torch.ones(2, dtype=F64), penalty=penalty, method=method)

@@ -14,6 +14,8 @@ from ..krylov.iterative import expects_iterations, iteration_seconds
 
 # Iterations in each pass, as a guess. A method that needs many more runs out of time, and a direct one takes over.
 _ITERATIONS = 300
+# A difference this far below its terms has lost too many digits.
+_CANCELLED = 1e-5
 
 
 def iterative_cost(system: NormalEquations, options: Options) -> float:
@@ -33,6 +35,8 @@ class Augmented(Solver):
     info = Info("direct")
     #: Whether x is known to be unique.
     is_unique = True
+    #: Whether a second `minimise` takes little time beside making the solver.
+    is_direct = True
 
     @abstractmethod
     def minimise(self, f: Tensor, g: Tensor, guess: Tensor | None, strict: bool) -> Tensor:
@@ -47,4 +51,18 @@ class Augmented(Solver):
         if strict and math.isnan(self.info.residual):
             ratios = system.norm(system.residual(x, f, g)) / system.norm(system.times(f, True))
             self.info = Info(self.info.method, self.info.iterations, float(ratios.nan_to_num(0, 0).max()))
-        return torch.cat([f - system.times(x), x], 1).mul_(scale)  # NaN where b is not finite
+        r = f - system.times(x)
+        if self.is_direct and system.is_penalised:
+            r = self._mended(r, x, g)
+        return torch.cat([r, x], 1).mul_(scale)  # NaN where b is not finite
+
+    def _mended(self, r: Tensor, x: Tensor, g: Tensor) -> Tensor:
+        """Under a small penalty r cancels, and derivatives divide it by that penalty. Aᵀr − P x = g restores it."""
+        system, info = self.system, self.info
+        if not (system.largest(r) < _CANCELLED * system.largest(system.times_magnitudes(x.abs()))).any():
+            return r
+        step = self.minimise(
+            torch.zeros_like(r), g - system.times(r, True) + system.penalty.apply(x), None, False
+        )
+        self.info = info
+        return r - system.times(step)

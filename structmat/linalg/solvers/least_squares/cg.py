@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...normal_equations import NormalEquations
+from ...singular import ADVICE
 from ...solver import Method, Options, Preconditioner
-from ..krylov.cg import conjugate_gradients
+from ..krylov.cg import NotDefinite, conjugate_gradients
 from ..krylov.correction import Krylov
 from ..krylov.iterative import Iterative
 from ..krylov.mixed import MixedCG
@@ -19,6 +20,8 @@ MIXED_FROM = 1 << 19
 
 
 class NormalCG(Augmented):
+    is_direct = False
+
     def __init__(self, system: NormalEquations, options: Options) -> None:
         # After a fixed few steps x depends on the preconditioner, which then must not change from call to call.
         chosen = Preconditioner(torch.clone) if options.best_effort else preconditioner_for(system)
@@ -30,7 +33,13 @@ class NormalCG(Augmented):
         self.system, self.inner = system, Iterative(system, options, "cg", krylov)
 
     def minimise(self, f: Tensor, g: Tensor, guess: Tensor | None, strict: bool) -> Tensor:
-        x = self.inner.solve(self.system.times(f, True).sub_(g), False, guess, strict)
+        try:
+            x = self.inner.solve(self.system.times(f, True).sub_(g), False, guess, strict)
+        except NotDefinite:
+            raise NotDefinite(
+                "lstsq needs AᵀA + penalty to be positive definite, but it is indefinite or singular. Use a positive "
+                f"semidefinite penalty. {ADVICE}"
+            ) from None
         self.info = self.inner.info
         return x
 

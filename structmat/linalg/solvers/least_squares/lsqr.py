@@ -20,18 +20,27 @@ from .augmented import Augmented, iterative_cost
 # The default tolerance, in rounding errors. The true residuals may be `_DRIFT` times that, beside the recurrences'.
 _ROUNDINGS, _DRIFT = 8, 1000
 _STRIDE = 8
+# Beyond this power of ten, either way, the norm of AᵀA·x overflows or vanishes.
+_MOST_DIGITS = 70
 
 Product = Callable[[Tensor], Tensor]
 
 
 class LSQR(Augmented):
-    is_unique = False
+    is_unique = is_direct = False
 
     def __init__(self, system: NormalEquations, options: Options) -> None:
         self.system, self.options, self.info = system, options, Info("lsqr", 0, 0.0)
         self.maxiter, self.is_hurried = iteration_limit(system, options, 100)
         self.rounding = _ROUNDINGS * system.eps
-        probe = system.times(system.times(system.noise()), True)
+        probe = system.times(system.noise())
+        powers = system.largest(probe).log10().nan_to_num(0, neginf=0).flatten()
+        if abs(power := float(powers[powers.abs().argmax()])) > _MOST_DIGITS:
+            raise Unsolved(
+                f"lsqr needs A's largest entries to lie between 1e-{_MOST_DIGITS} and 1e{_MOST_DIGITS}, but they are "
+                f"about 1e{power:.0f}. Scale A, or use method='direct'."
+            )
+        probe = system.times(probe, True)
         probe = (probe / system.largest(probe)).nan_to_num(0)
         #: About ‖A‖, by the power method.
         self.size = (system.norm(system.times(probe)) / system.norm(probe)).nan_to_num(0)
