@@ -1,18 +1,23 @@
 """What singular means, for every method: rounding errors could make the determinant zero.
 
-Those are the errors of the entries in the precision that solvers work in, up to `System.limit`, and those of θ in
-the caller's. The two differ for a Laplacian: it stays one however its weights are rounded, but not if its degrees
-are parameters too.
+Those are the errors of the entries in the precision that solvers work in, up to `System.limit`, and those of θ and
+the pattern's constants in the caller's. The two differ for a Laplacian: it stays one however its weights are rounded,
+but not if its degrees are parameters too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import LinAlgError
 
+from .._util.arrays import number_groups
+from .._util.cache import cached
+from ..pattern.structure import Structure
 from .solver import Unsolved
 from .system import System
 
@@ -123,8 +128,8 @@ def require_regular(
     if conditions.max() * system.eps >= 1:
         raise LinAlgError(
             f"{system.which(int(conditions.argmax()))} is singular to the precision of {system.dtype}: its "
-            f"condition number is about {float(conditions.max()):.1e}, so theta's rounding errors decide the "
-            f"result. {ADVICE} Or make theta in double precision."
+            f"condition number is about {float(conditions.max()):.1e}, so rounding errors decide the "
+            f"result. {ADVICE} Or make theta and the pattern's constants in double precision."
         )
 
 
@@ -134,14 +139,38 @@ def suspect_from(system: System) -> float:
 
 
 def rounded_share(system: System, left: Tensor, right: Tensor) -> Tensor:
-    """The sum of the magnitudes of what each rounded parameter adds to leftᵀ·W·right, `(matrices, 1, 1)`.
+    """The sum of the magnitudes of what each rounded number adds to leftᵀ·W·right, `(matrices, 1, 1)`.
 
-    One that was derived in double precision is not rounded, and nor is one that leaves its last 8 bits unused, as
-    small integers do.
+    Those are parameters, and the pattern's own constants, such as a finite element's matrix.
     """
-    theta = system.theta
-    single = theta.float()
-    is_rounded = (single == theta) & (single.view(torch.int32) & 0xFF != 0)
+    theta, is_inexact = system.theta, torch.ones_like(system.theta[0])
     for span in system.exact:
-        is_rounded[:, span] = False
-    return system.total((system.outer(left, right) * theta * is_rounded).abs().sum(-1)[:, None, None])
+        is_inexact[span] = 0
+    share = (system.outer(left, right) * theta * is_inexact * _is_rounded(theta)).abs().sum(-1)
+    right = system.at_columns(right)
+    if system.is_listable and (found := cached(system.pattern._structure, _rounded_terms, system.device)):
+        rows, cols, params, coefs, numbers = found
+        terms = F.pad(theta * is_inexact, (0, 1), value=1)[:, params] * coefs
+        terms *= (left[:, rows] * right[:, cols]).sum(-1)
+        share += torch.zeros_like(terms).index_add_(1, numbers, terms).abs().sum(-1)
+    return system.total(share[:, None, None])
+
+
+def _is_rounded(values: Tensor) -> Tensor:
+    """Not what was derived in double precision, nor what leaves its last 8 bits unused, as small integers do."""
+    single = values.float()
+    return (single == values) & (single.view(torch.int32) & 0xFF != 0)
+
+
+def _rounded_terms(structure: Structure, device: torch.device) -> tuple[Tensor, ...]:
+    """Their rows, columns, parameters and coefficients, and which rounded number each coefficient is.
+
+    A parameter's coefficients of one magnitude were rounded alike, as a spring's four are.
+    """
+    if structure.terms.has_only_signs():
+        return ()
+    terms = structure.terms.listed()
+    terms = terms.take(_is_rounded(torch.tensor(terms.coefs, device="cpu")).numpy())
+    numbers = number_groups(terms.params, np.unique(np.abs(terms.coefs), return_inverse=True)[1])[0]
+    parts = terms.rows, terms.cols, terms.params, terms.coefs, numbers
+    return tuple(torch.tensor(part, device=device) for part in parts) if terms.n_terms else ()

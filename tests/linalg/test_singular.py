@@ -109,3 +109,25 @@ def test_negative_weights_are_no_obstacle(way):
     weights[[20, 70]] = -0.2
     L, b = sm.Operator(GRID, weights).laplacian(), centred(56, F64)
     close(solve(L, b, nullspace="constant", **WAYS[way]), L.to_dense().pinverse(1e-10) @ b, 1e-7)
+
+
+@pytest.mark.parametrize("way", ["auto", "jacobi"])
+def test_a_free_mesh_whose_cells_were_rounded_to_single_precision(way, device):
+    cells, sides = torch.arange(20)[:, None] + torch.arange(3), torch.randn(20, 3, 2)
+    sides -= sides.mean(1, keepdim=True)
+    W, b = (
+        sm.Operator(sm.elements(cells, sides @ sides.mT), torch.ones(20, device=device)),
+        torch.ones(22, device=device),
+    )
+    with pytest.raises(LinAlgError):
+        solve(W, b, **WAYS[way])
+    held = W.to_dense().cpu().double()[1:, 1:]
+    x = solve(W, b, fixed=torch.arange(22) == 0, **WAYS[way])
+    close((x[1:] - 1).cpu(), torch.linalg.solve(held, torch.ones(21, dtype=F64)).float(), 1e-2)
+
+
+def test_rounded_springs_stay_a_laplacian():
+    stiffness = 1 + torch.rand(9, 1, 1)
+    cells = torch.arange(9)[:, None] + torch.arange(2)
+    springs = sm.elements(cells, stiffness * torch.tensor([[1.0, -1], [-1, 1]]))
+    close(solve(sm.Operator(springs, torch.rand(9) + 1).add_diagonal(1e-9), torch.ones(10)), [1e9] * 10, 1e-4)
