@@ -27,7 +27,16 @@ def logdet(W: Operator) -> Tensor:
     A pattern counts as triangular if it is so in some order of its nodes, as a masked convolution is.
 
     Args:
-        W: a square operator, or a batch of them.
+        W: a square operator `(..., n, n)`.
+
+    Returns:
+        One value per matrix, `(...)`. It is real, except for a complex triangle.
+
+    Raises:
+        torch.linalg.LinAlgError: if W is singular, a real triangle with a negative determinant, or neither a
+            triangle nor symmetric or Hermitian positive definite. `slogdet` takes any regular matrix.
+        ValueError: if W is not square, or θ is not finite.
+        MemoryError: if the factors cannot fit.
 
     Examples:
         >>> W = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0])).laplacian().add_diagonal(1.0)
@@ -40,10 +49,17 @@ def logdet(W: Operator) -> Tensor:
 def slogdet(W: Operator) -> tuple[Tensor, Tensor]:
     """`(sign, logabsdet)` of any regular operator, as `torch.linalg.slogdet` gives them, differentiably.
 
-    A singular matrix raises `torch.linalg.LinAlgError`.
-
     Args:
-        W: a square operator, or a batch of them.
+        W: a square operator `(..., n, n)`.
+
+    Returns:
+        Two tensors with one value per matrix, `(...)`. `sign` is ±1, or for a complex W a complex number of
+            magnitude 1. `logabsdet` is real.
+
+    Raises:
+        torch.linalg.LinAlgError: if W is singular.
+        ValueError: if W is not square, or θ is not finite.
+        MemoryError: if the factors cannot fit.
 
     Examples:
         >>> sign, log = sm.linalg.slogdet(sm.Operator(sm.grid(2), torch.tensor([3.0])))

@@ -46,12 +46,6 @@ def eigsh(
 ) -> tuple[Tensor, Tensor]:
     """k eigenpairs of `W v = λ M v` for a real symmetric or complex Hermitian W, with first derivatives in W and M.
 
-    It returns the real values `(..., k)`, ascending, and the vectors `(..., n, k)`, with `Vᴴ M V = I`. In each
-    vector, the first entry of at least half the largest magnitude is real and positive. A matrix of another kind
-    raises `ValueError`. A pair whose residual is too large at some node raises `torch.linalg.LinAlgError`. So does a
-    derivative at a repeated eigenvalue, if the loss depends on the basis there or autograd's gradients do not
-    determine it.
-
     Args:
         W: a square operator, or a batch of them.
         k: how many, from 1 to the number of free nodes.
@@ -59,6 +53,17 @@ def eigsh(
         mass: M, as a positive definite operator, or as its positive diagonal `(..., n)`; by default the identity.
         fixed: a bool mask `(..., n)`. Those nodes' rows and columns are left out, and the vectors are 0 there.
         sigma: take the k eigenvalues nearest to this number, in place of `which`. W − sigma · M is factored.
+
+    Returns:
+        `(values, vectors)`. The values `(..., k)` are real and ascending. The vectors `(..., n, k)` have
+            `Vᴴ M V = I`, and in each the first entry of at least half the largest magnitude is real and positive.
+
+    Raises:
+        ValueError: if W is not symmetric or Hermitian, the mass is not positive definite, k exceeds the number of
+            free nodes, or both `which` and `sigma` are given.
+        torch.linalg.LinAlgError: if a pair's residual stays too large at some node. Also from a derivative at a
+            repeated eigenvalue, if the loss depends on the basis there or autograd's gradients do not determine it.
+        NotImplementedError: from a second derivative.
 
     Examples:
         >>> L = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()

@@ -41,8 +41,15 @@ def expm_multiply(W: Operator, x: Tensor, *, dim: int | None = None) -> Tensor:
 
     Args:
         W: a square operator, or a batch of them. For heat flow over the time t, pass `-t * L`.
-        x: shaped as in `W @ x`.
-        dim: -1 for x shaped as in `W.matvec(x)`.
+        x: `(n,)` or `(..., n, k)`, in θ's dtype.
+        dim: -1 for x of shape `(..., n)`, as in `W.matvec`.
+
+    Returns:
+        A tensor shaped as x, with the batch axes of W and x broadcast.
+
+    Raises:
+        ValueError: if shapes or devices do not match, θ or x is not finite, or W's norm exceeds 10⁶.
+        OverflowError: if the result is too large for its dtype.
 
     Examples:
         >>> L = sm.Operator(sm.grid(2), torch.ones(1)).laplacian()

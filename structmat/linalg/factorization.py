@@ -37,6 +37,14 @@ def factorize(
         method: `"direct"`; `"iterative"`, which keeps the preconditioner; or `"auto"`, for direct if it fits.
         nullspace: `"constant"` for a bare symmetric Laplacian, as in `solve`.
 
+    Returns:
+        A `Factorization`, which also gives the log-determinant, variances and draws.
+
+    Raises:
+        torch.linalg.LinAlgError: if W is singular. With `"iterative"`, that may show only in a solve.
+        ValueError: if W is not square, θ is not finite, or `fixed` or `nullspace` does not suit W.
+        MemoryError: if `method="direct"` and the factors cannot fit.
+
     Examples:
         >>> step = sm.linalg.factorize(sm.Operator(sm.grid(2), torch.ones(1)).laplacian().add_diagonal(1.0))
         >>> step.solve(torch.tensor([9.0, 0.0]), steps=2)
@@ -46,7 +54,11 @@ def factorize(
 
 
 class Factorization:
-    """What `factorize` returns. Using it after θ was changed in place raises."""
+    """The factors of an operator, as `factorize` returns them. It takes the same arguments.
+
+    Factor again after each optimiser step: every method raises once θ has been changed in place. A pickle or a copy
+    holds only the operator and the arguments, and factors again on first use.
+    """
 
     @outside_graphs
     def __init__(
@@ -75,9 +87,23 @@ class Factorization:
         """As `sm.linalg.solve(W, b, fixed=fixed, dim=dim)`. The backward pass uses these factors too.
 
         Args:
-            b: the right-hand sides, shaped as x in `W @ x`.
-            dim: -1 for b shaped as x in `W.matvec(x)`.
+            b: the right-hand sides, `(n,)` or `(..., n, k)`, in θ's dtype.
+            dim: -1 for b of shape `(..., n)`, as in `W.matvec`.
             steps: solve this many times, each with the last result, as one node of the autograd graph.
+
+        Returns:
+            x, shaped as b, with the batch axes of W, b and `fixed` broadcast.
+
+        Raises:
+            torch.linalg.LinAlgError: if x overflows, or iterations do not reach the required accuracy.
+            ValueError: if b has the wrong shape or device, or is not finite.
+            RuntimeError: if θ was changed in place after it was factored.
+
+        Examples:
+            >>> Q = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()
+            >>> field = sm.linalg.factorize(Q, fixed=[True, False, False])
+            >>> field.solve(torch.tensor([5.0, 0.0, 1.0]))
+            tensor([5., 6., 7.])
         """
         steps = steps if type(steps) is int and steps == 1 else as_int(steps, "steps", minimum=0)
         return self._fresh().solve(b, dim, None, steps)
@@ -85,15 +111,44 @@ class Factorization:
     @outside_graphs
     @with_double
     def logdet(self) -> Tensor:
-        """As `sm.linalg.logdet`, of W without the fixed nodes' rows and columns, and without a `nullspace`."""
+        """As `sm.linalg.logdet`, of W without the fixed nodes' rows and columns.
+
+        With a `nullspace`, it is the sum of the logarithms of the non-zero eigenvalues.
+
+        Returns:
+            One value per matrix, `(...)`.
+
+        Raises:
+            torch.linalg.LinAlgError: if W is a real triangle with a negative determinant, or neither a triangle nor
+                symmetric or Hermitian positive definite.
+            RuntimeError: if θ was changed in place after it was factored.
+
+        Examples:
+            >>> Q = sm.Operator(sm.grid(3), torch.tensor([2.0, 3.0])).laplacian()
+            >>> sm.linalg.factorize(Q, fixed=[True, False, False]).logdet().exp().round()
+            tensor(6.)
+        """
         return logdet_of(self._fresh())
 
     @outside_graphs
     @with_double
     def inverse_diagonal(self) -> Tensor:
-        """For positive definite W, the diagonal of W⁻¹, `(..., n)`: a Gaussian field's marginal variances.
+        """For positive definite W, the diagonal of W⁻¹: a Gaussian field's marginal variances.
 
-        Fixed nodes give 0. The result costs about two factorisations, but its derivative one solve per node.
+        The result costs about two factorisations, but its derivative one solve per node.
+
+        Returns:
+            Real values `(..., n)`, which are 0 at the fixed nodes.
+
+        Raises:
+            torch.linalg.LinAlgError: if W is not symmetric or Hermitian positive definite.
+            RuntimeError: if θ was changed in place after it was factored.
+
+        Examples:
+            >>> Q = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()
+            >>> field = sm.linalg.factorize(Q, fixed=[True, False, False])
+            >>> field.inverse_diagonal()
+            tensor([0., 1., 2.])
         """
         equations = self._fresh()
         variances = InverseDiagonal.apply(*equations.matrices(), equations.inverse)
@@ -102,13 +157,25 @@ class Factorization:
     @outside_graphs
     @with_double
     def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """For positive definite W, draws `(..., count, n)` from N(0, W⁻¹). Fixed nodes give 0.
-
-        Asking for their derivative raises.
+        """For positive definite W, exact draws from the Gaussian N(0, W⁻¹).
 
         Args:
             count: how many, for each matrix.
             generator: the source of the noise.
+
+        Returns:
+            The draws, `(..., count, n)`, which are 0 at the fixed nodes.
+
+        Raises:
+            torch.linalg.LinAlgError: if W is not symmetric or Hermitian positive definite.
+            RuntimeError: if θ was changed in place after it was factored.
+            NotImplementedError: from a derivative of the draws, which have none.
+
+        Examples:
+            >>> Q = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()
+            >>> field = sm.linalg.factorize(Q, fixed=[True, False, False])
+            >>> field.sample(5, generator=torch.Generator().manual_seed(0)).shape
+            torch.Size([5, 3])
         """
         equations, count = self._fresh(), as_int(count, "count", minimum=0)
         if not isinstance(generator, torch.Generator | None):
@@ -126,7 +193,21 @@ class Factorization:
         return draws / math.sqrt(2) if W.dtype.is_complex else draws
 
     def to_linear_operator(self) -> Any:
-        """One matrix's inverse, as `solve` applies it, as a SciPy `LinearOperator`, without gradients."""
+        """One matrix's inverse, as `solve` applies it, as a SciPy `LinearOperator`, without gradients.
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` of shape `(n, n)`, which takes and gives NumPy arrays.
+
+        Raises:
+            ValueError: if W or `fixed` is a batch.
+            RuntimeError: if θ was changed in place after it was factored.
+
+        Examples:
+            >>> Q = sm.Operator(sm.grid(3), torch.ones(2)).laplacian()
+            >>> field = sm.linalg.factorize(Q, fixed=[True, False, False])
+            >>> (field.to_linear_operator() @ [5.0, 0.0, 1.0]).tolist()
+            [5.0, 6.0, 7.0]
+        """
         equations = self._fresh()
         W = equations.W
         conversions.require_one_matrix(equations.restore(equations.matrices()[0]), "to_linear_operator")

@@ -61,10 +61,7 @@ def lstsq(
 ) -> Any:
     """The x that minimises `‖A x − b‖² + xᵀ P x`, differentiable in A, b and the penalty P to any order.
 
-    x is shaped as in `A @ x`: `(n,)` or `(..., n, k)`. With no penalty and many minimisers it is the shortest, and
-    derivatives assume that A's rank does not change. With a penalty and many minimisers, or for an answer that cannot
-    be vouched for, it raises `torch.linalg.LinAlgError`. A penalty that is not symmetric, or has a negative diagonal,
-    raises `ValueError`.
+    With no penalty and many minimisers it gives the shortest, and derivatives assume that A's rank does not change.
 
     Args:
         A: an operator of any shape `(m, n)`, or a batch of them.
@@ -79,7 +76,19 @@ def lstsq(
         x0: for iterations, a starting guess shaped as x. With no penalty it is used only if `strict=False`, since
             x would not be the shortest.
         strict: with `False`, iterations return what they have at `maxiter`, in both passes.
-        return_info: return `(x, info)`, as `solve` does. `info.residual` is the ratio that `rtol` bounds.
+        return_info: also say how the solve went. `info.residual` is the ratio that `rtol` bounds.
+
+    Returns:
+        x, `(n,)` or `(..., n, k)`, with the batch axes of A, b and the penalty broadcast. With `return_info`, the
+            pair of x and an `Info`.
+
+    Raises:
+        torch.linalg.LinAlgError: if there is a penalty and AᵀA + P is singular or indefinite, or if iterations do
+            not reach the required accuracy.
+        ValueError: if shapes or devices do not match; if an argument is not finite; or if the penalty is not
+            symmetric or has a negative diagonal.
+        TypeError: if A is no operator or is in half precision, or b or the penalty is of another type or dtype.
+        MemoryError: if the factors cannot fit, and no other method is left.
 
     Examples:
         >>> A = sm.as_operator(torch.tensor([[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]))

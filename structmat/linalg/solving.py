@@ -36,15 +36,13 @@ def solve(
 ) -> Any:
     """The x with `W @ x = b`, differentiable in θ and b to any order.
 
-    A singular matrix, or an answer that cannot be vouched for, raises `torch.linalg.LinAlgError`.
-
     Args:
-        W: a square operator, or a batch of them.
-        b: the right-hand sides, shaped as x in `W @ x`.
+        W: a square operator `(..., n, n)`.
+        b: the right-hand sides, `(n,)` or `(..., n, k)`, in θ's dtype.
         fixed: a bool mask `(..., n)`. Where it is true, `x = b` replaces that row's equation.
-        dim: -1 for b shaped as x in `W.matvec(x)`.
-        method: `"auto"`, `"triangular"`, `"fourier"`, `"toeplitz"`, `"direct"`, `"cg"`, `"bicgstab"`, `"gmres"`,
-            or `"iterative"` for whichever of the last three suits the matrix.
+        dim: -1 for b of shape `(..., n)`, as in `W.matvec`.
+        method: `"auto"`, `"triangular"`, `"fourier"`, `"toeplitz"`, `"levinson"`, `"direct"`, `"cg"`,
+            `"bicgstab"`, `"gmres"`, or `"iterative"` for whichever of the last three suits the matrix.
         rtol: for iterative methods, the largest `‖b − W x‖ / ‖b‖` of any right-hand side; by default 1e-10.
             Single precision settles for 1e-6 where that cannot be reached.
         maxiter: for iterative methods; by default 10 n, within 1,000 to 100,000.
@@ -55,9 +53,18 @@ def solve(
             component, and b must sum to zero on each.
         strict: with `False`, an iterative method returns what it has at `maxiter`, in both passes, and its error
             is not estimated. With a `maxiter`, `"auto"` then iterates.
-        return_info: return `(x, info)`, with `info.method`, `info.iterations` (0 if direct),
-            `info.residual`, the largest `‖b − W x‖ / ‖b‖`, and `info.attempts`, the `(method, reason)` of each
-            method that was left before.
+        return_info: also say how the solve went.
+
+    Returns:
+        x, shaped as b, with the batch axes of W, b and `fixed` broadcast. With `return_info`, the pair of x and an
+            `Info`.
+
+    Raises:
+        torch.linalg.LinAlgError: if W is singular, or iterations do not reach the required accuracy.
+        ValueError: if shapes or devices do not match; if θ, b or `x0` is not finite; or if `method`,
+            `preconditioner` or `nullspace` does not suit the problem.
+        TypeError: if W is no operator or is in half precision, b has another dtype, or `fixed` is not bool.
+        MemoryError: if the factors cannot fit, and no other method is left.
 
     Examples:
         >>> L = sm.Operator(sm.grid(3), torch.tensor([1.0, 3.0])).laplacian()
