@@ -77,7 +77,14 @@ def _as_cells(cells: Any) -> Array:
                     f"All cells must have equally many nodes, but cell 0 has {len(cells[0])} and cell {number} "
                     f"has {len(cell)}. Build one pattern per kind of cell, with one n_nodes, and add them."
                 )
-    array = as_integers(cells, "cells", ndim=2)
+    array = as_array(cells, "cells")
+    if array.ndim == 2 and array.dtype.kind == "f" and (is_bad := (array != array.round()).any(1)).any():
+        number = int(is_bad.argmax())
+        raise TypeError(
+            f"cells must hold integers, but cell {number} is {array[number].tolist()}. Pass node numbers, not "
+            "coordinates."
+        )
+    array = as_integers(array, "cells", ndim=2)
     if not array.shape[1]:
         raise ValueError(f"A cell needs at least one node, but cells has shape {array.shape}. Pass (E, k).")
     return array

@@ -1,36 +1,27 @@
-"""`eigsh`: a few eigenpairs of a symmetric or Hermitian operator, and their derivatives."""
+"""`eigsh`: a few eigenpairs of a symmetric or Hermitian operator."""
 
 from __future__ import annotations
 
 import functools
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
 from .._util.cache import cached
 from .._util.checks import as_choice, as_int
 from .._util.modes import outside_graphs
-from .._util.torch_private import forward_mode_on, plain_tensors
+from .._util.torch_private import plain_tensors
 from ..builders.bands import diagonals
-from ..kernels import outer, product
 from ..operator import Operator
 from ..operator.arithmetic import Matrix, broadcast_batches
 from ..pattern import Pattern
 from .arguments import as_fixed, check_data, check_operator
-from .derivatives import all_first, primals
-from .hermitian import Hermitian, Mass
+from .eigen_derivatives import Eigenpairs, Spectra, Wanted
 from .host import with_double
-from .pencil import Pencil
-from .resolvent import pull_back, push_forward
 from .solvers.free_nodes import selection_of
-from .tracing import NEEDS_VALUES, readable, require_finite
-
-_FIRST_ORDER = "eigsh has only first derivatives. For higher ones, use torch.linalg.eigh(W.to_dense())."
 
 
 @outside_graphs
@@ -77,7 +68,7 @@ def eigsh(
     check_operator(W, "eigsh")
     as_choice(which, "which", ("smallest", "largest"))
     (pattern, theta), k, mask = W._in_double(), as_int(k, "k", minimum=1), as_fixed(fixed, W)
-    wanted = _Wanted(k, -1 if which == "largest" else 1, _as_sigma(sigma, which))
+    wanted = Wanted(k, -1 if which == "largest" else 1, _as_sigma(sigma, which))
     masses, values = _as_mass(mass, W, pattern)
     batch = broadcast_batches(theta.shape[:-1], values.shape[:-1])
     batch = batch if mask is None else broadcast_batches(batch, mask.shape[:-1])
@@ -94,12 +85,6 @@ def eigsh(
     leading = vectors.gather(-2, first)
     vectors = vectors * (leading.conj() / leading.abs() if leading.is_complex() else leading.detach().sign())
     return values.to(W.dtype.to_real()), vectors.to(W.dtype)
-
-
-class _Wanted(NamedTuple):
-    k: int
-    sign: int
-    sigma: float | None
 
 
 def _as_sigma(sigma: Any, which: str) -> float | None:
@@ -142,7 +127,7 @@ def _find(
     patterns: tuple[Pattern, Pattern],
     backend: str,
     dtype: torch.dtype,
-    wanted: _Wanted,
+    wanted: Wanted,
     theta: Tensor,
     mass: Tensor,
     fixed: Tensor | None,
@@ -163,151 +148,7 @@ def _find(
             f"k is {wanted.k}, but a matrix with {free} {'' if fixed is None else 'free '}rows has only {free} "
             "eigenpairs. Pass a smaller k."
         )
-    values, vectors = _Eigenpairs.apply(theta, mass, _Spectra(patterns, backend, dtype, wanted, nodes))
+    values, vectors = Eigenpairs.apply(theta, mass, Spectra(patterns, backend, dtype, wanted, nodes))
     if nodes is None:
         return values, vectors
     return values, vectors.new_zeros(*vectors.shape[:-2], n, wanted.k).index_add(-2, nodes, vectors)
-
-
-class _Spectra:
-    """One call's matrices, W and M. They are found inside a primitive, where `torch.func` has unwrapped θ."""
-
-    def __init__(
-        self,
-        patterns: tuple[Pattern, Pattern],
-        backend: str,
-        dtype: torch.dtype,
-        wanted: _Wanted,
-        nodes: Tensor | None,
-    ) -> None:
-        self.patterns, self.backend, self.dtype, self.wanted, self.nodes = (
-            patterns,
-            backend,
-            dtype,
-            wanted,
-            nodes,
-        )
-        self.n, self.k = patterns[0].shape[0], wanted.k
-        self.pencils: list[Pencil] = []
-
-    def find(self, theta: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
-        batch, (n, k) = theta.shape[:-1], (self.n, self.k)
-        theta, mass = (readable(t).detach().reshape(math.prod(batch), t.shape[-1]) for t in (theta, mass))
-        if theta.is_meta:
-            raise NotImplementedError(NEEDS_VALUES)
-        require_finite(theta, "theta")
-        require_finite(mass, "mass")
-        values, vectors = theta.real.new_empty(len(theta), k), theta.new_empty(len(theta), n, k)
-        for number in range(len(theta)):
-            matrix = Hermitian(self.patterns[0], self.backend, theta[number], self.dtype)
-            metric = Mass(self.patterns[1], self.backend, mass[number], self.dtype, self.nodes)
-            pencil = Pencil(matrix, metric, *self.wanted)
-            values[number], vectors[number] = pencil.values, pencil.vectors
-            pencil.keep_factors(len(theta))
-            self.pencils.append(pencil)
-        return values.view(*batch, k).detach(), vectors.view(*batch, n, k).detach()
-
-    def gradient(self, which: int, left: Tensor, right: Tensor) -> Tensor:
-        """In W's θ or in M's, of the Hermitian part of left · rightᴴ: half for each of two mirrored entries."""
-        ends = torch.cat([left, right], -1), torch.cat([right, left], -1).conj().resolve_conj()
-        return outer(self.patterns[which]._structure, self.backend, *ends, -2, left.ndim - 2) / 2
-
-    def change(self, which: int, tangent: Tensor | None, x: Tensor) -> Tensor:
-        """The Hermitian part of dW or of dM, times x."""
-        if tangent is None:
-            return 0 * x
-        ends = self.patterns[which]._structure, self.backend
-        adjoint = product(*ends, tangent.conj().resolve_conj(), x, -2, True, False)
-        return (product(*ends, tangent, x, -2, False, False) + adjoint) / 2
-
-
-class _Eigenpairs(Function):
-    """With R the reduced resolvent, dλ = vᵀ (dW − λ dM) v and dv = −R (dW − λ dM) v − ½ V Vᵀ dM v.
-
-    There V has the vectors of v's own eigenvalue, and R inverts W − λM on all others. `resolvent.py` applies it.
-    """
-
-    @staticmethod
-    @outside_graphs
-    def forward(theta: Tensor, mass: Tensor, spectra: _Spectra) -> tuple[Tensor, Tensor]:
-        return spectra.find(theta, mass)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.spectra = inputs[2]
-        ctx.save_for_backward(*output)
-        ctx.save_for_forward(*output)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    @outside_graphs
-    def backward(ctx: Any, g_values: Tensor | None, g_vectors: Tensor | None) -> Any:
-        spectra, (values, vectors) = ctx.spectra, map(_NoDerivative.apply, ctx.saved_tensors)
-        g_values = (torch.zeros_like(values) if g_values is None else g_values)[..., None, :]
-        left, scaling = vectors * g_values, 0
-        if g_vectors is not None:
-            both = _Rule.apply(values, torch.cat([g_vectors, g_values], -2), spectra, pull_back)
-            left, scaling = both.tensor_split(2, -2)
-        dtheta = spectra.gradient(0, left, vectors) if ctx.needs_input_grad[0] else None
-        dmass = None
-        if ctx.needs_input_grad[1]:
-            dmass = -spectra.gradient(1, left * values[..., None, :] + scaling, vectors)
-        return dtheta, dmass, None
-
-    @staticmethod
-    def jvp(ctx: Any, dtheta: Tensor | None, dmass: Tensor | None, _: None) -> tuple[Tensor, Tensor]:
-        with forward_mode_on():
-            spectra, (values, vectors) = ctx.spectra, map(_NoDerivative.apply, primals(ctx))
-            weighted = spectra.change(1, dmass, vectors)
-            change = spectra.change(0, dtheta, vectors) - weighted * values[..., None, :]
-            changes = torch.cat(torch.broadcast_tensors(change, weighted), -2)
-            dvectors = _Rule.apply(values, changes, spectra, push_forward)
-            return (vectors.conj() * change).sum(-2).real, dvectors
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
-        return _Eigenpairs.apply(*all_first(info, in_dims, *inputs[:2]), inputs[2]), (0, 0)
-
-
-class _NoDerivative(Function):
-    """The identity, which refuses to be differentiated."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor) -> Tensor:
-        return x.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        """There is nothing to save."""
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise NotImplementedError(_FIRST_ORDER)
-
-    jvp = backward
-
-
-class _Rule(_NoDerivative):
-    """`pull_back` or `push_forward`, for each matrix. `values` says which of b's leading axes are the matrices'."""
-
-    generate_vmap_rule = False
-
-    @staticmethod
-    @outside_graphs
-    def forward(values: Tensor, b: Tensor, spectra: _Spectra, rule: Callable[..., Tensor]) -> Tensor:  # type: ignore[override]
-        b, n = readable(b), spectra.n
-        x = b.new_empty(*b.shape[:-2], 2 * n if rule is pull_back else n, spectra.k)
-        if x.numel():
-            parts = (t.reshape(len(spectra.pencils), -1, *t.shape[-2:]) for t in (b, x))
-            for pencil, given, out in zip(spectra.pencils, *parts, strict=True):
-                out[:] = rule(pencil, given)
-        return x
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], values: Tensor, b: Tensor, *rest: Any) -> Any:
-        if in_dims[0] is not None:
-            return _Rule.apply(*all_first(info, in_dims, values, b), *rest), 0
-        axis = values.ndim - 1  # the same matrices for all: the mapped axis goes behind theirs
-        return _Rule.apply(values, b.movedim(in_dims[1], axis), *rest), axis

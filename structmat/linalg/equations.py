@@ -36,6 +36,11 @@ def as_real(pattern: Pattern, theta: Tensor) -> Matrix:
     return cached(pattern, _real_form), torch.cat([theta.real, -theta.imag, theta.imag, theta.real], -1)
 
 
+def flattened(values: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """With one row for each matrix of the batch."""
+    return values.expand(*batch, -1).reshape(math.prod(batch), values.shape[-1])
+
+
 class Equations:
     """θ is `(matrices, n_params)`, and the mask `(matrices, n)`. `batch` is how the caller has the matrices."""
 
@@ -44,13 +49,10 @@ class Equations:
         self.batch, self.fixed = tuple(W.shape[:-2]), self.given_mask
         if (mask := self.given_mask) is not None:
             self.batch = broadcast_batches(self.batch, mask.shape[:-1])
-            self.fixed = self._flattened(torch.cat([mask, mask], -1) if self.is_complex else mask)
+            self.fixed = flattened(torch.cat([mask, mask], -1) if self.is_complex else mask, self.batch)
         self._made_for, (pattern, self._theta) = self._state(), self._derive()
         self.inverse = make(pattern, W.backend, W.dtype, options, _laplacian_spans(W, pattern))
         self._last: tuple[Any, Any] = None, None
-
-    def _flattened(self, values: Tensor) -> Tensor:
-        return values.expand(*self.batch, -1).reshape(math.prod(self.batch), values.shape[-1])
 
     def _state(self) -> tuple[Any, ...]:
         given = self.W._theta
@@ -60,7 +62,7 @@ class Equations:
         """With its history whatever the grad mode, since a factorisation may be used in another."""
         with torch.enable_grad():
             pattern, theta = as_real(*self.W._in_double())
-            theta = self._flattened(theta)
+            theta = flattened(theta, self.batch)
             return pattern, GatherGradient.apply(
                 theta
             ) if theta.requires_grad and only_reverse_mode() else theta

@@ -116,7 +116,7 @@ class Mass(Hermitian):
             solver = make_solver(self.system, options)
             if solver.factors is None:
                 return make_solver(self.system, options._replace(method="cg"))
-            obstacle = solver.factors.obstacle
+            obstacle = solver.factors.obstacle and "indefinite"
         except LinAlgError:
             obstacle = "singular"
         if obstacle:

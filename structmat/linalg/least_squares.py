@@ -27,7 +27,7 @@ from . import derivatives
 from .arguments import as_options, check_data, check_operator
 from .columns import Columns
 from .derivatives import Task
-from .equations import as_real
+from .equations import as_real, flattened
 from .host import with_double
 from .inverse import Inverse
 from .normal_equations import NormalEquations, identity_on_columns
@@ -110,14 +110,11 @@ def lstsq(
     on_cols, batch = on_rows.resized(A.shape[-1]), broadcast_batches(theta.shape[:-1], penalties)
     x0 = on_cols.guess(x0, b)
 
-    def flattened(values: Tensor) -> Tensor:
-        return values.expand(*batch, -1).reshape(math.prod(batch), values.shape[-1])
-
     # An A that no derivative can reach stays out of the primitive, and a batch shares it.
     is_constant = only_reverse_mode() and not theta.requires_grad
-    data = pattern, theta[None] if is_constant and theta.ndim == 1 else flattened(theta)
+    data = pattern, theta[None] if is_constant and theta.ndim == 1 else flattened(theta, batch)
     inverse = _Augmented(data, is_constant, prior and prior[0], A.backend, A.dtype, options)
-    parts = ([] if is_constant else [data[1]]) + ([] if prior is None else [flattened(prior[1])])
+    parts = ([] if is_constant else [data[1]]) + ([] if prior is None else [flattened(prior[1], batch)])
     theta = torch.cat(parts, -1) if parts else theta.new_zeros(math.prod(batch), 0)
     x = inverse.run(theta, on_rows.gather(b), x0, True)[1]
     solver: Any = inverse.solver

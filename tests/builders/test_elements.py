@@ -52,7 +52,7 @@ def test_only_rounding_is_made_symmetric():
         ({"cells": [[0, 1], [1, -1]]}, ValueError, r"cell 1 is \[1, -1\]"),
         ({"n_nodes": 5}, ValueError, r"\[0, 5\), but cell 2 "),
         ({"cells": [[0, 1], [1, 2], [0, 1, 2]]}, ValueError, "cell 2 has 3"),
-        ({"cells": [[0.5, 1]]}, TypeError, "integers"),
+        ({"cells": [[0, 1], [0.5, 1]]}, TypeError, "integers, but cell 1 is"),
         ({"cells": [0, 1]}, ValueError, "2-D"),
         ({"cells": [[], []]}, ValueError, "at least one node"),
         ({"dofs": 0}, ValueError, "dofs"),

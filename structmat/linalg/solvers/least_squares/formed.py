@@ -88,8 +88,8 @@ class Formed(Augmented):
             raise Unsolved("AᵀA is singular or nearly so, so A may not have full rank.") from None
         if self.inner.obstacle:
             raise Unsolved(
-                f"lstsq needs AᵀA + penalty to be positive definite, but it is {self.inner.obstacle}. Use a positive "
-                "semidefinite penalty."
+                "lstsq needs AᵀA + penalty to be positive definite, but it is indefinite. Use a positive semidefinite "
+                "penalty."
             )
 
     def minimise(self, f: Tensor, g: Tensor, guess: Tensor | None, strict: bool) -> Tensor:
