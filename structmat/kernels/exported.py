@@ -33,7 +33,7 @@ def exported_product(
     values, nodes_last = terms.values(theta.to(wide)), x.to(wide).transpose(dim, -1)
     for _ in range(x.dim() - theta.dim()):
         values = values.unsqueeze(-2)
-    y = added_at(values * nodes_last.index_select(-1, cols), rows, structure.shape[transpose])
+    y = added_at(values * nodes_last.index_select(-1, cols), rows, structure.shape[int(transpose)])
     return y.transpose(dim, -1).to(x.dtype).contiguous()
 
 

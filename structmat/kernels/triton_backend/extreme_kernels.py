@@ -74,6 +74,9 @@ def best_of_pieces(
         at = (sample * n_partial - 1 - target) * features + feature
         tl.store(partial + at, best, (target < 0) & in_width)
         tl.store(partial_winners + at, winner, (target < 0) & in_width)
-    at, mine = (sample * n_out + target) * features + feature, exists & (target >= 0) & (target < n_out) & in_width
+    at, mine = (
+        (sample * n_out + target) * features + feature,
+        exists & (target >= 0) & (target < n_out) & in_width,
+    )
     tl.store(out + at, best, mine)
     tl.store(winners + at, winner, mine)

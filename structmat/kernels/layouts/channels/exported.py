@@ -49,7 +49,7 @@ class TileTensors(NamedTuple):
             terms = torch.einsum(
                 "...tsj,...tji->...its" if transpose else "...tsj,...tij->...its", slots, weights
             )
-        y = added_at(terms.flatten(-2), self.ends[transpose], self.shape[transpose] + 1)[..., :-1]
+        y = added_at(terms.flatten(-2), self.ends[int(transpose)], self.shape[int(transpose)] + 1)[..., :-1]
         y = y if self.matrices.channels_first else y.transpose(-1, -2)
         return y.flatten(-2).transpose(dim, -1).to(x.dtype).contiguous()
 
