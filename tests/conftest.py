@@ -108,13 +108,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtestloop():
-    """The modules and the collected tests last, and walking them would be most of each garbage collection."""
+def pytest_runtest_protocol():
+    """What earlier tests imported and compiled lasts. Each collection, `sparsify` and `load` would walk all of it."""
+    gc.collect()
     gc.freeze()
-    try:
-        return (yield)
-    finally:
-        gc.unfreeze()
+    return (yield)
 
 
 def pytest_generate_tests(metafunc):
