@@ -157,7 +157,7 @@ def _structure(grid: Geometry) -> Structure:
 def _require_room(grid: Geometry) -> None:
     """For the runs of all offsets together. They are counted only if as many runs as terms would not fit."""
     offsets, what = range(len(grid.offsets)), f"A grid of shape {grid.shape} with these offsets"
-    each = (250 if grid.symmetric else 140) + 150 / max(len(offsets), 1)  # the last part is one offset's work
+    each = 280 if grid.symmetric else 165
     require_memory(120 * grid.n_nodes * grid.masked, what, "Use a smaller grid.")
     if each * sum(grid.counts) > memory_size():
         if grid.masked:

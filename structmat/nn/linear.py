@@ -15,6 +15,7 @@ from .._util.checks import as_flag, as_int, require_version
 from .._util.modes import outside_graphs
 from .._util.torch_private import runs_plainly
 from ..builders.masks import from_mask
+from ..kernels import resolve
 from ..operator import Operator, check_tensor, products
 from ..operator.checks import check_theta
 from ..operator.degrees import with_degrees
@@ -338,7 +339,9 @@ class Linear(Layer):
             y = Operator(self.pattern, theta, backend=self.backend).matvec(x)  # which lines up batch axes
         else:  # making an operator would slow a single token down
             check_theta(self.pattern, theta)
-            pattern, theta = with_degrees(self.pattern, theta, self.backend)
+            pattern = self.pattern
+            if pattern._structure.has_degrees:
+                pattern, theta = with_degrees(pattern, theta, resolve(self.backend, theta.device.type))
             y = products.apply(pattern._structure, self.backend, theta, x, dim, -dim, False)
         y = y if factor is None else y * factor
         if bias is None:

@@ -576,7 +576,7 @@ class Pattern(OnGrid, Owner):
         a, b = self._structure, other._structure
         same_sizes = (a.shape, a.n_params) == (b.shape, b.n_params)
         same_labels = (self.row_labels, self.col_labels) == (other.row_labels, other.col_labels)
-        return same_sizes and same_labels and have_equal_terms(a, b)
+        return same_sizes and same_labels and (a is b or have_equal_terms(a, b))
 
     def __hash__(self) -> int:
         return hash((self.shape, self.n_params))

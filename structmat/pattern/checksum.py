@@ -14,6 +14,7 @@ import numpy as np
 
 from .._util.arrays import Array, number_groups, sort_order
 from .._util.cache import cached
+from .._util.modes import outside_graphs
 from .structure import Structure
 from .terms import COL, PARAM, ROW, Explicit, Runs
 
@@ -27,6 +28,7 @@ _DIGIT = 12  # bits of an exponent that one table covers
 _CHUNK = 1 << 16
 
 
+@outside_graphs
 def have_equal_terms(a: Structure, b: Structure) -> bool:
     """For structures of equal sizes. Only a term with coefficient 0, which no sum shows, calls for a walk."""
     if a._equals(b):

@@ -275,4 +275,4 @@ def test_the_fft_is_in_single_precision_only_where_that_is_allowed(monkeypatch):
         W.to(torch.float64) @ x.double()
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert seen == [torch.float64] * 2 + [torch.float32] * 2 + [torch.float64] * 2
+    assert seen == [torch.float64, torch.float32, torch.float64]

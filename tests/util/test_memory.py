@@ -115,7 +115,7 @@ def test_requests_that_cannot_fit():
             lambda: sm.random(10**10, fan_in=0, seed=0),
             lambda: sm.random(10**9, density=0, symmetric=True, seed=0),
             lambda: sm.convolution((300, 300), 16, 16, 3, share=False),
-            lambda: sm.linalg.logdet(sm.Operator(wide, torch.ones(30_000))),
+            lambda: sm.linalg.logdet(sm.Operator(sm.toeplitz(30_000), torch.ones(59_999))),
         ]:
             with pytest.raises(MemoryError, match="would need"):
                 request()
