@@ -115,6 +115,10 @@ def pytest_runtest_protocol():
     return (yield)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         on_cpu = "device" not in metafunc.fixturenames  # such a test makes CPU tensors
