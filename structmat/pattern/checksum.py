@@ -29,6 +29,7 @@ _CHUNK = 1 << 16
 
 
 @outside_graphs
+@outside_graphs
 def have_equal_terms(a: Structure, b: Structure) -> bool:
     """For structures of equal sizes. Only a term with coefficient 0, which no sum shows, calls for a walk."""
     if a._equals(b):

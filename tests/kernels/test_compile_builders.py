@@ -172,10 +172,11 @@ def test_dynamo_is_patched_only_for_an_operator_that_it_meets():
         import torch, structmat as sm
         A, B = sm.Operator(sm.triangular(3), torch.rand(6)), sm.Operator(sm.grid(3), torch.rand(2))
         from torch._dynamo.variables import BuiltinVariable, builtin
+        own_rule = getattr(BuiltinVariable, "call_matmul", None)  # torch 2.14 has one
         C, x = A @ B, torch.rand(3)
         torch.compile(lambda x: x @ x, backend="eager")(x)
         import operator
-        assert not hasattr(BuiltinVariable, "call_matmul")
+        assert getattr(BuiltinVariable, "call_matmul", None) is own_rule
         assert operator.matmul not in builtin.BUILTIN_TO_TENSOR_RFN_MAP
         got = torch.compile(lambda x: (A @ B) @ x, backend="eager", fullgraph=True)(x)
         torch.testing.assert_close(got, A.to_dense() @ B.to_dense() @ x)
