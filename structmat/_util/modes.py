@@ -53,9 +53,8 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
 
 def in_memory(tensor: Tensor) -> Tensor:
     """For a kernel that reads its address: `tensor`, or a copy if its memory does not hold its values."""
-    if (
-        tensor.data_ptr() > 16 * tensor.storage_offset() and not tensor.is_neg()
-    ):  # else its memory starts at 0
+    # A storage without memory has the address 0, and no element takes more than 16 bytes.
+    if tensor.data_ptr() > 16 * tensor.storage_offset() and not tensor.is_neg():
         return tensor
     if tensor.is_neg() or is_lazy_zero(tensor):
         return tensor.clone()

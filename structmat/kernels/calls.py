@@ -38,12 +38,8 @@ class PlannedCall:
 
     def __init__(self, structure: Structure, call: Call, x: Tensor, batch_ndim: int) -> None:
         shape, node = x.shape, x.dim() + call.dim
-        self.dtype, self.device, self.transpose, self.constants = (
-            x.dtype,
-            x.device,
-            call.transpose,
-            call.constants,
-        )
+        self.dtype, self.device = x.dtype, x.device
+        self.transpose, self.constants = call.transpose, call.constants
         self.is_cpu = x.is_cpu  # quicker to ask than the device
         self.sizes = Sizes(*map(math.prod, (shape[:batch_ndim], shape[batch_ndim:node], shape[node + 1 :])))
         self.theta_shape, self.x_shape = (*shape[:batch_ndim], structure.n_params), tuple(shape)
@@ -75,7 +71,7 @@ class PlannedCall:
         return tensor.contiguous()
 
     def product(self, theta: Tensor, x: Tensor, plan: Plan) -> Tensor:
-        """`plan` is this call's own, or that one prepared for θ."""
+        """`plan` is `self.plan`, or the copy of it that was prepared for this θ."""
         theta, x = self.ready(theta, self.theta_count, False), self.ready(x, self.x_count)
         out = empty(self.y_shape, x)
         plan.product(theta, x, out, self.sizes, self.transpose, self.constants)
@@ -179,7 +175,7 @@ class Call:
         return planned
 
 
-#: Where a structure's cache has them.
+#: The key under which a structure's cache holds its planned calls.
 _PLANNED_CALLS = (PlannedCall,)
 
 

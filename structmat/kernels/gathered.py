@@ -70,7 +70,7 @@ class GatherPlan(Plan):
 
     def __init__(self, inner: Plan, value_map: ValueMap) -> None:
         self.inner, self.map = inner, value_map
-        #: It takes the values of a whole θ, and `inner` those of a group of its matrices.
+        #: The plan for a θ that is not split into groups. Only that one may be prepared, so groups use `inner`.
         self.whole = inner
         self.keeps_values = inner.keeps_values
 

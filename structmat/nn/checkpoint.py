@@ -75,7 +75,8 @@ def stored_patterns(
         )
     if bias is not None and bias.shape != (shape[0], 1):
         raise ValueError(
-            f"{subject(prefix)} has a bias pattern of shape {bias.shape}. Get the checkpoint again."
+            f"{subject(prefix)} has a bias pattern of shape {bias.shape}, but the layer needs {(shape[0], 1)}. Get "
+            "the checkpoint again."
         )
     for key, own in (("theta", pattern), ("weight", pattern), ("bias", bias)):
         if (
@@ -98,7 +99,7 @@ class Match(NamedTuple):
 
 
 def match(pattern: Pattern, state: Mapping[str, Any], prefix: str, bias: Pattern | None = None) -> Match:
-    """For a layer that has `pattern`, and a bias that has `bias`. Weights of other patterns are refused."""
+    """For a layer whose weight and bias have these patterns. A checkpoint that was saved with others is refused."""
     if (saved := _saved_fingerprint(state, prefix)) is None:
         return Match(pattern)
     version, digest = saved[0], saved[1:]

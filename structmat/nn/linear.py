@@ -1,4 +1,4 @@
-"""Layers."""
+"""A layer whose weight is a pattern's matrix."""
 
 from __future__ import annotations
 

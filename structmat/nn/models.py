@@ -237,7 +237,8 @@ def _prepare(
             if getattr(layer, layer._trained_name) in obstacles.shared:
                 raise ValueError(
                     f"{checkpoint.subject(prefix)} has another pattern, but a module outside the model shares that "
-                    "layer's theta. Load a model that holds both, or give the other a Parameter of its own."
+                    f"layer's {layer._trained_name}. Load a model that holds both, or give the other a Parameter of "
+                    "its own."
                 )
             layer._take_blank(_with_labels_of(pattern, own), changes, stores=True)
         else:  # an equal one stays, with its plans and all that its builder knew

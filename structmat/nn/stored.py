@@ -34,7 +34,7 @@ _RUNGS = (np.exp2((np.arange(256) // 2 - 64) / 8) * (1 - 2 * (np.arange(256) % 2
 
 
 def new_buffer(pattern: Pattern | None, device: torch.device, bias: Pattern | None = None) -> Tensor:
-    """Zeros in the shape of `content`. Without a pattern it keeps the place too, so that the buffers are the same."""
+    """Zeros in the shape of `content`. A layer that stores no pattern gets a short one, so all have this buffer."""
     if pattern is None:
         return blank(_SHORTEST, device)
     length = 1 + cached(pattern, _length)

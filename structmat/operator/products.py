@@ -25,7 +25,7 @@ _AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def check_tensor(x: Any, name: str = "x") -> int:
-    """Its number of axes."""
+    """Require a dense tensor with at least one axis, and return how many it has."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(x).__name__}. Use torch.as_tensor.")
     if x.layout is not torch.strided or x.is_nested:

@@ -657,7 +657,8 @@ def _intersection(a: Pattern, b: Pattern) -> Pattern:
 
 
 def _sources(new: Pattern, old: Pattern) -> Tensor:
-    common_labels(old.row_labels, new.row_labels), common_labels(old.col_labels, new.col_labels)
+    common_labels(old.row_labels, new.row_labels)  # each raises if the labels differ
+    common_labels(old.col_labels, new.col_labels)
     return torch.from_numpy(transfer.sources(new._structure, old._structure))
 
 

@@ -29,7 +29,6 @@ _CHUNK = 1 << 16
 
 
 @outside_graphs
-@outside_graphs
 def have_equal_terms(a: Structure, b: Structure) -> bool:
     """For structures of equal sizes. Only a term with coefficient 0, which no sum shows, calls for a walk."""
     if a._equals(b):
@@ -77,9 +76,8 @@ def _multiply_exactly(factors: list[Structure]) -> bool:
     rough = [s for s in factors if not (s.distinct and s.terms.has_only_signs())]
     if len(rough) != 1 or rough[0].distinct:
         return len(rough) <= 1
-    return all(
-        s.magnitudes() is s for s in factors if s is not rough[0]
-    )  # a sign reverses the order of a sum
+    # A negative factor reverses the order in which repeated terms are added, and so may change the rounding.
+    return all(s.magnitudes() is s for s in factors if s is not rough[0])
 
 
 def _merged(s: Structure) -> Iterator[Explicit]:

@@ -34,7 +34,7 @@ def tie_orbits(s: Structure, generators: Sequence[Generator]) -> tuple[Structure
 
 
 def _tie_single_terms(s: Structure, generators: Sequence[Generator], sets: SignedUnionFind) -> bool:
-    """It returns whether that has met all equations."""
+    """Tie each entry that has one term to its image, if that has one too. It returns whether all equations are met."""
     is_settled, zeros = True, []
     for number, ours, theirs in _beside_images(s, generators):
         if not s.distinct or not all(map(np.array_equal, ours.first[:2], theirs.first[:2])):
@@ -61,9 +61,8 @@ def _tie_single_terms(s: Structure, generators: Sequence[Generator], sets: Signe
             zeros += [np.stack([ours.params, theirs.params])[:, links & (ours.coefs == 0)]]
             ours, theirs = (terms.take(links & (terms.coefs != 0)) for terms in (ours, theirs))
         sets.join(ours.params, theirs.params, ours.coefs != theirs.coefs)
-    if any(
-        pairs.size for pairs in zeros
-    ):  # 0 = 0 says nothing, so it only ties parameters without any effect
+    # The equation 0 = 0 says nothing, so it ties only parameters that have no effect on the matrix.
+    if any(pairs.size for pairs in zeros):
         pairs, has_effect = np.concatenate(zeros, 1), np.zeros(s.n_params + 1, bool)
         for terms in s.merged_blocks():
             has_effect[terms.params[terms.coefs != 0]] = True

@@ -38,7 +38,7 @@ def text(structure: Structure) -> str:
 
 
 def png(structure: Structure, theta: Tensor | None = None) -> bytes | None:
-    """An image of the values, or else of the density. It is `None` unless there is one matrix, with places."""
+    """An image of the values, or else of the density. It is `None` for an empty shape, a batch or a meta θ."""
     if 0 in structure.shape or (theta is not None and (theta.dim() > 1 or theta.is_meta)):
         return None
     bins = Bins.fitting(structure.shape, _IMAGE_BINS)

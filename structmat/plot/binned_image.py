@@ -86,7 +86,7 @@ class BinnedImage(AxesImage):
             bins = bins_for(
                 (len(rows), len(cols)), (height, width), dpi, ax.get_aspect() == 1, self.painter.least_bin
             )
-            # Many entries a bin are slow to count, and a tenth more or fewer makes no difference.
+            # Bins of many entries are slow to count, and a tenth more or fewer makes no difference.
             near = all(
                 abs(new - old) <= 0.1 * old for new, old in zip(bins.size, self.bins.size, strict=True)
             )

@@ -46,7 +46,7 @@ def node_colors(given: Any, names: Labels, style: Style, edges_vary: bool) -> No
     ):
         if not is_color_like(given):
             raise ValueError(
-                f"node_color must be a colour, but is {given!r}. Pass one such as 'tab:red', or an item a node."
+                f"node_color must be a colour, but is {given!r}. Pass one such as 'tab:red', or one per node."
             )
         return NodeColors(to_rgba_array(given))
     items = for_each_node(given, names, "node_color")

@@ -54,7 +54,7 @@ class FourierSide(ChannelSide):
         )
 
     def _restored(self, spectrum: Tensor, image: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The other way."""
+        """The inverse of `_spectrum`, cut down to `image`."""
         spectrum = self.kernels.contiguous(spectrum.movedim(1, 3)).unflatten(3, (*self.lengths[:-1], -1))
         values = torch.fft.irfftn(spectrum, self.lengths, self.axes)
         return (values if image == self.lengths else values[..., *map(slice, image)]).to(dtype).flatten(3)

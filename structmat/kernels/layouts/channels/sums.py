@@ -1,4 +1,4 @@
-"""Fixed sums over nodes, which the methods have the backend's own compressed rows take."""
+"""Sums over nodes with fixed coefficients, run as a product in the backend's compressed rows."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class TileSide(ChannelSide):
         self.chunks: dict[int, list[_Chunk]] = {}
 
     def _chunks(self, width: int) -> tuple[list[_Chunk], int]:
-        """And how many matrices go through them at once. Widths within an octave share their chunks.
+        """The chunks, and how many matrices go through them at once. Widths within an octave share their chunks.
 
         A chunk takes about the memory of the inputs, the outputs and the weights, or else a fixed amount.
         """
