@@ -93,11 +93,15 @@ class Chooser:
         return min(costs, key=costs.__getitem__)
 
     def costs(self, workload: Workload) -> dict[str, float]:
-        """Those of the layouts that apply, up to the first that is certain."""
-        costs = {}
-        for name, layout in self.layouts.items():
-            if (cost := layout.cost(self, workload)) is not None:
-                costs[name] = cost
-            if cost == CERTAIN:
-                break
-        return costs
+        return costs_in(self.layouts, self, workload)
+
+
+def costs_in(table: Mapping[str, Any], chooser: Any, workload: Workload) -> dict[str, float]:
+    """The costs of the table's rows that apply, up to the first that is certain."""
+    costs = {}
+    for name, row in table.items():
+        if (cost := row.cost(chooser, workload)) is not None:
+            costs[name] = cost
+        if cost == CERTAIN:
+            break
+    return costs

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...._util.modes import uses_tf32
 from ...._util.torch_private import plain_tensors
 from ....pattern.structure import Structure
-from ...choice import CERTAIN, Chooser, Workload
+from ...choice import Chooser, Workload, costs_in
 from ...plan import ChannelSide, Pair
 
 
@@ -35,12 +35,7 @@ class SideChooser(ChannelSide):
         return SideChooser(self.nodes.of(nodes), self.channels, self.methods)
 
     def method_for(self, workload: Workload) -> str:
-        costs = {}
-        for name, method in self.methods.items():
-            if (cost := method.cost(self, workload)) == CERTAIN:
-                return name
-            if cost is not None:
-                costs[name] = cost
+        costs = costs_in(self.methods, self, workload)
         return min(costs, key=costs.__getitem__)
 
     def _side(self, source: Tensor) -> ChannelSide:
