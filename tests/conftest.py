@@ -83,14 +83,15 @@ def _left_out(config):
     reporter, places = config.pluginmanager.get_plugin("terminalreporter"), collections.defaultdict(dict)
     for report in reporter.stats.get("skipped", []) if reporter else []:
         if found := re.search(r"could not import '(\w+)", report.longreprtext):
-            places[found[1]][report.nodeid.split("[")[0]] = None
+            places[found[1]].setdefault(report.nodeid.split("[")[0], []).append(report.nodeid)
     return places
 
 
 def pytest_terminal_summary(terminalreporter, config):
     for package, places in _left_out(config).items():
         terminalreporter.section(f"left out, since {package} is not installed", yellow=True)
-        terminalreporter.line("\n".join(places))
+        for name, cases in places.items():
+            terminalreporter.line(cases[0] if len(cases) == 1 else f"{name}, {len(cases)} cases")
 
 
 def pytest_sessionfinish(session):
