@@ -89,7 +89,7 @@ class Copies:
         self._sent = Index(np.concatenate(shared))
         own = Index(_distinct(self._sent.places))
         self._by_rank = [own if rank == ranks.rank else Index(places) for rank, places in enumerate(shared)]
-        #: Those that a lower rank holds, and speaks for where each parameter must count once.
+        #: Those that a lower rank holds too. Where each parameter must count once, that rank's copy counts.
         self.echoes = Index(_distinct(self._sent.places[: sum(self._counts[: ranks.rank])]))
 
     def total(self, dtheta: Tensor) -> Tensor:

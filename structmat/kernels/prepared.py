@@ -102,7 +102,7 @@ class _Product(Function):
         (theta, x), call = ctx.saved_tensors, ctx.call
         x = x if x is not None and g.numel() and x.numel() and will_run(ctx.collector) else None
         size = 0 if x is None else call.structure.n_params * math.prod(x.shape[: ctx.batch_ndim])
-        dtheta = dx = None
+        dx = None
         if theta is not None and x is not None and g.numel() + x.numel() > size:  # θ is the lesser part
             planned = call.planned(x, ctx.batch_ndim)
             return *planned.backward(theta, g, x, _prepared(planned.plan, ctx.plans)), None, None, None
@@ -112,7 +112,7 @@ class _Product(Function):
             deferred = ctx.collector.deferred[backward_pass_id()]
             pair = (x.detach(), g) if call.transpose else (g, x.detach())
             deferred.add(call, ctx.batch_ndim, *pair, max(WAITING, _WAITING_PER_PARAM * size))
-        return dtheta, dx, None, None, None
+        return None, dx, None, None, None
 
 
 _apply_product = super(Function, _Product).apply  # as `derivatives._apply_eager`
@@ -147,7 +147,7 @@ def _is_small_and_full(structure: Structure) -> bool:
 
 
 class Prepared:
-    """Whoever holds this sees to it that θ does not change."""
+    """Products with one θ. Its holder must see to it that θ does not change."""
 
     def __init__(self, theta: Tensor) -> None:
         self.theta = theta

@@ -194,9 +194,8 @@ class Pencil:
         options: dict[str, Any] = {"which": end if self.sigma is None else "LM", "maxiter": restarts}
         if not self.metric.is_diagonal:  # ARPACK then iterates with OPinv · M, in M's inner product
             options |= {"M": for_scipy(self.weigh), "sigma": 0, "OPinv": scipys}
-        if (
-            "rng" in inspect.signature(arpack).parameters
-        ):  # from SciPy 1.17 on, it draws fresh entropy without
+        # From SciPy 1.17 on, ARPACK draws fresh entropy unless it is given a generator.
+        if "rng" in inspect.signature(arpack).parameters:
             options["rng"] = self.random
         for tol, ncv in (tolerance, room), (max(tolerance, 1e-9), 2 * room + 20):
             with contextlib.suppress(ArpackError):

@@ -50,6 +50,11 @@ class Traits(NamedTuple):
     #: The least of (|diagonal| − the rest) / (|diagonal| + the rest), over the rows.
     dominance: float = 1.0
 
+    @property
+    def may_be_definite(self) -> bool:
+        """Every positive definite matrix passes this, and some others do too."""
+        return self.symmetric and self.positive_diagonal
+
 
 class System:
     """Real, finite, square matrices without autograd history, less the rows and columns of their fixed nodes.

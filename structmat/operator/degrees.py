@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._util import registry
 from .._util.cache import cached
-from .._util.torch_private import runs_plainly, version
+from .._util.torch_private import changes, runs_plainly
 from ..kernels.prepared import RowSums
 from ..pattern import Pattern, derived
 from ..pattern.structure import Structure
@@ -71,8 +71,7 @@ class DegreeCache:
     def __call__(self, pattern: Pattern, theta: Tensor, backend: str) -> Matrix:
         if not runs_plainly(theta):
             return with_degrees(pattern, theta, backend)
-        changes = None if theta.is_inference() else version(theta)
-        key = changes, theta.requires_grad, theta.data_ptr(), torch.is_inference_mode_enabled()
+        key = changes(theta), theta.requires_grad, theta.data_ptr(), torch.is_inference_mode_enabled()
         if (kept := self.kept) is None or kept[0] != key:
             with torch.enable_grad():
                 kept = self.kept = key, with_degrees(pattern, theta, backend, RowSums.apply)[1]

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .._util import registry
 from .._util.cache import Owner
 from .._util.modes import is_exporting, outside_graphs
-from .._util.torch_private import base, has_storage, plain_tensors, trace_name, version
+from .._util.torch_private import PLAIN_TYPES, base, has_storage, plain_tensors, trace_name, version
 from ..kernels.ops import define
 
 STALE = (
@@ -34,7 +34,7 @@ class _Watch(NamedTuple):
 
 
 def _memory(tensor: Tensor) -> torch.UntypedStorage | None:
-    dense = tensor.layout == torch.strided and type(tensor) in (Tensor, torch.nn.Parameter)
+    dense = tensor.layout == torch.strided and type(tensor) in PLAIN_TYPES
     return tensor.untyped_storage() if dense and has_storage(tensor) else None
 
 

@@ -28,7 +28,7 @@ class Bins(NamedTuple):
 
     @staticmethod
     def fitting(shape: tuple[int, int], most: int) -> Bins:
-        """At most `most` bins an axis, which are square unless the matrix is a thin strip."""
+        """At most `most` bins per axis. They are square unless the matrix is a thin strip."""
         height, width = (max(1, -(-n // most)) for n in shape)
         return Bins(shape, (height, width) if is_strip(shape) else (max(height, width),) * 2)
 

@@ -54,7 +54,7 @@ def fields(
         norm: as in `spy`.
         vmin: as in `spy`.
         vmax: as in `spy`.
-        colorbar: whether to draw the colour bar, as by default.
+        colorbar: whether to draw the colour bar; by default it is drawn.
 
     Returns:
         The matplotlib Figure.

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ..._util.modes import uses_tf32
 from ..._util.streams import refuse_capture
 from ...pattern.terms import PARAM, Resident, Runs, Storage
 from ..layouts.blocks import BlockPlan
@@ -61,7 +62,7 @@ class GpuKernels(Kernels):
 
         For a wide batch, panels then win from about 9% density in float32, and 1.5% with TF32 or in half types.
         """
-        tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tf32 = dtype == torch.float32 and uses_tf32()
         return Rates(
             dtype.itemsize / 4,
             reorder=0.004,

@@ -147,7 +147,7 @@ class RowPlan(Plan):
             out.zero_()
             return
         lanes = power_of_two(sizes.features, LANES)
-        terms = min(gather_items(lanes), WARPS * WARP)  # with several a thread, the loop gets barriers
+        terms = min(gather_items(lanes), WARPS * WARP)  # with several per thread, the loop gets barriers
         blocks = sizes.batch * ceil_div(sizes.features, lanes)
         tiles = ceil_div(self.n_dots, terms)
         cached = CACHED_BYTES // (self.shape[1] * lanes * x.element_size())  # if none, no cut would help

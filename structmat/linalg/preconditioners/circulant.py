@@ -25,7 +25,7 @@ def make(system: System, named: bool) -> Preconditioner:
     eigenvalues = kernel.eigenvalues(_window(kernel.taps, system.theta))
     sizes = eigenvalues.abs()
     floor = sizes.amax(kernel.taps.axes, keepdim=True) / system.limit
-    if system.traits.symmetric and system.traits.positive_diagonal:  # conjugate gradients need it definite
+    if system.traits.may_be_definite:  # conjugate gradients need it definite
         eigenvalues = sizes
     inverse, scales = (1 / torch.where(sizes > floor, eigenvalues, floor)).nan_to_num(1, 1, 1), system.ones
     if kernel.diagonal is not None:

@@ -26,8 +26,7 @@ def is_installed() -> bool:
 
 
 def _suits(system: System) -> bool:
-    traits = system.traits
-    return traits.laplacian and traits.symmetric and traits.positive_diagonal and system.is_listable
+    return system.traits.laplacian and system.traits.may_be_definite and system.is_listable
 
 
 def applies(system: System) -> bool:

@@ -76,7 +76,7 @@ def _cost(system: System, options: Options) -> float:
 def _make(system: System, options: Options) -> Factored:
     if system.device.type == "cpu" or grid_of(system) is None:
         resolve("numba", "cpu")
-    if _may_be_definite(system):
+    if system.traits.may_be_definite:
         with contextlib.suppress(NotDefinite):
             return _factor(Cholesky, system, options)
         require_anchored(system)
@@ -84,10 +84,6 @@ def _make(system: System, options: Options) -> Factored:
 
 
 METHOD = Method("direct", "direct", _applies, _cost, _make, stays_on_device=True)
-
-
-def _may_be_definite(system: System) -> bool:
-    return system.traits.symmetric and system.traits.positive_diagonal
 
 
 def _factor(kind: type[Cholesky | LU], system: System, options: Options) -> Factored:
@@ -137,7 +133,7 @@ def _estimate(system: System, whole: bool, flops: float, entries: float, front: 
 
 def rough_estimate(system: System) -> Estimate:
     """Before any time goes into an ordering."""
-    whole = not _may_be_definite(system)
+    whole = not system.traits.may_be_definite
     if grid := grid_of(system):
         return _estimate(system, whole, *grid_fill(grid))
     pattern = form_of(system).pattern

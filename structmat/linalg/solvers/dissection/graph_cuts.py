@@ -37,9 +37,8 @@ def cut_graph(pattern: Pattern) -> tuple[Tree, Array, Array]:
     parents, rings, tops, pivots, depths = tables[:5]
     is_top = tops == np.arange(n + 1)
     boxes = (is_top.cumsum() - 1)[tops]
-    depths = depths[tops[ranks]] - (
-        np.count_nonzero(parents[:n] == n) == 1
-    )  # one component needs no further root
+    # A single component needs no further root above it.
+    depths = depths[tops[ranks]] - (np.count_nonzero(parents[:n] == n) == 1)
     return Tree(boxes[ranks], depths, boxes[parents[is_top]]), pivots[is_top], rings[is_top]
 
 

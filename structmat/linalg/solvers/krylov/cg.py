@@ -49,7 +49,7 @@ def conjugate_gradients(task: Correction) -> tuple[Tensor, int]:
 
 
 def applies(system: System, options: Options) -> bool:
-    return system.traits.symmetric and system.traits.positive_diagonal
+    return system.traits.may_be_definite
 
 
 def _make(system: System, options: Options) -> Solver:

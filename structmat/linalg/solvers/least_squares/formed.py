@@ -80,9 +80,8 @@ class Formed(Augmented):
         try:
             self.inner = make_factors(_formed(system))
         except LinAlgError as error:
-            if (
-                system.is_penalised
-            ):  # the SVD can tell a smaller ridge from none, but no smaller penalty of another kind
+            if system.is_penalised:
+                # The SVD can still tell so small a ridge from none. It cannot for a penalty of another kind.
                 kind = Unsolved if system.is_ridge else type(error)
                 raise kind(f"lstsq could not factor AᵀA + penalty. {error}") from None
             raise Unsolved("AᵀA is singular or nearly so, so A may not have full rank.") from None

@@ -135,7 +135,7 @@ def _definite_factors(assembly: Assembly) -> Factors | None:
             Triangle.identity(0), np.ones(0, assembly.matrix.dtype), None, assembly.nodes, assembly.nodes
         )
     system = assembly.system
-    if not (system.traits.positive_diagonal and system.traits.symmetric):
+    if not system.traits.may_be_definite:
         return None
     closely = system.traits.closely_symmetric and not system.dtype.is_complex
     lu = _superlu(assembly.matrix.T if closely else assembly.matrix.tocsc(), True)
