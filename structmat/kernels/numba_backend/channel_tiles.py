@@ -22,7 +22,7 @@ from .transposition import contiguous, copy
 _GROUP, _SHORT_GROUP = 128, 24
 # Each task has its own copy of the weights' gradient, and should add this many pairs to each of its matrices.
 _PAIRS_PER_COPY = 256
-# The copies may take this many values, or else there are only a few.
+# The copies together take at most this many values, unless that would leave fewer copies than the second number.
 _COPIED_VALUES, _FEW_COPIES = 1 << 22, 4
 _MANY_SAMPLES = 16  # these give the threads enough tasks
 _KEPT_SHAPES = 64

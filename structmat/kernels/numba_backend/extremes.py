@@ -14,7 +14,7 @@ from ..plan import Extremes, RowTable, Sizes
 from .gathers import balanced_blocks
 from .row_kernels import AHEAD
 
-_STRIP = 16  # features to a task in dx, which is a cache line
+_STRIP = 16  # features of dx per task, which fill a cache line
 
 
 @kernel

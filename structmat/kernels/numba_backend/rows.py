@@ -28,14 +28,15 @@ from .values import CpuValueMap, PickedValues
 NEAR_BYTES = 1 << 17
 # A source tile larger than this crowds a core's second cache. One half as wide is then quicker.
 TILE_BYTES = 1 << 19
-# A batch is repacked about this many bytes a thread at a time. Larger copies fall out of the cache, and the
+# A batch is repacked in steps of about this many bytes per thread. Larger copies fall out of the cache, and the
 # allocator returns their pages to the system after each step.
 REPACK_BYTES = 1 << 18
 # With fewer features than this, vectors are filled from the batch too.
 FEW_FEATURES = 8
 # A backward pass that spreads keeps this many copies of dx, so it needs long columns to pay for them.
 SPREAD_CHUNKS = 16
-# Small blocks give a small pattern with a large batch enough tasks. They cost nothing: a thread takes a range.
+# Small blocks give a small pattern with a large batch enough tasks. They cost nothing, since a thread takes
+# its whole range of blocks in one loop.
 ROW_BLOCK_WORK = 128
 # Up to this many parameters stay in cache, however they are read.
 NEAR_PARAMS = 1 << 18
@@ -83,7 +84,7 @@ class _Side:
         dtheta: Tensor | None,
         constants: bool,
     ) -> None:
-        """With θ and `out` a product, and with `other`, the data on this side's rows, dθ."""
+        """Writes a product to `out` if θ is given, and dθ if `other`, the data on this side's rows, is given."""
         matrices, batch, features = sizes
         if matrices > 1 and len(parts := groups(self.count, sizes, theta, source, out, other, dtheta)) > 1:
             for part, tensors in parts:
@@ -167,7 +168,7 @@ class _Side:
             torch.sum(sums, 0, out=dvalues.view(-1))
 
     def _tiling(self, sizes: Sizes, dtype: torch.dtype, dots: bool) -> Tiling:
-        """One matrix's batch is taken in two halves, so that fewer threads share a tile: between two, none.
+        """One matrix's batch is taken in two halves, so that fewer threads share a tile. Two threads share none.
 
         A tile that one core packs and another reads must move between their caches. Each half has its own copy of
         the values' gradient, which must not outweigh the tiles. So that its sums do not change, the thread count

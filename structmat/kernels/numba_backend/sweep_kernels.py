@@ -169,7 +169,7 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
         segments: Table,
         taps: Table,
         coefs: Doubles,
-        # dθ from g and x, one copy a chunk, unless `n_rows` is 0.
+        # dθ from g and x, one copy per chunk, unless `n_rows` is 0.
         g: Reals,
         x: Reals,
         dtheta: Reals,
