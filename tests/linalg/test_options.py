@@ -199,7 +199,8 @@ def test_steps(masked, method, device):
 def test_steps_are_one_node():
     W, b = heat(leaf(GRID.n_params)), leaf(30)
     factors = factorize(W)
-    inputs = [node for node, _ in factors.solve(b, steps=50).grad_fn.next_functions if node]
+    x = factors.solve(b, steps=50)  # in torch 2.11, its node goes with it
+    inputs = [node for node, _ in x.grad_fn.next_functions if node]
     assert len(inputs) == 2 and inputs[1].variable is b
     close(factors.solve(b, steps=0), b)
     with pytest.raises(ValueError, match="steps"):
