@@ -286,7 +286,7 @@ def masked(device, dtype, toy, solves=True):
         rows, cols, params, _ = (index.numpy() for index in pattern.select(by_pixel, by_pixel).terms)
         values = weights.detach().cpu().double().numpy()[params]
         if solves:
-            A = scipy.sparse.csr_array((values, (rows, cols)))
+            A = scipy.sparse.csr_array((values, (rows.astype(np.int32), cols.astype(np.int32))))
             x = scipy.sparse.linalg.spsolve_triangular(A, np.ones(len(b)))  # all columns of b are alike
             adjoint = scipy.sparse.linalg.spsolve_triangular(A.T.tocsr(), 2 * x, lower=False)
             loss, slopes = b.shape[1] * x @ x, -b.shape[1] * adjoint[rows] * x[cols]
