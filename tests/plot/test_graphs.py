@@ -14,7 +14,7 @@ import structmat as sm
 from tests.helpers import path
 from tests.plot.pictures import close_figures, colors_at, legend, only  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")
 
 
 def places(ax):

@@ -15,7 +15,7 @@ import structmat as sm
 from tests.helpers import dense, path, pattern_named
 from tests.plot.pictures import MAGENTA, WHITE, close_figures, colors_at, legend, only  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")
 
 
 def cell_colors(ax, shape):
