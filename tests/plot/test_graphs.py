@@ -14,7 +14,8 @@ import structmat as sm
 from tests.helpers import path
 from tests.plot.pictures import close_figures, colors_at, legend, only  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")
+# matplotlib 3.9 calls pyparsing by its older names.
+pytestmark = pytest.mark.filterwarnings("error", "ignore::pyparsing.PyparsingDeprecationWarning")
 
 
 def places(ax):

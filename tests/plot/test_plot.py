@@ -15,7 +15,8 @@ import structmat as sm
 from tests.helpers import dense, path, pattern_named
 from tests.plot.pictures import MAGENTA, WHITE, close_figures, colors_at, legend, only  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")
+# matplotlib 3.9 calls pyparsing by its older names.
+pytestmark = pytest.mark.filterwarnings("error", "ignore::pyparsing.PyparsingDeprecationWarning")
 
 
 def cell_colors(ax, shape):

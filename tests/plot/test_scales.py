@@ -16,7 +16,8 @@ from structmat.pattern import binning
 from structmat.plot.scales import Style, fitted
 from tests.plot.pictures import WHITE, close_figures, colors_at, colors_inside, legend  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")
+# matplotlib 3.9 calls pyparsing by its older names.
+pytestmark = pytest.mark.filterwarnings("error", "ignore::pyparsing.PyparsingDeprecationWarning")
 
 
 def full(values):
