@@ -149,7 +149,9 @@ class Pencil:
             for _ in range(2 if crowd or self.sigma is not None else 0):
                 levels, basis = self._polish(nothing, self.invert(self.weigh(basis)[None])[0], k)
             farthest = abs(float(levels[-1]) - self.shift) or self.scale
-            tolerance = min(max(1e-15 * self.scale / farthest, 1e-12), 1e-3)
+            # From a distant sigma, an error in the inverse counts for that much more in C.
+            share = 1 if self.sigma is None else max(self.scale, float(levels.abs().min())) / farthest
+            tolerance = min(max(1e-15 * self.scale / farthest, 1e-12 * min(share, 1), 1e-16), 1e-3)
         # An eigenvalue very near the shift drowns the others' last digits, so those are found again without it.
         rounds = [(1e-14, tolerance), (1e-11, tolerance), (1e-11, tolerance)]
         for bound, tol in rounds if self.factors else [(_RESIDUAL, tolerance), (_RESIDUAL, 1e-15)]:

@@ -160,8 +160,11 @@ def test_a_sigma_far_outside_the_spectrum(sigma, way):
     )
 
 
-def test_no_copy_is_missed_from_a_sigma_in_a_wide_gap():
-    """Seen from there, the eigenvalues of the lower band differ by 10⁻⁵."""
-    values = torch.cat([torch.arange(256) // 4, torch.tensor([1e6])]).double()
-    found = eigsh(sm.Operator(sm.diagonals(257, [0]), values), 6, sigma=1e5)[0]
+@pytest.mark.parametrize("seed", [6, 8, 9])
+@pytest.mark.parametrize(("copies", "sigma"), [(4, 1e5), (2, 1e6)])
+def test_no_copy_is_missed_from_a_sigma_in_a_wide_gap(copies, sigma, seed):
+    """Seen from there, the eigenvalues of the lower band differ by 10⁻⁵ or less."""
+    values = torch.cat([torch.arange(256) // copies, torch.tensor([10 * sigma])]).double()
+    order = torch.randperm(257, generator=torch.Generator().manual_seed(seed))
+    found = eigsh(sm.Operator(sm.diagonals(257, [0]), values[order]), 6, sigma=sigma)[0]
     close(found, values[-7:-1], 1e-9)
