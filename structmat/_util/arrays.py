@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 NARROW_INDICES = 2**31
+_FEW_RUNS = 4  # NumPy's stable sort just merges sorted runs, such as a graph's edges and then its self-loops
 
 
 def sort_order(*keys: Array) -> Array:
@@ -35,10 +36,11 @@ def _combined(keys: tuple[Array, ...]) -> tuple[Array, ...]:
 
 def _stable_order(key: Array) -> Array | None:
     """`None` if `key` is sorted already."""
-    if (key[1:] >= key[:-1]).all():
+    descents = len(key[1:]) - np.count_nonzero(key[1:] >= key[:-1])
+    if not descents:
         return None
     low, bits = key.min(), len(key).bit_length()
-    if key.dtype.kind == "f" or (int(key.max()) - int(low)).bit_length() + bits > 63:
+    if descents < _FEW_RUNS or key.dtype.kind == "f" or (int(key.max()) - int(low)).bit_length() + bits > 63:
         return np.argsort(key, kind="stable")
     # NumPy's vectorised sort of (key, position) words is several times faster than its stable argsort.
     words = np.subtract(key, low, dtype=np.int64)

@@ -85,9 +85,19 @@ def require_memory(size: float, what: str, advice: str, available: int | None = 
         )
 
 
+def placeholder(shape: Sequence[int], like: Tensor) -> Tensor:
+    """An output for `deliver` alone, with no memory yet. Unused memory would make the heap grow and shrink."""
+    return like.new_empty_strided(shape, (0,) * len(shape))
+
+
 def deliver(out: Tensor, view: Tensor, result: Tensor) -> None:
-    """`view.copy_(result)`, for a view of all of `out` and a fresh result. Where it can, `out` takes its memory."""
-    if (
+    """`view.copy_(result)`, for a view of all of `out` and a fresh result. Where it can, `out` takes its memory.
+
+    A placeholder is its own view.
+    """
+    if not out.is_contiguous():
+        out.set_(result.to(out.dtype).contiguous().view(out.shape))  # type: ignore[call-overload]
+    elif (
         view.is_contiguous()
         and result.is_contiguous()
         and result.dtype is out.dtype

@@ -205,9 +205,11 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
 
 
 def _has_repeats(rows: Array, cols: Array, shape: tuple[int, int]) -> bool:
-    keys = (rows * shape[1] + cols).astype(index_type(shape[0] * shape[1]))
+    keys = (cols * shape[0] + rows).astype(index_type(shape[0] * shape[1]))
+    if not np.count_nonzero(keys[1:] <= keys[:-1]):  # PyG's order
+        return False
     keys.sort()
-    return bool((keys[1:] == keys[:-1]).any())
+    return bool(np.count_nonzero(keys[1:] == keys[:-1]))
 
 
 def _ends(edges: Any) -> tuple[Ends, Ends]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._util import registry
 from .._util.cache import cached
-from .._util.memory import empty
+from .._util.memory import empty, placeholder
 from .._util.modes import in_memory, uses_tf32
 from ..pattern.structure import Structure
 from .backends import chooser_for
@@ -51,6 +51,8 @@ class PlannedCall:
             self.plan = cached(structure, chooser_for, call.backend, x.device).plan(self.sizes, x)
         self.widens = x.dtype in _HALF and not self.plan.takes_half
         self.takes_heads = self.plan.takes_heads and (node, x.dim()) == (1, 3) and self.sizes.features >= 8
+        is_delivered = self.plan.delivers and self.sizes.matrices == self.sizes.features == 1
+        self.new_data = placeholder if is_delivered else empty
 
     def ready(self, tensor: Tensor, count: int, is_data: bool = True) -> Tensor:
         """θ or node data, as the plan takes it.
@@ -73,14 +75,14 @@ class PlannedCall:
     def product(self, theta: Tensor, x: Tensor, plan: Plan) -> Tensor:
         """`plan` is `self.plan`, or the copy of it that was prepared for this θ."""
         theta, x = self.ready(theta, self.theta_count, False), self.ready(x, self.x_count)
-        out = empty(self.y_shape, x)
+        out = self.new_data(self.y_shape, x)
         plan.product(theta, x, out, self.sizes, self.transpose, self.constants)
         return out.to(self.dtype) if self.widens else out
 
     def backward(self, theta: Tensor, g: Tensor, x: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
         theta = self.ready(theta, self.theta_count, False)
         g, x = self.ready(g, self.y_count), self.ready(x, self.x_count)
-        dtheta, dx = empty(self.theta_shape, x), empty(self.x_shape, x)
+        dtheta, dx = empty(self.theta_shape, x), self.new_data(self.x_shape, x)
         if self.theta_count:
             plan.backward(theta, g, x, dtheta, dx, self.sizes, self.transpose, self.constants)
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -72,11 +71,11 @@ class GatherPlan(Plan):
         self.inner, self.map = inner, value_map
         #: The plan for a θ that is not split into groups. Only that one may be prepared, so groups use `inner`.
         self.whole = inner
-        self.keeps_values = inner.keeps_values
+        self.keeps_values, self.delivers = inner.keeps_values, inner.delivers
 
     def prepared(self) -> Plan:
-        plan = copy.copy(self)
-        plan.whole, plan.map = self.inner.prepared(), CachedValues(self.map)
+        plan = type(self)(self.inner, self.map)
+        plan.whole, plan.map, plan.takes_half = self.inner.prepared(), CachedValues(self.map), self.takes_half
         return plan
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:
@@ -95,6 +94,12 @@ class GatherPlan(Plan):
         for part, (g_, x_, out_) in groups(self.map.count, sizes, g, x, out):
             dvalues = self._room(out_, part)
             self.inner.outer(g_, x_, dvalues, part)
+            self.map.gradient(dvalues, out_, part.matrices)
+
+    def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
+        for part, (out_, *data) in groups(self.map.count, sizes, out, *gs, *xs):
+            dvalues = self._room(out_, part)
+            self.inner.outers(data[: len(gs)], data[len(gs) :], dvalues, part)
             self.map.gradient(dvalues, out_, part.matrices)
 
     def backward(

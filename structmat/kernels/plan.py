@@ -42,6 +42,8 @@ class Plan(ABC):
     keeps_values = False
     #: Whether x and g may come as `(matrices, nodes, features)` with the first two axes swapped in memory.
     takes_heads = False
+    #: Whether, for one matrix and one feature, it writes node data only through `deliver`, and so needs no memory.
+    delivers = False
 
     @abstractmethod
     def product(
@@ -70,19 +72,17 @@ class Plan(ABC):
 
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
         """The sum of `outer` over pairs that each have these sizes."""
-        g, x = (
-            torch.cat(
-                [t.view(sizes.matrices, -1) for t in side],
-                1,
-                out=empty((sizes.matrices, len(side) * side[0].numel() // sizes.matrices), side[0]),
-            )
-            for side in (gs, xs)
-        )
-        self.outer(g, x, out, sizes._replace(batch=len(xs) * sizes.batch))
+        self.outer(joined(gs, sizes), joined(xs, sizes), out, sizes._replace(batch=len(xs) * sizes.batch))
 
     def prepared(self) -> Plan:
         """A plan for one θ only, which may remember what it makes of it."""
         return self
+
+
+def joined(data: Sequence[Tensor], sizes: Sizes) -> Tensor:
+    """Node data of these sizes, as one batch."""
+    room = empty((sizes.matrices, len(data) * data[0].numel() // sizes.matrices), data[0])
+    return torch.cat([t.view(sizes.matrices, -1) for t in data], 1, out=room)
 
 
 #: A part's plan for these sizes and this data.

@@ -27,7 +27,8 @@ from .plan import Plan
 
 # What waits is contracted once it is this many times as large as θ, or has this many elements if that is more.
 _WAITING_PER_PARAM, WAITING = 8, 1 << 22
-_SMALL_MATRIX = 1 << 19
+# The most entries for which torch's own matmul wins: with few vectors, which a plan multiplies faster, and with many.
+_SMALL_MATRIX, _FEW_VECTORS = (1 << 17, 1 << 19), 64
 
 
 class DeferredGradient:
@@ -141,9 +142,9 @@ def _as_column(s: Structure) -> Structure:
     return Structure((math.prod(s.shape), 1), s.n_params, replace(terms, cols=0 * terms.cols))
 
 
-def _is_small_and_full(structure: Structure) -> bool:
+def _is_small_and_full(structure: Structure, are_many: bool) -> bool:
     """Then a product is so quick that torch's own matmul, with less Python around it, wins."""
-    return SMALL // 4 <= math.prod(structure.shape) <= min(_SMALL_MATRIX, 3 * structure.n_terms)
+    return SMALL // 4 <= math.prod(structure.shape) <= min(_SMALL_MATRIX[are_many], 3 * structure.n_terms)
 
 
 class Prepared:
@@ -162,14 +163,18 @@ class Prepared:
             return dispatch.product(structure, backend, theta, x, dim, transpose)
         if structure.mirror is not None:
             structure, transpose = structure.mirror, not transpose
+        are_many = x.numel() > _FEW_VECTORS * x.shape[dim]
         key = (
             structure,
+            are_many,
             theta.shape,
             theta.dtype,
             self.theta.requires_grad,
             torch.is_inference_mode_enabled(),
         )
-        form = self.forms.get(key) or self.forms.setdefault(key, self._form(structure, backend, theta))
+        form = self.forms.get(key) or self.forms.setdefault(
+            key, self._form(structure, backend, theta, are_many)
+        )
         if isinstance(form[1], Tensor):
             return x @ form[not transpose] if dim == -1 else form[transpose] @ x
         theta, plans = form
@@ -179,9 +184,14 @@ class Prepared:
         return _run_product(theta, x, call, plans)
 
     @torch.enable_grad()
-    def _form(self, structure: Structure, backend: str, like: Tensor) -> tuple[Tensor, Any]:
+    def _form(self, structure: Structure, backend: str, like: Tensor, are_many: bool) -> tuple[Tensor, Any]:
         theta = self.theta.to(like.dtype).reshape(like.shape).contiguous()
-        if backend == "numba" and theta.dim() == 1 and theta.itemsize >= 4 and _is_small_and_full(structure):
+        if (
+            backend == "numba"
+            and theta.dim() == 1
+            and theta.itemsize >= 4
+            and _is_small_and_full(structure, are_many)
+        ):
             matrix = RowSums.apply(cached(structure, _as_column), theta, backend).view(structure.shape)
             return matrix, matrix.T
         return GatherGradient.apply(theta), {}

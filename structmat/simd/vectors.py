@@ -133,11 +133,11 @@ def prefetch(typing: Any, pointer: Any, index: Any, lanes: Lanes) -> Any:
 
 @intrinsic
 def scratch(typing: Any, lanes: Lanes) -> Any:
-    """Zeroed room on the stack for `SCRATCH_VECTORS` vectors of `register(lanes)`."""
+    """Room on the stack for `SCRATCH_VECTORS` vectors."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         part = lanes.vector.part
-        room = cgutils.alloca_once(builder, ir.ArrayType(part.element, SCRATCH_VECTORS * part.count))
+        room = cgutils.alloca_once(builder, ir.ArrayType(part.element, SCRATCH_VECTORS * lanes.width))
         room.align = CACHE_LINE
         return builder.bitcast(room, part.element.as_pointer())
 

@@ -12,7 +12,7 @@ from structmat.pattern.structure import Structure
 from structmat.pattern.terms import Compressed
 from structmat.simd.registers import REGISTER
 from structmat.simd.widths import lanes_for
-from tests.helpers import PATTERNS, chooser, leaf
+from tests.helpers import PATTERNS, check_step, chooser, dense, leaf
 from tests.kernels.test_contract import FORMS, check_form
 
 
@@ -97,6 +97,86 @@ def test_overlapping_vectors_count_an_infinity_once(force):
     x = torch.ones(3, 75).index_fill_(1, torch.tensor([60]), torch.inf)
     (gradient,) = torch.autograd.grad(sm.Operator(pattern, theta).matvec(x).sum(), theta)
     assert torch.equal(gradient, x.sum(0))
+
+
+def with_empty_edges():
+    mask = torch.rand(300, 290) < 0.9
+    mask[:70], mask[130:200], mask[:, :19], mask[:, 271:] = False, False, False, False
+    return sm.from_mask(mask)
+
+
+PANELS = {
+    "one": lambda: sm.dense((53, 301)),
+    "few rows": lambda: sm.dense((2, 17)),
+    "triangle": lambda: sm.triangular((421, 397), upper=True),
+    "band": lambda: sm.banded(333, 40, 23),
+    "empty edges": with_empty_edges,
+}
+
+
+@pytest.mark.parametrize("name", PANELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_panels_times_few_vectors(name, dtype, force):
+    force("panels")
+    pattern = PANELS[name]()
+    for count in (1, 2, 3, 4, 7, 16, 64, 65):
+        check_form(pattern, "numba", "cpu", (), (count, None), "matvec", dtype)
+    check_form(pattern, "numba", "cpu", (3,), (3, 5, None), "right", dtype)
+    check_form(pattern, "numba", "cpu", (2, 1), (2, 3, None, 5), "left", dtype)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_an_infinity_in_panels_reaches_only_its_own_outputs(transpose, force):
+    force("panels")
+    theta, x = torch.ones(29, 29), torch.ones(6, 29)
+    theta[3, 0] = x[5, 0] = torch.inf
+    W = sm.Operator(sm.dense(29), theta.flatten())
+    assert torch.equal(*((x @ W, x @ theta) if transpose else (W.matvec(x), x @ theta.T)))
+
+
+@pytest.mark.parametrize(("batch", "shape"), [((), (100, 730)), ((2,), (2, 60, 730))])
+def test_prepared_panels_add_up_the_gradient_in_parts(batch, shape):
+    pattern = sm.triangular(730)
+
+    def recur(W, x):
+        for _ in range(7):
+            x = (x @ W).sin()
+        return x
+
+    check_step(
+        lambda theta, x: recur(sm.Operator(pattern, theta / 20).prepared(), x),
+        lambda theta, x: recur(dense(pattern, theta / 20), x),
+        leaf(*batch, pattern.n_params),
+        leaf(*shape),
+    )
+    assert list(chooser(pattern).plans) == ["panels"]
+
+
+@pytest.mark.parametrize(
+    ("make", "has_diagonals"),
+    [
+        (lambda: sm.grid((64, 64)), True),
+        (lambda: sm.grid((300, 128), connectivity=2), True),
+        (lambda: sm.random(4096, fan_in=4, seed=0), False),
+    ],
+)
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_diagonals_are_found_in_a_list_of_edges(make, has_diagonals, is_shuffled):
+    edges = torch.stack(make().terms[:2])
+    edges = edges[:, torch.randperm(edges.shape[1])] if is_shuffled else edges
+    found = chooser(sm.graph(edges, n_nodes=make().shape[0]))
+    costs = found.costs(Workload(8, torch.float32, False, found.kernels.rates(torch.float32)))
+    assert ("runs" in costs) == has_diagonals
+
+
+@pytest.mark.parametrize("uses", [[1, 1, 1, 1], [1, 0, 1, 0], [2, 0, 1, 2], [3, 0, 0, 1], [2, 2, 2, 3]])
+def test_parameters_that_are_used_once_twice_or_more(uses, force):
+    force("rows")
+    params = torch.arange(40).repeat_interleave(torch.tensor(uses * 10))
+    places = torch.randperm(400)[: len(params)]
+    pattern = sm.Pattern(20, places // 20, places % 20, params, n_params=40)
+    for form in (FORMS[1], FORMS[6]):
+        check_form(pattern, "numba", "cpu", *form, torch.float32)
 
 
 def test_narrow_backward_pass_leaves_theta_in_order(force):

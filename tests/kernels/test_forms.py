@@ -162,6 +162,18 @@ def test_enough_tasks_for_many_threads():
     assert chooser(sm.random(3000, fan_in=4, seed=0)).plan(sizes, x).by_row.n_blocks >= 64
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_convolution_s_results_are_ordinary_tensors(dtype):
+    """They take their memory from the library's own results."""
+    p = sm.convolution((12, 12), 4, 6, 2, padding="same")
+    theta, x = leaf(p.n_params, dtype=dtype), leaf(3, p.shape[1], dtype=dtype)
+    y = sm.Operator(p, theta).matvec(x)
+    assert list(chooser(p).plans) == ["convolution"] and y.is_contiguous() and y._base is None
+    y.relu_().sum().backward()
+    assert x.grad.is_contiguous() and x.grad.dtype == dtype
+    close(x.grad.float(), (y > 0).float() @ dense(p, theta.float()), 0.02)
+
+
 def recur(W, x, steps=3):
     for _ in range(steps):
         x = (W.T @ (W @ x).tanh()).sin()

@@ -26,6 +26,7 @@ THREADED = {
     "shared grid": lambda: sm.grid((100, 130), share=True),
     "random": lambda: sm.random(3000, fan_in=9, seed=0),
     "long columns": lambda: sm.random((3000, 400), density=0.1, seed=0),
+    "nearly full": lambda: sm.random((333, 401), density=0.9, seed=0),
 }
 
 
@@ -129,6 +130,7 @@ def test_kernels_on_a_cpu_with_only_baseline_vectors():
         for name in ("grid", "sparse"):
             for form in (contract.FORMS[2], contract.FORMS[5]):
                 contract.check_form(helpers.pattern_named(name), "numba", "cpu", *form, torch.float32)
+        contract.check_form(helpers.LAYOUTS["panels"](), "numba", "cpu", *contract.FORMS[4], torch.float32)
     """
     run_python(code, env={"NUMBA_CPU_NAME": "generic"})
 

@@ -29,7 +29,7 @@ LAYOUT = Layout(_cost, lambda c: ConvolutionPlan(cast(Convolution, c.terms), c.k
 
 class ConvolutionPlan(Plan):
     def __init__(self, form: Convolution, device: torch.device) -> None:
-        self.form, self.takes_half = form, device.type != "cpu"
+        self.form, self.takes_half, self.delivers = form, device.type != "cpu", device.type == "cpu"
         self.images = (form.out_channels, *form.outputs), (form.in_channels, *form.sizes)
         self.options = (
             form.strides,

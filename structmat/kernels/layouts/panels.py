@@ -133,9 +133,12 @@ class PanelPlan(Plan):
             sizes.view(out).copy_(y.view(sizes.matrices, sizes.batch, sizes.features, -1).mT)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        self._outer(g, x, out, sizes, False)
+
+    def _outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes, add: bool) -> None:
         g, x = _nodes_last(g, sizes), _nodes_last(x, sizes)
         for panel, rows, cols in self._panels(out, sizes):
-            _multiply(g[..., rows].mT, x[..., cols], panel, add=False)
+            _multiply(g[..., rows].mT, x[..., cols], panel, add)
 
 
 def _nodes_last(data: Tensor, sizes: Sizes) -> Tensor:

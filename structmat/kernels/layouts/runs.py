@@ -16,6 +16,9 @@ MIN_RUN_LENGTH = 10
 # Runs need no memory for their terms. Another layout must be this much faster, and may take this many
 # values, or this many per parameter.
 MARGIN, SPARE_VALUES, SPARE_VALUES_PER_PARAM = 1.2, 1 << 24, 8
+# Places from 0 to 1 that are evenly spread, but have no period that a pattern could share.
+_SAMPLE = np.arange(1, 129) * (5**0.5 - 1) / 2 % 1
+_BUCKETS = 1 << 14
 
 
 class Diagonals(NamedTuple):
@@ -91,12 +94,14 @@ def _find_diagonals(stored: Explicit) -> Diagonals | None:
 
 
 def _continues_diagonally(terms: Listed) -> bool:
-    """A quick test on a sample of rows: do most entries have their lower right neighbour?"""
-    stride = 31 if terms.n_terms > 50 * SMALL else 3
-    phase = terms.rows % stride
-    upper, lower = terms.take(phase == 0), terms.take(phase == 1)
-    base = int(terms.cols.max()) + 2
-    if not (upper.n_terms and lower.n_terms):
-        return not upper.n_terms
-    wanted, found = np.sort((upper.rows + 1) * base + upper.cols + 1), np.sort(lower.rows * base + lower.cols)
-    return (found.take(np.searchsorted(found, wanted), mode="clip") == wanted).mean() > 0.6
+    """A quick test on a sample of terms: do most have their lower right neighbour?"""
+    sample = (_SAMPLE * terms.n_terms).astype(np.int64)
+    rows, cols = terms.rows[sample] + 1, terms.cols[sample] + 1
+    is_wanted = np.zeros(_BUCKETS, bool)
+    is_wanted[rows & _BUCKETS - 1] = True
+    near = is_wanted.take(terms.rows & _BUCKETS - 1).nonzero()[0]
+    keys, wanted = np.sort((terms.rows[near] << 32) + terms.cols[near]), (rows << 32) + cols
+    if not len(keys):
+        return False
+    found = keys.take(keys.searchsorted(wanted), mode="clip") == wanted
+    return int(np.count_nonzero(found)) > 0.7 * len(sample)

@@ -11,12 +11,12 @@ from torch import Tensor
 from ...pattern.terms import Explicit, Listed, Runs, Storage
 from ...simd.widths import tile_width
 from ..gathered import GatherPlan
-from ..layouts.panels import PanelPlan
 from ..plan import BlockSums, ChannelSide, Extremes, Kernels, Panels, Plan, Rates, RowTable, Segments, Slots
 from .block_sums import CpuBlockSums
 from .channel_tiles import FusedTiles
 from .extremes import CpuExtremes
 from .pairs import PairPlan
+from .panels import CpuPanelPlan
 from .rows import RowPlan, can_spread
 from .sweeps import SweepPlan
 from .terms import TermPlan
@@ -73,7 +73,7 @@ class CpuKernels(Kernels):
         return SweepPlan(runs, shape, n_params)
 
     def panels(self, panels: Panels, shape: tuple[int, int]) -> Plan:
-        return PanelPlan(panels, shape)
+        return CpuPanelPlan(panels, shape)
 
     def block_sums(self, segments: Segments) -> BlockSums:
         return CpuBlockSums(segments)

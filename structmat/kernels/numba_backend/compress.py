@@ -13,6 +13,8 @@ from ...pattern.terms.compressed import index_types
 from ...simd.launch import Columns, Indices, Table, address, kernel
 from ..plan import Slots
 
+_REPEATS, _REORDERS = 1, 2  # two terms share an entry; an item is not at its own place
+
 
 @kernel
 def _by_counting(
@@ -31,20 +33,22 @@ def _by_counting(
 ) -> None:
     """`starts` and `seen` arrive as zeros.
 
-    `starts` has two places to spare, of which the last is set if two terms share an entry.
+    `starts` has two places to spare. The last gets the flags `_REPEATS` and `_REORDERS`.
     """
     for k in range(n_terms):
         starts[rows[k] + 2] += 1
     for row in range(n_rows):
         starts[row + 2] += starts[row + 1]
+    moved = 0
     for k in range(n_terms):
         place = starts[rows[k] + 1]
         starts[rows[k] + 1] = place + 1
         sorted_cols[place], sorted_items[place] = cols[k], items[k]
-    starts[n_rows + 1] = 0
+        moved |= place ^ items[k]
+    starts[n_rows + 1] = _REORDERS if moved else 0
     for row in range(n_rows if checks else 0):
         for e in range(starts[row], starts[row + 1]):
-            starts[n_rows + 1] |= seen[sorted_cols[e]] == row + 1
+            starts[n_rows + 1] |= _REPEATS * (seen[sorted_cols[e]] == row + 1)
             seen[sorted_cols[e]] = row + 1
 
 
@@ -84,14 +88,14 @@ def compress(stored: Explicit, shape: tuple[int, int], n_params: int) -> Rows:
     _by_counting(torch.float32, wide=kind is np.int64, short=col_kind is np.uint16)(
         1, 0, n, shape[0], *map(address, (*given, starts, cols, items, seen)), checks
     )
-    if starts[-1]:
+    flags = int(starts[-1])
+    if flags & _REPEATS:
         entry, first = number_groups(terms.rows, terms.cols)
         starts = offsets_of(np.bincount(terms.rows[first], minlength=shape[0])).astype(kind)
         slots = Slots(Listed(entry, entry, terms.params, terms.coefs), len(first))
         return Rows(starts, terms.cols[first].astype(col_kind), slots=slots)
     if plain:
-        in_order = n == n_params and bool((items[1:] > items[:-1]).all())
-        return Rows(starts[:-1], cols, None if in_order else items)
+        return Rows(starts[:-1], cols, items if flags & _REORDERS or n != n_params else None)
     entry = np.arange(n)
     return Rows(
         starts[:-1], cols, slots=Slots(Listed(entry, entry, terms.params[items], terms.coefs[items]), n)

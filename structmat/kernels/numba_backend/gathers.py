@@ -76,6 +76,27 @@ def _picked(source: Any, origin: int, index: Any, i: int, n_out: int, pairs: Any
 
 
 @kernel
+def _place(
+    begin: int,
+    end: int,
+    n_items: int,
+    n_out: int,
+    targets: Table,
+    sources: Table,
+    index: Indices,
+    most: Table,
+) -> None:
+    """Fills `_pick`'s two rows, which arrive as -1. `most` gets the most items of one target, or 3 for more."""
+    seconds = thirds = 0
+    for k in range(n_items):
+        is_taken = index[targets[k]] >= 0
+        place = targets[k] + n_out * is_taken
+        seconds, thirds = seconds | is_taken, thirds | (index[place] >= 0)
+        index[place] = sources[k]
+    most[0] = 1 + seconds + thirds
+
+
+@kernel
 def _collect(
     begin: int,
     end: int,
@@ -157,17 +178,17 @@ def gatherer(targets: Array, sources: Array, coefs: Array, n_out: int, n_source:
     scales = not are_ones(coefs)
     if len(targets) >= max(1 << 16, 8 * _TALLIES * n_out):
         return _Tally(targets, sources, coefs if scales else None, n_out, n_source)
-    counts, dtype = np.bincount(targets, minlength=n_out), index_type(n_source, len(targets))
+    dtype = index_type(n_source, len(targets))
+    if 0 < len(targets) <= 2 * n_out and not scales:  # free or symmetric weights
+        index, found = np.full((2, n_out), -1, dtype), np.zeros(1, np.int64)
+        given = [np.ascontiguousarray(items, np.int64) for items in (targets, sources)]
+        _place(torch.float32, wide=dtype is np.int64)(
+            1, 0, len(targets), n_out, *map(address, (*given, index, found))
+        )
+        if found[0] <= 2:
+            return picker(index if found[0] == 2 else index[:1].copy(), n_source)
+    counts = np.bincount(targets, minlength=n_out)
     most = int(counts.max(initial=0))
-    if most in (1, 2) and not scales:  # free or symmetric weights
-        index = np.full((most, n_out), -1, dtype)
-        if most == 1:
-            index[0, targets] = sources
-        else:
-            items = np.arange(len(targets))
-            index[0, targets] = items  # one of each target's items stays
-            index[(index[0, targets] != items).view(np.int8), targets] = sources
-        return picker(index, n_source)
     if most > 1:
         order, starts = sort_order(targets), offsets_of(counts)
         index, coefs = sources[order].astype(dtype), coefs[order] if scales else np.empty(0)

@@ -109,7 +109,7 @@ def rows_by_vector(
     indirect: bool,
     packed: bool,  # the source's nodes lie one vector apart, which saves a multiplication per entry
 ) -> None:
-    side, pending, tiles = register(lanes), scratch(lanes), cover(features, lanes)
+    side, pending, tiles = register(lanes), scratch(register(lanes)), cover(features, lanes)
     stride = width(lanes) if packed else source_node
     is_narrow = width(lanes) <= 2 * width(side) and not (dots or indirect or far)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
@@ -174,7 +174,7 @@ def rows_spreading(
     lanes: Lanes,
 ) -> None:
     """A backward pass of one tile over W's own rows. Each chunk of rows adds into its own copy of dx."""
-    side, pending, size = register(lanes), scratch(lanes), width(lanes)
+    side, pending, size = register(lanes), scratch(register(lanes)), width(lanes)
     for task in range(begin, end):
         matrix, chunk = divmod(task, n_chunks)
         base, origin, copy = matrix * starts[n_rows], matrix * n_cols * size, task * n_cols * size
