@@ -40,10 +40,10 @@ def _add_at(x: Any, place: int, value: Any, lanes: Any) -> None:
 @inline
 def _read_ahead(block: Any, first: int, rows: int) -> None:
     """Ask for the values that are needed some time after these rows, in this block or in the one that follows."""
-    factor, step, own, _, _, following = block
+    factor, step, own, _, _, (following, is_far) = block
     start, row = first * step + min(own * step, _AHEAD), one_register(factor)
     values = shifted(factor, start) if start < own * step else shifted(following, start - own * step)
-    for j in range(0, rows * step, width(row)):
+    for j in range(0, rows * step if is_far else 0, width(row)):
         prefetch(values, j, row)
 
 
@@ -160,13 +160,16 @@ def _block_of(row: Any, factors: Any) -> Any:
 
 
 @inline
-def _sweep(factors: Any, boxes: Any, low: int, high: int, is_up: bool, x: Any, t: Any, lanes: Any) -> None:
+def _sweep(
+    factors: Any, boxes: Any, low: int, high: int, is_up: bool, x: Any, t: Any, lanes: Any, is_far: bool
+) -> None:
     """Through the boxes from `low` to `high` of the order, or back."""
     (table, order, slots), step = boxes, 1 if is_up else -1
     for k in range(low if is_up else high - 1, high if is_up else low - 1, step):
         row = shifted(table, order[k] * at.COLUMNS)
         following = _block_of(shifted(table, order[min(max(k + step, low), high - 1)] * at.COLUMNS), factors)
-        block = _block_of(row, factors), row[at.WIDE], row[at.OWN], row[at.SIZE], factors[3], following
+        ahead = following, is_far
+        block = _block_of(row, factors), row[at.WIDE], row[at.OWN], row[at.SIZE], factors[3], ahead
         if row[at.OWN] and is_up:
             _forward(block, shifted(slots, row[at.MEMBERS]), x, t, lanes)
         elif row[at.OWN]:
@@ -205,6 +208,7 @@ def _substitute(
     counter: Table,
     shared: int,
     lanes: Lanes,
+    is_far: bool,  # whether the factors are too large to stay in the cache
 ) -> None:
     """A task is one matrix, and as many right-hand sides as there are lanes.
 
@@ -235,7 +239,7 @@ def _substitute(
             while piece < pieces + is_rest:
                 low, high = bounds[piece], boxes if is_rest else bounds[piece + 1]
                 factors = up if is_up else down, count, matrix, below
-                _sweep(factors, (table, order, slots), low, high, is_up, x, t, lanes)
+                _sweep(factors, (table, order, slots), low, high, is_up, x, t, lanes, is_far)
                 piece = take_next(counter) if shared else piece + 1
             for j in range(n_slots, all_slots if stage == _REST_DOWN else 0):
                 store(x, j * w, load(x, copied[j - n_slots] * w, lanes), lanes)
@@ -286,4 +290,4 @@ class Sweeps:
         tasks = self.count * tiles
         threads = max(1, min(torch.get_num_threads(), self.n_pieces)) if tasks == 1 else 1
         work = empty((tasks * (self.all_slots + threads * self.widest) * lanes,), like)
-        return _substitute(like.dtype, lanes), tasks, tiles, threads, work
+        return _substitute(like.dtype, lanes, is_far=not self.is_small), tasks, tiles, threads, work
