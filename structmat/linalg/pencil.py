@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.linalg import LinAlgError
 
 from .._util.memory import memory_size, require_memory
+from .._util.threads import scipy_on_one_thread
 from .hermitian import Hermitian, Mass
 from .solver import OUT_OF_MEMORY, Factored
 from .solvers.assembly import Assembly
@@ -200,7 +201,7 @@ class Pencil:
         if "rng" in inspect.signature(arpack).parameters:
             options["rng"] = self.random
         for tol, ncv in (tolerance, room), (max(tolerance, 1e-9), 2 * room + 20):
-            with contextlib.suppress(ArpackError):
+            with contextlib.suppress(ArpackError), scipy_on_one_thread():
                 start = self.random.standard_normal(n)
                 found = arpack(scipys, k, v0=start, ncv=min(n, ncv), tol=tol, **options)
                 vectors = self._like(torch.from_numpy(found[1]))

@@ -1,8 +1,11 @@
 """`eigsh` with a mass matrix, fixed nodes, `sigma` and Hermitian matrices, against dense torch and SciPy."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import scipy.sparse.linalg
+import threadpoolctl
 import torch
 from torch import func
 
@@ -168,3 +171,18 @@ def test_no_copy_is_missed_from_a_sigma_in_a_wide_gap(copies, sigma, seed):
     order = torch.randperm(257, generator=torch.Generator().manual_seed(seed))
     found = eigsh(sm.Operator(sm.diagonals(257, [0]), values[order]), 6, sigma=sigma)[0]
     close(found, values[-7:-1], 1e-9)
+
+
+def test_scipys_threads_rest_during_the_iterations_and_are_then_restored(monkeypatch):
+    def counts():
+        pools = threadpoolctl.threadpool_info()
+        return {pool["num_threads"] for pool in pools if pool.get("threading_layer") == "pthreads"}
+
+    seen, real = [], scipy.sparse.linalg.eigsh
+    monkeypatch.setattr(scipy.sparse.linalg, "eigsh", lambda *a, **k: seen.append(counts()) or real(*a, **k))
+    L, before = sm.Operator(sm.grid(300), torch.ones(299).double()).laplacian(), counts()
+    eigsh(L, 3)
+    assert seen and all(found <= {1} for found in seen)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda k: eigsh(L, k), range(2, 8)))
+    assert counts() == before
