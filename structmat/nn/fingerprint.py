@@ -92,6 +92,13 @@ def _matches(found: Tensor, expected: Tensor) -> bool:
     return found.shape[-1:] == expected.shape and not torch.func.debug_unwrap(_differs(found, expected)).any()
 
 
+def plainly_matches(pattern: Pattern, found: Tensor, bias: Pattern | None) -> bool:
+    """For a buffer that runs plainly: whether it can be read without a wait, and matches."""
+    return _is_at_hand(found) and (
+        (bias is None and _is_as_made(pattern, found)) or matches(pattern, found, bias)
+    )
+
+
 def _is_as_made(pattern: Pattern, found: Tensor) -> bool:
     """For a plain tensor on the CPU. Comparing bytes takes a fraction of the time of `torch.equal`."""
     if found.dtype is not torch.float32 or found.numel() != LENGTH or not found.is_contiguous():
@@ -137,7 +144,7 @@ def guard(pattern: Pattern, found: Tensor, bias: Pattern | None = None) -> Tenso
     while the buffer is being rewritten again and again, as DDP and moving averages do. It is then read only
     now and then.
     """
-    if runs_plainly(found) and _is_at_hand(found) and bias is None and _is_as_made(pattern, found):
+    if runs_plainly(found) and plainly_matches(pattern, found, bias):
         return None
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         if found.is_meta:

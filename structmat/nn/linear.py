@@ -320,26 +320,25 @@ class Linear(Layer):
         own: Any = self._parameters  # quicker than the attributes, unless they are parametrised
         theta = own["theta"] if "theta" in own else self.theta  # noqa: SIM401
         bias = own["bias"] if "bias" in own and self.bias_pattern is None else self.bias_vector()
-        if runs_plainly(theta, x, found) and self.backend == "auto" and self.dim == -1:
-            table = cached(self.pattern._structure, of_weight, theta.dtype)
-            if (
-                table
-                and table.takes(theta, x, bias)
-                and fingerprint.matches(self.pattern, found, self.bias_pattern)
-            ):
+        pattern, dim = self.pattern, self.dim
+        matches = runs_plainly(theta, x, found) and fingerprint.plainly_matches(
+            pattern, found, self.bias_pattern
+        )
+        if matches and self.backend == "auto" and dim == -1:
+            table = cached(pattern._structure, of_weight, theta.dtype)
+            if table and table.takes(theta, x, bias):
                 return table.linear(theta, x, bias)
-        if isinstance(x, Tensor) and x.is_nested and self.dim == -1:
+        if isinstance(x, Tensor) and x.is_nested and dim == -1:
             return self._forward_nested(x)
         ndim = check_tensor(x)
-        if not -ndim <= self.dim < ndim:
-            raise ValueError(f"dim is {self.dim} but x has shape {tuple(x.shape)}. Pass x with that axis.")
-        dim = self.dim - ndim if self.dim >= 0 else self.dim
-        factor = fingerprint.guard(self.pattern, found, self.bias_pattern)
+        if not -ndim <= dim < ndim:
+            raise ValueError(f"dim is {dim} but x has shape {tuple(x.shape)}. Pass x with that axis.")
+        dim = dim - ndim if dim >= 0 else dim
+        factor = None if matches else fingerprint.guard(pattern, found, self.bias_pattern)
         if isinstance(theta, Tensor) and theta.dim() > 1 and dim == -1:
-            y = Operator(self.pattern, theta, backend=self.backend).matvec(x)  # which lines up batch axes
+            y = Operator(pattern, theta, backend=self.backend).matvec(x)  # which lines up batch axes
         else:  # making an operator would slow a single token down
-            check_theta(self.pattern, theta)
-            pattern = self.pattern
+            check_theta(pattern, theta)
             if pattern._structure.has_degrees:
                 pattern, theta = with_degrees(pattern, theta, resolve(self.backend, theta.device.type))
             y = products.apply(pattern._structure, self.backend, theta, x, dim, -dim, False)
