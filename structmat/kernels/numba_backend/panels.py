@@ -35,7 +35,7 @@ from .transposition import contiguous, copy
 
 # Up to this many vectors the kernel is quicker than BLAS: as they lie, and where they must be transposed for it.
 _MOST, _MOST_FEATURES = 64, 16
-_JOINED = 256  # enough vectors for BLAS's full speed
+_JOINED = 128  # enough vectors for BLAS's full speed
 # Twelve sums fill the registers: `ROWS` vectors of x, each with this many rows of W or registers of one row.
 _SIDE = 3
 _BAND = 8 * _SIDE  # the rows whose sums are totalled together
