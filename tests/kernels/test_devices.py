@@ -218,6 +218,22 @@ def test_a_graph_on_the_device_is_planned_without_reading_back(leaves, backend_n
     assert bool(launches) == (backend_name == "triton")
 
 
+@pytest.mark.parametrize("normalization", [None, "sym"])
+def test_a_laplacian_and_distances_leave_the_edges_on_the_device(normalization, monkeypatch):
+    edges = torch.tensor([[0, 1, 2, 2, 3], [1, 2, 0, 2, 0]])
+
+    def step(graph):
+        x = torch.arange(15.0).sin().view(5, 3).requires_grad_()
+        W = sm.Operator(graph, graph.squared_distance(x, backend="scatter") + 1, backend="scatter")
+        y = W.laplacian(normalization) @ x
+        return y, *torch.autograd.grad(y.square().sum(), x)
+
+    expected = step(sm.graph(edges, n_nodes=5))
+    monkeypatch.setattr(Resident, "explicit", lambda _: pytest.fail("the edges went to the host"))
+    found = step(sm.Pattern._of(Structure((5, 5), 5, Resident.of(edges[1], edges[0])[0], True)))
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_large_grid_has_no_index_for_each_term():
     pattern = sm.grid((2048, 2048))
     plan = chooser(pattern, "triton", META).plan(Sizes(1, 1, 1), torch.empty(0, device=META))
