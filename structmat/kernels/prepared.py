@@ -163,17 +163,22 @@ class Prepared:
             return dispatch.product(structure, backend, theta, x, dim, transpose)
         if structure.mirror is not None:
             structure, transpose = structure.mirror, not transpose
-        are_many = x.numel() > _FEW_VECTORS * x.shape[dim]
+        as_matrix = (
+            backend == "numba"
+            and theta.dim() == 1
+            and theta.itemsize >= 4
+            and cached(structure, _is_small_and_full, x.numel() > _FEW_VECTORS * x.shape[dim])
+        )
         key = (
             structure,
-            are_many,
+            as_matrix,
             theta.shape,
             theta.dtype,
             self.theta.requires_grad,
             torch.is_inference_mode_enabled(),
         )
         form = self.forms.get(key) or self.forms.setdefault(
-            key, self._form(structure, backend, theta, are_many)
+            key, self._form(structure, backend, theta, as_matrix)
         )
         if isinstance(form[1], Tensor):
             return x @ form[not transpose] if dim == -1 else form[transpose] @ x
@@ -184,14 +189,9 @@ class Prepared:
         return _run_product(theta, x, call, plans)
 
     @torch.enable_grad()
-    def _form(self, structure: Structure, backend: str, like: Tensor, are_many: bool) -> tuple[Tensor, Any]:
+    def _form(self, structure: Structure, backend: str, like: Tensor, as_matrix: bool) -> tuple[Tensor, Any]:
         theta = self.theta.to(like.dtype).reshape(like.shape).contiguous()
-        if (
-            backend == "numba"
-            and theta.dim() == 1
-            and theta.itemsize >= 4
-            and _is_small_and_full(structure, are_many)
-        ):
+        if as_matrix:
             matrix = RowSums.apply(cached(structure, _as_column), theta, backend).view(structure.shape)
             return matrix, matrix.T
         return GatherGradient.apply(theta), {}

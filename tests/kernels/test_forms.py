@@ -221,6 +221,20 @@ def test_prepared_lays_out_and_gathers_once(counts):
     assert counts == {"values": 1, "gradient": 1}
 
 
+@pytest.mark.parametrize("n", [400, 730])
+def test_few_and_many_vectors_share_what_is_prepared(n, counts):
+    """At the smaller size, the many go through torch's matmul and only the few through a plan."""
+    p = sm.symmetric(n)
+    theta, few, many = leaf(p.n_params), leaf(n, 32), leaf(n, 65)
+
+    def both(W):
+        return torch.cat([recur(W, x, 1) for x in (few, many, few)], 1)
+
+    W = sm.Operator(p, theta / n).prepared()
+    check_step(lambda _: both(W), lambda t: both(dense(p, t / n)), theta)
+    assert counts["values"] == 1
+
+
 @pytest.mark.parametrize("n", [6, 33])
 def test_prepared_in_every_kind_of_backward_pass(n, monkeypatch):
     monkeypatch.setattr(prepared, "WAITING", 0)
