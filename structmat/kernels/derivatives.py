@@ -14,6 +14,7 @@ from torch.autograd import Function, forward_ad
 
 from .._util.modes import are_plain, outside_graphs
 from .._util.torch_private import (
+    base,
     forward_mode_on,
     is_grads_batched,
     only_reverse_mode,
@@ -33,7 +34,7 @@ def apply_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
         return eager_product(theta, x, call)
     if is_grads_batched(theta) or is_grads_batched(x):
         return ops.product_op(theta, x, *call.numbers())
-    return _Product.apply(theta, x, call)
+    return _writable(_Product.apply(theta, x, call))
 
 
 def eager_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
@@ -52,7 +53,12 @@ def apply_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
         return calls.run_outer(g, x, call, batch_ndim)
     if is_grads_batched(g) or is_grads_batched(x):
         return ops.outer_op(g, x, batch_ndim, *call.numbers())
-    return _Outer.apply(g, x, call, batch_ndim)
+    return _writable(_Outer.apply(g, x, call, batch_ndim))
+
+
+def _writable(result: Tensor) -> Tensor:
+    """A subclass wraps a result as a view. Autograd forbids changing one that a `Function` returned."""
+    return result if type(result) is Tensor or base(result) is result else result.clone()
 
 
 def save_factors(ctx: Any, a: Tensor, b: Tensor, call: Call, batch_ndim: int) -> None:

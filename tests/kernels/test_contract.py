@@ -124,3 +124,21 @@ def test_strided_and_expanded_tensors(layout, backend, device):
         )
     assert ours(theta[1::2], x.T).is_contiguous()
     ours(theta[1::2], x.T).relu_().sum().backward()
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_results_for_a_tensor_subclass_can_be_changed_in_place(backend):
+    pattern = sm.grid(5)
+
+    def ours(theta, x):
+        x = x.as_subclass(Tagged)
+        y = (sm.Operator(pattern, theta, backend=backend) @ x).relu_()
+        assert type(y) is Tagged
+        return pattern.dot(y, x).relu_().as_subclass(torch.Tensor)
+
+    check_step(
+        ours, lambda theta, x: pattern.dot((dense(pattern, theta) @ x).relu(), x).relu(), leaf(4), leaf(5, 3)
+    )
