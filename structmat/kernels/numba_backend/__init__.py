@@ -46,7 +46,7 @@ class CpuKernels(Kernels):
             lane,
             reorder=2.0,
             row=1.0,
-            row_term=0.11,
+            row_term=0.09,
             row_node=2.5,
             run_term=0.3,
             run=35,
