@@ -36,6 +36,19 @@ def width(typing: Any, lanes: Lanes) -> Any:
     return types.int64(lanes), lambda context, builder, signature, args: I64(lanes.width)
 
 
+@intrinsic
+def after(typing: Any, index: Any) -> Any:
+    """`index + 1`, hidden from LLVM, which then leaves a `while` loop as it is written.
+
+    Unrolling a loop of a few turns adds branches that the CPU cannot predict.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [builder.add(args[0], I64(1))], False)
+
+    return types.int64(types.int64), generate
+
+
 def _narrower(lanes: Lanes, count: int) -> Any:
     count = min(count, lanes.width)
     return Lanes(lanes.dtype, count)(lanes), lambda context, builder, signature, args: I64(count)

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from numba import int64
+
 from ...simd.launch import Columns, Indices, Lanes, Reals, Table, inline, kernel
 from ...simd.shuffles import add_gathered, diagonal, totals, zero_block
 from ...simd.vectors import (
     SCRATCH_VECTORS,
     add,
+    after,
     folded_dot,
     limit,
     load,
@@ -96,7 +99,6 @@ def rows_by_vector(
     source_node: int,
     other_sample: int,
     other_node: int,
-    far: int,
     continues: int,  # `dvalues` holds the sums of earlier samples
     values: Reals,
     source: Reals,
@@ -107,10 +109,11 @@ def rows_by_vector(
     multiplies: bool,
     dots: bool,
     indirect: bool,
+    far: bool,  # the source lies beyond the nearest caches
     packed: bool,  # the source's nodes lie one vector apart, which saves a multiplication per entry
 ) -> None:
     side, pending, tiles = register(lanes), scratch(register(lanes)), cover(features, lanes)
-    stride = width(lanes) if packed else source_node
+    stride, last = width(lanes) if packed else source_node, starts[n_rows] - AHEAD
     is_narrow = width(lanes) <= 2 * width(side) and not (dots or indirect or far)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
         top, bottom = _rows_of(blocks, n_blocks, matrix, begin, end)
@@ -119,41 +122,38 @@ def rows_by_vector(
         for sample in range(matrix * batch, (matrix + 1) * batch):
             for k in range(tiles[0]):
                 (f, part), adds = tile(tiles, k, lanes), continues != 0 or sample > matrix * batch or k > 0
-                origin, flushed = sample * source_sample + f, starts[top]
+                origin, e, waiting = sample * source_sample + f, int64(starts[top]), 0
+                place, own_place = (
+                    (sample * n_rows + top) * features + f,
+                    sample * other_sample + top * other_node + f,
+                )
                 for row in range(top, bottom):
-                    place = (sample * n_rows + row) * features + f
-                    sums, own = (
-                        zeros(lanes),
-                        load(other, sample * other_sample + row * other_node + f, part)
-                        if dots
-                        else zeros(lanes),
-                    )
-                    first, stop = starts[row], starts[row + 1]
-                    if is_narrow and stop - first >= _LONG_ROW:
-                        head, first = first, stop - (stop - first) % 4
+                    sums, stop = zeros(lanes), starts[row + 1]
+                    own = load(other, own_place, part) if dots else zeros(lanes)
+                    if is_narrow and stop - e >= _LONG_ROW:
+                        head, e = e, stop - (stop - e) % 4
                         sums = _in_fours(
-                            values, matrix * n_values, source, origin, stride, cols, head, first, part
+                            values, matrix * n_values, source, origin, stride, cols, head, e, part
                         )
-                    looks_ahead = far and stop + AHEAD <= starts[n_rows]
-                    while True:
-                        pause = min(stop, flushed + SCRATCH_VECTORS) if dots else stop
-                        for e in range(first, pause):
-                            if looks_ahead:
-                                prefetch(source, origin + cols[e + AHEAD] * stride, lanes)
-                            node = load(source, origin + cols[e] * stride, part)
-                            if multiplies:
-                                at = matrix * n_values + (params[e] if indirect else e)
-                                sums = add(sums, times(values[at], node))
-                            if dots:
-                                store(pending, (e - flushed) * width(side), folded_dot(own, node), side)
-                        if pause == stop:
-                            break
-                        _flush(pending, SCRATCH_VECTORS, dvalues, base + flushed, adds, side)
-                        first = flushed = pause
+                    while e < stop:
+                        if far and e < last:
+                            prefetch(source, origin + cols[e + AHEAD] * stride, lanes)
+                        node = load(source, origin + cols[e] * stride, part)
+                        if multiplies:
+                            at = matrix * n_values + (params[e] if indirect else e)
+                            sums = add(sums, times(values[at], node))
+                        e = after(e)
+                        if dots:
+                            store(pending, waiting * width(side), folded_dot(own, node), side)
+                            waiting += 1
+                            if waiting == SCRATCH_VECTORS:
+                                _flush(pending, SCRATCH_VECTORS, dvalues, base + e - waiting, adds, side)
+                                waiting = 0
                     if multiplies:
                         store(out, place, sums, part)
+                    place, own_place = place + features, own_place + other_node
                 if dots:
-                    _flush(pending, starts[bottom] - flushed, dvalues, base + flushed, adds, side)
+                    _flush(pending, waiting, dvalues, base + e - waiting, adds, side)
 
 
 @kernel

@@ -24,8 +24,9 @@ from .row_kernels import rows_by_scalar, rows_by_vector, rows_spreading
 from .tiles import Tiles, Tiling
 from .values import CpuValueMap, PickedValues
 
-# A source tile larger than this lies mostly beyond a core's nearest caches, and is prefetched.
-NEAR_BYTES = 1 << 17
+# A source larger than this lies mostly beyond a core's own caches, and is prefetched. Rows of `STEADY_ROWS` entries
+# or more gain from that sooner, from `NEAR_BYTES`.
+FAR_BYTES, NEAR_BYTES, STEADY_ROWS = 1 << 20, 1 << 17, 32
 # A source tile larger than this crowds a core's second cache. One half as wide is then quicker.
 TILE_BYTES = 1 << 19
 # A batch is repacked in steps of about this many bytes per thread. Larger copies fall out of the cache, and the
@@ -258,10 +259,12 @@ class _Side:
         if self.regular and multiplies != dots and features % (2 * tile_width(dtype)) == 0:
             # A band's rows read from the nearest cache, so latency is the limit.
             lanes = 2 * tile_width(dtype), False
+        near = NEAR_BYTES if self.count >= STEADY_ROWS * self.n_rows else FAR_BYTES
         flags = {
             "multiplies": multiplies,
             "dots": dots,
             "indirect": indirect,
+            "far": not self.regular and self.n_cols * features * dtype.itemsize > near,
             "packed": of_source[1] == lanes[0],
         }
         return rows_by_vector(dtype, *lanes, self.wide, short=self.short, **flags).bind(
@@ -274,7 +277,6 @@ class _Side:
             features,
             *of_source,
             *(strides[1] or (self.n_rows * features, features)),
-            not self.regular and self.n_cols * features * dtype.itemsize > NEAR_BYTES,
             adds,
         )
 
