@@ -51,10 +51,17 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
     )
 
 
+def have_memory(*tensors: Tensor | None) -> bool:
+    """A storage without memory has the address 0, and no element takes more than 16 bytes."""
+    for tensor in tensors:  # noqa: SIM110, since a generator takes twice as long
+        if tensor is not None and tensor.data_ptr() <= 16 * tensor.storage_offset():
+            return False
+    return True
+
+
 def in_memory(tensor: Tensor) -> Tensor:
     """For a kernel that reads its address: `tensor`, or a copy if its memory does not hold its values."""
-    # A storage without memory has the address 0, and no element takes more than 16 bytes.
-    if tensor.data_ptr() > 16 * tensor.storage_offset() and not tensor.is_neg():
+    if have_memory(tensor) and not tensor.is_neg():
         return tensor
     if tensor.is_neg() or is_lazy_zero(tensor):
         return tensor.clone()
@@ -63,11 +70,14 @@ def in_memory(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def under_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled("cpu" if tensor.is_cpu else tensor.device.type)
+
+
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     """For calls into torch on tensors whose dtypes are settled."""
-    kind = tensor.device.type
-    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.autocast(kind, enabled=False) if enabled else contextlib.nullcontext()
+    is_on = under_autocast(tensor)
+    return torch.autocast(tensor.device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def allows_less_precision(tensor: Tensor) -> bool:

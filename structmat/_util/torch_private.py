@@ -34,7 +34,7 @@ def under_dispatch_mode() -> bool:
 def runs_plainly(*tensors: Tensor) -> bool:
     """Whether these are ordinary tensors with memory, and nothing but autograd's reverse mode is watching.
 
-    Every call asks this, so it is one function.
+    Many calls ask this, so it is one function.
     """
     if is_dynamo_compiling():
         return False
@@ -45,6 +45,37 @@ def runs_plainly(*tensors: Tensor) -> bool:
     return forward_ad._current_level < 0 and not (
         C._are_functorch_transforms_active() or C._len_torch_dispatch_stack() or C._is_tracing()
     )
+
+
+#: What was decided for tensors of some form, newest first, each with the test for that form.
+Decisions = tuple[tuple[Callable[..., bool], T], ...]
+_KEPT_FORMS = 8
+
+
+def decided(decisions: Decisions[T], *tensors: Any) -> T | None:
+    """What was decided for tensors of this form. If there is anything, they run plainly.
+
+    A tensor's *form* is its type, dtype, device, sizes, strides, flags and need of a gradient, with the state of
+    autocast, inference mode, tracing and `torch.func`. Dynamo's guard compares all that in one call.
+    """
+    if (
+        not is_dynamo_compiling()
+        and forward_ad._current_level < 0
+        and not torch._C._len_torch_dispatch_stack()
+    ):
+        for has_form, decision in decisions:
+            if has_form(*tensors):
+                return decision
+    return None
+
+
+def with_decision(decisions: Decisions[T], decision: T, *tensors: Tensor) -> Decisions[T]:
+    """With one more, if `decided` could find it. A torch without that guard decides anew each time."""
+    guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guard is None or len(set(map(id, tensors))) < len(tensors) or not runs_plainly(*tensors):
+        return decisions
+    has_form = guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return ((has_form, decision), *decisions[: _KEPT_FORMS - 1])
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -18,8 +18,9 @@ from .._util.modes import outside_graphs
 from .._util.torch_private import stored_entries
 from ..builders.graph import graph
 from ..builders.masks import from_entries
-from ..operator import DTYPES, Operator
+from ..operator import Operator
 from ..operator.arithmetic import Matrix
+from ..operator.checks import DTYPES
 from ..operator.freshness import Sources
 from ..pattern import Pattern
 from ..pattern.matrices import aligned, entries_of, is_networkx, is_scipy, is_table

@@ -12,10 +12,11 @@ from torch import Tensor
 from .._util import registry
 from .._util.cache import cached
 from .._util.memory import empty, placeholder
-from .._util.modes import in_memory, uses_tf32
+from .._util.modes import have_memory, in_memory, uses_tf32
+from .._util.torch_private import Decisions, decided, with_decision
 from ..pattern.structure import Structure
 from .backends import chooser_for
-from .plan import Plan, Sizes
+from .plan import Contraction, Plan, Sizes
 
 _HALF = (torch.float16, torch.bfloat16)
 _KEPT_SHAPES = 64
@@ -38,68 +39,121 @@ class PlannedCall:
 
     def __init__(self, structure: Structure, call: Call, x: Tensor, batch_ndim: int) -> None:
         shape, node = x.shape, x.dim() + call.dim
-        self.dtype, self.device = x.dtype, x.device
+        self.dtype, self.device, self.batch_ndim = x.dtype, x.device, batch_ndim
+        self.arguments = call.backend, call.dim, call.transpose, call.constants
         self.transpose, self.constants = call.transpose, call.constants
-        self.is_cpu = x.is_cpu  # quicker to ask than the device
+        self.tf32 = None if x.is_cpu else uses_tf32()
         self.sizes = Sizes(*map(math.prod, (shape[:batch_ndim], shape[batch_ndim:node], shape[node + 1 :])))
-        self.theta_shape, self.x_shape = (*shape[:batch_ndim], structure.n_params), tuple(shape)
-        self.y_shape = tuple(call.output_shape(x))
-        self.theta_count, self.y_count = math.prod(self.theta_shape), math.prod(self.y_shape)
-        self.x_count = math.prod(self.sizes) * structure.shape[not call.transpose]
+        self.theta_shape = (*shape[:batch_ndim], structure.n_params)
+        self.shapes = tuple(shape), tuple(call.output_shape(x))  # x's and y's
+        self.counts = math.prod(self.sizes) * structure.shape[not call.transpose], math.prod(self.shapes[1])
         self.plan: Plan = _NOTHING
-        if self.x_count and self.y_count:
+        if all(self.counts):
             self.plan = cached(structure, chooser_for, call.backend, x.device).plan(self.sizes, x)
         self.widens = x.dtype in _HALF and not self.plan.takes_half
         self.takes_heads = self.plan.takes_heads and (node, x.dim()) == (1, 3) and self.sizes.features >= 8
-        is_delivered = self.plan.delivers and self.sizes.matrices == self.sizes.features == 1
-        self.new_data = placeholder if is_delivered else empty
+        self.steps: dict[tuple[bool, bool, bool], Decisions[Step]] = {}
 
-    def ready(self, tensor: Tensor, count: int, is_data: bool = True) -> Tensor:
-        """θ or node data, as the plan takes it.
-
-        Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again.
-        """
-        is_there = tensor.is_cpu if self.is_cpu else tensor.device == self.device
-        if tensor.numel() != count or tensor.dtype is not self.dtype or not is_there:
+    def check(self, tensor: Tensor, count: int) -> None:
+        """Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again."""
+        if tensor.numel() != count or tensor.dtype is not self.dtype or tensor.device != self.device:
             raise RuntimeError(
                 f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} does not fit this product: its data was "
                 "replaced after the forward pass. Run the forward pass again."
             )
-        tensor = in_memory(tensor).float() if self.widens else in_memory(tensor)
-        if tensor.is_contiguous() or (
-            is_data and self.takes_heads and tensor.transpose(0, 1).is_contiguous()
-        ):
-            return tensor
-        return tensor.contiguous()
 
-    def product(self, theta: Tensor, x: Tensor, plan: Plan) -> Tensor:
-        """`plan` is `self.plan`, or the copy of it that was prepared for this θ."""
-        theta, x = self.ready(theta, self.theta_count, False), self.ready(x, self.x_count)
-        out = self.new_data(self.y_shape, x)
-        plan.product(theta, x, out, self.sizes, self.transpose, self.constants)
-        return out.to(self.dtype) if self.widens else out
+    def step(self, is_back: bool, theta: Any, source: Tensor, other: Any) -> Step:
+        """The step for tensors of this form. It is kept from the second use on.
 
-    def backward(self, theta: Tensor, g: Tensor, x: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        theta = self.ready(theta, self.theta_count, False)
-        g, x = self.ready(g, self.y_count), self.ready(x, self.x_count)
-        dtheta, dx = empty(self.theta_shape, x), self.new_data(self.x_shape, x)
-        if self.theta_count:
-            plan.backward(theta, g, x, dtheta, dx, self.sizes, self.transpose, self.constants)
-        else:
-            plan.product(theta, g, dx, self.sizes, not self.transpose, self.constants)
-        return (dtheta.to(self.dtype), dx.to(self.dtype)) if self.widens else (dtheta, dx)
+        `source` is x, or if `is_back` y's gradient. `other` is the other of the two. Either it or θ may be `None`.
+        """
+        step = self.known_step(is_back, theta, source, other)
+        if step is None:
+            step, kind = Step(self, is_back, theta, source, other), (is_back, theta is None, other is None)
+            given, known = [t for t in (theta, source, other) if t is not None], self.steps.get(kind)
+            self.steps[kind] = () if known is None else with_decision(known, step, *given)
+        return step
+
+    def known_step(self, is_back: bool, theta: Any, source: Tensor, other: Any) -> Step | None:
+        """If there is one, the tensors run plainly."""
+        if not (known := self.steps.get((is_back, theta is None, other is None))):
+            return None
+        if other is None:
+            return decided(known, theta, source)
+        return decided(known, source, other) if theta is None else decided(known, theta, source, other)
 
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor]) -> Tensor:
         """dθ, summed over pairs of one shape. The call is not transposed."""
-        if not self.theta_count:
-            return xs[0].new_zeros(self.theta_shape)
-        gs, xs = [self.ready(g, self.y_count) for g in gs], [self.ready(x, self.x_count) for x in xs]
+        if len(xs) == 1 or not math.prod(self.theta_shape):
+            return self.step(False, None, xs[0], gs[0]).run(self.plan, None, xs[0], gs[0])[0]
+        for data, count in zip((xs, gs), self.counts, strict=True):
+            for tensor in data:
+                self.check(tensor, count)
+        gs, xs = ([_converted(tensor, self.widens, False) for tensor in data] for data in (gs, xs))
         out = empty(self.theta_shape, xs[0])
-        if len(xs) == 1:
-            self.plan.outer(gs[0], xs[0], out, self.sizes)
+        self.plan.outers(gs, xs, out, self.sizes)
+        return out.to(self.dtype)
+
+
+class Step:
+    """One contraction of a planned call, for tensors of one form. It leaves nothing to check or to choose."""
+
+    def __init__(self, planned: PlannedCall, is_back: bool, theta: Any, source: Tensor, other: Any) -> None:
+        sizes, plan, n_values = planned.sizes, planned.plan, math.prod(planned.theta_shape)
+        self.dtype, self.widens, self.converts = planned.dtype, planned.widens, planned.widens
+        strides: list[Any] = [None, None, None]
+        counts = n_values, planned.counts[is_back], planned.counts[not is_back]
+        for k, tensor in enumerate((theta, source, other)):
+            if tensor is not None:
+                planned.check(tensor, counts[k])
+                is_ready = tensor.is_contiguous()
+                if not is_ready and k and planned.takes_heads and tensor.transpose(0, 1).is_contiguous():
+                    is_ready, strides[k] = True, tensor.stride()[:2]
+                self.converts |= not is_ready or tensor.is_neg()
+        self.strides, self.dots = strides, other is not None and n_values > 0
+        self.contraction = Contraction(
+            sizes,
+            torch.float32 if self.widens else self.dtype,
+            theta is not None,
+            self.dots,
+            planned.transpose != is_back,
+            planned.constants,
+            (strides[1], strides[2] if self.dots else None),
+        )
+        self.plan = plan
+        self.bound = plan.bind(self.contraction) if theta is not None or self.dots else _do_nothing
+        self.out_shape, self.theta_shape = planned.shapes[not is_back], planned.theta_shape
+        self.new_out = placeholder if plan.delivers and sizes.matrices == sizes.features == 1 else empty
+
+    def run(self, plan: Plan, theta: Any, source: Any, other: Any) -> tuple[Any, Any]:
+        """dθ if `other` is given, and the product if θ is. `plan` is the call's, or a copy prepared for this θ."""
+        if self.converts or not have_memory(theta, source, other):
+            theta, source, other = (
+                None if tensor is None else _converted(tensor, self.widens, strides is not None)
+                for tensor, strides in zip((theta, source, other), self.strides, strict=True)
+            )
+        out = None if theta is None else self.new_out(self.out_shape, source)
+        dtheta = None if other is None else empty(self.theta_shape, source)
+        bound = self.bound if plan is self.plan else plan.bind(self.contraction)
+        if self.dots:
+            bound(theta, source, out, other, dtheta)
         else:
-            self.plan.outers([g.contiguous() for g in gs], [x.contiguous() for x in xs], out, self.sizes)
-        return out.to(self.dtype) if self.widens else out
+            bound(theta, source, out, None, None)
+        if self.widens:
+            return None if dtheta is None else dtheta.to(self.dtype), None if out is None else out.to(
+                self.dtype
+            )
+        return dtheta, out
+
+
+def _converted(tensor: Tensor, widens: bool, keeps_strides: bool) -> Tensor:
+    """A copy of a tensor without gaps has its strides."""
+    tensor = in_memory(tensor).float() if widens else in_memory(tensor)
+    return tensor if keeps_strides else tensor.contiguous()
+
+
+def _do_nothing(*_: Any) -> None:
+    """For the gradient of a θ without elements."""
 
 
 class _Nothing(Plan):
@@ -183,7 +237,7 @@ _PLANNED_CALLS = (PlannedCall,)
 
 def run_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
     planned = call.planned(x, theta.dim() - 1)
-    return planned.product(theta, x, planned.plan)
+    return planned.step(False, theta, x, None).run(planned.plan, theta, x, None)[1]
 
 
 def run_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
@@ -192,4 +246,4 @@ def run_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
 
 def run_backward(theta: Tensor, g: Tensor, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     planned = call.planned(x, theta.dim() - 1)
-    return planned.backward(theta, g, x, planned.plan)
+    return planned.step(True, theta, g, x).run(planned.plan, theta, g, x)

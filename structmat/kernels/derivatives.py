@@ -23,7 +23,7 @@ from .._util.torch_private import (
 )
 from ..pattern.structure import Structure
 from . import calls, ops
-from .calls import Call
+from .calls import Call, Key, PlannedCall, Step
 
 Grads = tuple[Tensor | None, Tensor | None]
 
@@ -31,18 +31,20 @@ Grads = tuple[Tensor | None, Tensor | None]
 def apply_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
     """W·x or Wᵀ·x. Each wrapper costs microseconds, so a call goes through only those that it needs."""
     if runs_plainly(theta, x):
-        return eager_product(theta, x, call)
+        planned = call.planned(x, theta.dim() - 1)
+        return eager_product(theta, x, call.structure, planned, planned.step(False, theta, x, None))
     if is_grads_batched(theta) or is_grads_batched(x):
         return ops.product_op(theta, x, *call.numbers())
     return _writable(_Product.apply(theta, x, call))
 
 
-def eager_product(theta: Tensor, x: Tensor, call: Call) -> Tensor:
-    """`apply_product`, for a caller that knows that the tensors run plainly."""
+def eager_product(
+    theta: Tensor, x: Tensor, structure: Structure | Key, planned: PlannedCall, step: Step
+) -> Tensor:
+    """`apply_product`, for tensors that run plainly and have the form of `step`."""
     if (theta.requires_grad or x.requires_grad) and torch.is_grad_enabled():
-        return _apply_eager(theta, x, call)
-    planned = call.planned(x, theta.dim() - 1)
-    return planned.product(theta, x, planned.plan)
+        return _apply_eager(theta, x, [structure, planned, step])
+    return step.run(planned.plan, theta, x, None)[1]
 
 
 def apply_outer(g: Tensor, x: Tensor, call: Call, batch_ndim: int) -> Tensor:
@@ -114,23 +116,31 @@ class _EagerProduct(Function):
     """Without `setup_context`, which `torch.func` needs and which makes `apply` several times slower."""
 
     @staticmethod
-    def forward(ctx: Any, theta: Tensor, x: Tensor, call: Call) -> Tensor:
-        planned, (for_theta, for_x, _) = call.planned(x, theta.dim() - 1), ctx.needs_input_grad
+    def forward(ctx: Any, theta: Tensor, x: Tensor, kept: list[Any]) -> Tensor:
+        """`kept` has the structure, the planned call and the step, whose place the plan then takes."""
+        (_, planned, step), (for_theta, for_x, _) = kept, ctx.needs_input_grad
         plan = planned.plan
         if plan.keeps_values and for_theta and for_x and not saved_tensors_are_hooked():
             plan = plan.prepared()
         ctx.save_for_backward(theta if for_x else None, x if for_theta else None)
-        ctx.kept = [call, planned, plan]
-        return planned.product(theta, x, plan)
+        ctx.kept, kept[2] = kept, plan
+        return step.run(plan, theta, x, None)[1]
 
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
-        (theta, x), (call, planned, plan) = ctx.saved_tensors, ctx.kept
-        ctx.kept[2] = planned.plan  # a prepared plan's values go with the first pass
-        if theta is None or x is None or torch.is_grad_enabled() or not runs_plainly(theta, g, x):
-            return *_product_grads(call, len(planned.theta_shape) - 1, theta, g, x), None
-        return *planned.backward(theta, g, x, plan), None
+        (theta, x), kept = ctx.saved_tensors, ctx.kept
+        structure, planned, plan = kept
+        kept[2] = planned.plan  # a prepared plan's values go with the first pass
+        is_back = theta is not None or planned.transpose  # dθ alone runs from W's columns to its rows
+        source, other = (g, x) if is_back else (x, g)
+        if not torch.is_grad_enabled():
+            step = planned.known_step(is_back, theta, source, other)
+            if step is None and runs_plainly(*[t for t in (theta, g, x) if t is not None]):
+                step = planned.step(is_back, theta, source, other)
+            if step is not None:
+                return *step.run(plan, theta, source, other), None
+        return *_product_grads(Call(structure, *planned.arguments), planned.batch_ndim, theta, g, x), None
 
 
 class _EagerOuter(Function):

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._util.modes import is_exporting
-from .._util.torch_private import runs_plainly
+from .._util.modes import is_exporting, under_autocast, uses_tf32
+from .._util.torch_private import decided, runs_plainly, with_decision
 from ..pattern.structure import Structure
 from . import derivatives
 from .calls import Call
 from .exported import exported_outer, exported_product
+
+#: Takes `product`'s first six arguments, and gives the backend, θ and x to go on with.
+Check = Callable[[Structure, str, Tensor, Tensor, int, bool], tuple[str, Tensor, Tensor]]
 
 
 def product(
@@ -21,12 +27,23 @@ def product(
     dim: int = -1,
     transpose: bool = False,
     constants: bool = True,
+    check: Check | None = None,
 ) -> Tensor:
     """W·x or Wᵀ·x along x's axis `dim`, which is negative.
 
-    The caller has checked that θ and x agree in dtype and device, that their sizes fit the structure, and
-    that θ's batch axes are the first axes of x. `backend` is resolved.
+    The caller, or else its `check`, makes sure that θ and x agree in dtype and device, that their sizes fit the
+    structure, that θ's batch axes are the first axes of x, and that `backend` is resolved. All that is decided
+    here follows from the arguments and the tensors' form, so a repeated call is one look-up.
     """
+    owner, flipped = (structure, transpose) if structure.mirror is None else (structure.mirror, not transpose)
+    key, known = (product, backend, dim, flipped, constants, check), None
+    if not is_dynamo_compiling() and (known := owner._cache.entries.get(key)):
+        found = decided(known, theta, x)
+        if found and (found[0].tf32 is None or found[0].tf32 == uses_tf32()):
+            return derivatives.eager_product(theta, x, owner, *found)
+    given = theta, x
+    if check is not None:
+        backend, theta, x = check(structure, backend, theta, x, dim, transpose)
     if x.is_complex():
         # The terms are real, so a complex product is two real ones, each on both parts of x.
         axis = theta.dim() - 1
@@ -34,10 +51,16 @@ def product(
         a = product(structure, backend, theta.real, parts, dim, transpose, constants).unbind(axis)
         b = product(structure, backend, theta.imag, parts, dim, transpose, False).unbind(axis)
         return torch.complex(a[0] - b[1], a[1] + b[0])
-    if structure.mirror is not None:
-        structure, transpose = structure.mirror, not transpose
+    structure, transpose = owner, flipped
     if runs_plainly(theta, x):
-        return derivatives.eager_product(theta, x, Call(structure, backend, dim, transpose, constants))
+        planned = Call(structure, backend, dim, transpose, constants).planned(x, theta.dim() - 1)
+        step = planned.step(False, theta, x, None)
+        # Autocast's dtype is no part of a form.
+        if theta is given[0] and x is given[1] and not under_autocast(x):
+            structure._cache.entries[key] = (
+                () if known is None else with_decision(known, (planned, step), theta, x)
+            )
+        return derivatives.eager_product(theta, x, structure, planned, step)
     if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         return derivatives.apply_product(theta, x, Call(structure, backend, dim, transpose, constants))
     if is_exporting() or torch.jit.is_tracing():

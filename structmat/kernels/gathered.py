@@ -26,12 +26,16 @@ class ValueMap(Protocol):
         """Write the transposed linear part, applied to `dvalues`, into `dtheta`."""
 
 
+def is_grouped(count: int, matrices: int) -> bool:
+    return matrices > 1 and matrices * count > GROUP_ELEMENTS
+
+
 def groups(count: int, sizes: Sizes, *tensors: Any) -> Sequence[tuple[Sizes, tuple[Any, ...]]]:
     """The tensors, split along the batch of matrices so that each group's `count` values stay bounded.
 
     `None` stays `None`.
     """
-    if sizes.matrices == 1 or sizes.matrices * count <= GROUP_ELEMENTS:
+    if not is_grouped(count, sizes.matrices):
         return ((sizes, tensors),)
     step = max(1, GROUP_ELEMENTS // count)
     flat = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,23 @@ class Sizes(NamedTuple):
 
     def view(self, data: Tensor) -> Tensor:
         return data.view(self.matrices, self.batch, -1, self.features)
+
+
+class Contraction(NamedTuple):
+    """All that a pass over the terms depends on, other than the tensors' values."""
+
+    sizes: Sizes
+    dtype: torch.dtype
+    multiplies: bool  # `out = W·source`, or `Wᵀ·source`
+    dots: bool  # dθ, from `source` and from `other`, which lies on `out`'s side. Alone, it is not transposed
+    transpose: bool = False
+    constants: bool = False
+    #: The first two strides of `source` and of `other`, where they come as a plan that `takes_heads` allows.
+    strides: tuple[tuple[int, ...] | None, tuple[int, ...] | None] = (None, None)
+
+
+#: Takes θ, `source`, `out`, `other` and dθ. Those that its contraction does not need are `None`.
+Pass = Callable[[Any, Tensor, Any, Any, Any], None]
 
 
 class Plan(ABC):
@@ -73,6 +90,17 @@ class Plan(ABC):
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
         """The sum of `outer` over pairs that each have these sizes."""
         self.outer(joined(gs, sizes), joined(xs, sizes), out, sizes._replace(batch=len(xs) * sizes.batch))
+
+    def bind(self, contraction: Contraction) -> Pass:
+        """`product`, `outer` or `backward`, which callers keep. Override it to decide once what each would decide."""
+        sizes, _, multiplies, dots, transpose, constants, _ = contraction
+        if not dots:
+            return lambda theta, x, out, *_: self.product(theta, x, out, sizes, transpose, constants)
+        if not multiplies:
+            return lambda _, x, __, g, dtheta: self.outer(g, x, dtheta, sizes)
+        return lambda theta, g, dx, x, dtheta: self.backward(
+            theta, g, x, dtheta, dx, sizes, not transpose, constants
+        )
 
     def prepared(self) -> Plan:
         """A plan for one θ only, which may remember what it makes of it."""

@@ -83,7 +83,7 @@ def _prepared(plan: Plan, plans: dict[Plan, Plan]) -> Plan:
 
 def _run_product(theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan]) -> Tensor:
     planned = call.planned(x, theta.dim() - 1)
-    return planned.product(theta, x, _prepared(planned.plan, plans))
+    return planned.step(False, theta, x, None).run(_prepared(planned.plan, plans), theta, x, None)[1]
 
 
 class _Product(Function):
@@ -106,7 +106,12 @@ class _Product(Function):
         dx = None
         if theta is not None and x is not None and g.numel() + x.numel() > size:  # θ is the lesser part
             planned = call.planned(x, ctx.batch_ndim)
-            return *planned.backward(theta, g, x, _prepared(planned.plan, ctx.plans)), None, None, None
+            return (
+                *planned.step(True, theta, g, x).run(_prepared(planned.plan, ctx.plans), theta, g, x),
+                None,
+                None,
+                None,
+            )
         if theta is not None:
             dx = _run_product(theta, g, call.but(not call.transpose, True), ctx.plans)
         if x is not None:

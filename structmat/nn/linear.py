@@ -338,8 +338,8 @@ class Linear(Layer):
         if isinstance(theta, Tensor) and theta.dim() > 1 and dim == -1:
             y = Operator(pattern, theta, backend=self.backend).matvec(x)  # which lines up batch axes
         else:  # making an operator would slow a single token down
-            check_theta(pattern, theta)
-            if pattern._structure.has_degrees:
+            if pattern._structure.has_degrees or not isinstance(theta, Tensor):
+                check_theta(pattern._structure, theta)
                 pattern, theta = with_degrees(pattern, theta, resolve(self.backend, theta.device.type))
             y = products.apply(pattern._structure, self.backend, theta, x, dim, -dim, False)
         y = y if factor is None else y * factor

@@ -20,12 +20,19 @@ from ..pattern.entries import has_own_params, is_one_to_one
 from ..pattern.geometry import Offset
 from . import arithmetic, composition, conversions, edges, history, products, torch_function
 from . import normalization as normalizations
-from .checks import as_diagonal, as_factors, check_batch_index, check_device, check_theta, is_number
+from .checks import (
+    as_diagonal,
+    as_factors,
+    check_batch_index,
+    check_device,
+    check_tensor,
+    check_theta,
+    is_number,
+)
 from .coarsening import Coarsening, coarse_values, coarsening_of
 from .degrees import DegreeCache, with_degrees
 from .freshness import Snapshots, Sources, moves
 from .history import History, recorded
-from .products import DTYPES, check_tensor
 
 STATE_VERSION = 2  # adds "theta_in_double", and is written only with it
 
@@ -65,7 +72,7 @@ class Operator(TracedMatmul):
     def __init__(self, pattern: Pattern, theta: Tensor, *, backend: str = "auto") -> None:
         if not isinstance(pattern, Pattern):
             raise TypeError(f"pattern must be a Pattern, but is a {type(pattern).__name__}. Use a builder.")
-        check_theta(pattern, theta)
+        check_theta(pattern._structure, theta)
         if backend != "auto":
             resolve(backend, theta.device.type)
         self._pattern, self._theta, self._backend = pattern, theta, backend
@@ -238,10 +245,8 @@ class Operator(TracedMatmul):
 
     def _values(self) -> Tensor:
         """θ, checked again: a parameter's data can be replaced after the operator was made."""
-        theta = self._unmoved() if self._sources is None else self.theta
-        shape = theta.shape
-        if not shape or shape[-1] != self._pattern._structure.n_params or theta.dtype not in DTYPES:
-            check_theta(self._pattern, theta)
+        theta = self.theta
+        check_theta(self._pattern._structure, theta)
         return theta
 
     def _matrix(self) -> arithmetic.Matrix:
@@ -337,8 +342,12 @@ class Operator(TracedMatmul):
 
     def _apply(self, x: Tensor, dim: int, inner: int, transpose: bool) -> Tensor:
         """The product along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
-        pattern, theta = self._matrix()
-        structure = pattern._structure
+        structure = self._pattern._structure
+        if structure.has_degrees:
+            pattern, theta = self._matrix()
+            structure = pattern._structure
+        else:
+            theta = self._unmoved() if self._sources is None else self.theta
         if self._prepared is None or torch.compiler.is_compiling():
             return products.apply(structure, self._backend, theta, x, dim, inner, transpose)
         return products.apply(

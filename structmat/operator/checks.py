@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..pattern import Pattern
-from .products import DTYPES
+from .._util.modes import under_autocast
+from ..pattern.structure import Structure
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def check_theta(pattern: Pattern, theta: Any) -> None:
+def check_theta(structure: Structure, theta: Any) -> None:
     if not isinstance(theta, Tensor):
         raise TypeError(f"theta must be a tensor, but is a {type(theta).__name__}. Use torch.as_tensor.")
     shape = theta.shape
@@ -25,19 +28,52 @@ def check_theta(pattern: Pattern, theta: Any) -> None:
             f"theta must be a dense floating-point or complex tensor, but has dtype {theta.dtype} and layout "
             f"{theta.layout}. Convert it, with .float() say."
         )
-    if not shape or shape[-1] != pattern._structure.n_params:
+    if not shape or shape[-1] != structure.n_params:
         raise ValueError(
             f"theta has {theta.shape[-1] if theta.dim() else 'no axis of'} values but this pattern has "
-            f"{pattern.n_params} parameters ({_describe_entries(pattern)}). Pass one value per parameter, on "
+            f"{structure.n_params} parameters ({_describe_entries(structure)}). Pass one value per parameter, on "
             "the last axis, or get theta from a matrix with pattern.params_from."
         )
 
 
-def _describe_entries(pattern: Pattern) -> str:
+def _describe_entries(structure: Structure) -> str:
     if torch.compiler.is_dynamo_compiling():
-        return f"shape {pattern.shape}"
-    name, count = pattern._structure.describe_size().replace("nnz", "entries").split("=")
-    return f"{count} {name}" + (", some tied or fixed" if int(count) > pattern.n_params else "")
+        return f"shape {structure.shape}"
+    name, count = structure.describe_size().replace("nnz", "entries").split("=")
+    return f"{count} {name}" + (", some tied or fixed" if int(count) > structure.n_params else "")
+
+
+def check_tensor(x: Any, name: str = "x") -> int:
+    """Require a dense tensor with at least one axis, and return how many it has."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(x).__name__}. Use torch.as_tensor.")
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(
+            f"{name} must be a dense tensor, but is nested or has layout {x.layout}. Make it dense."
+        )
+    if not (ndim := x.dim()):
+        raise ValueError(
+            f"{name} must have at least one axis, but is a scalar. To scale the matrix, use a * W."
+        )
+    return ndim
+
+
+def agreeing(theta: Tensor, x: Tensor, names: tuple[str, str] = ("theta", "x")) -> tuple[Tensor, Tensor, str]:
+    """Both after autocast, and their kind of device."""
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if not (device_type == "cpu" and theta.is_cpu) and x.device != theta.device:
+        raise ValueError(
+            f"{names[1]} is on device {x.device} but {names[0]} is on {theta.device}. Move one with .to()."
+        )
+    if under_autocast(x):
+        low = torch.get_autocast_dtype(device_type)
+        theta = theta.to(low) if theta.dtype in _AUTOCAST_FROM else theta
+        x = x.to(low) if x.dtype in _AUTOCAST_FROM else x
+    if x.dtype is not theta.dtype:
+        raise TypeError(
+            f"{names[1]} has dtype {x.dtype} but {names[0]} has {theta.dtype}. Convert one with .to()."
+        )
+    return theta, x, device_type
 
 
 def check_device(tensor: Tensor, theta: Tensor, name: str) -> None:

@@ -13,7 +13,7 @@ from ..pattern.index_maps import ends_by_param, pairs
 from ..pattern.structure import Structure
 from ..pattern.terms.differences import Differences
 from .arithmetic import broadcast_batches
-from .products import DTYPES, agreeing, check_tensor
+from .checks import DTYPES, agreeing, check_tensor
 
 
 def dot(structure: Structure, a: Tensor, b: Tensor, backend: str) -> Tensor:

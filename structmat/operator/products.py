@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,49 +18,22 @@ from ..pattern import Pattern
 from ..pattern.entries import free, is_free
 from ..pattern.structure import Structure
 from .arithmetic import broadcast_batches, entries
-
-DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
-_AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+from .checks import agreeing, check_theta
 
 
-def check_tensor(x: Any, name: str = "x") -> int:
-    """Require a dense tensor with at least one axis, and return how many it has."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, but is a {type(x).__name__}. Use torch.as_tensor.")
-    if x.layout is not torch.strided or x.is_nested:
-        raise TypeError(
-            f"{name} must be a dense tensor, but is nested or has layout {x.layout}. Make it dense."
-        )
-    if not (ndim := x.dim()):
+def _checked(
+    structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
+) -> tuple[str, Tensor, Tensor]:
+    """The backend that serves, and both tensors after autocast. A parameter's data can be replaced at any time."""
+    check_theta(structure, theta)
+    needed = structure.shape[0 if transpose else 1]
+    if x.shape[dim] != needed:
         raise ValueError(
-            f"{name} must have at least one axis, but is a scalar. To scale the matrix, use a * W."
+            f"x has shape {tuple(x.shape)}, but a matrix of shape {structure.shape} needs size {needed} on axis "
+            f"{dim}. W @ x takes (..., cols, features), W.matvec(x) takes (..., cols), and x @ W takes (..., rows)."
         )
-    return ndim
-
-
-def agreeing(theta: Tensor, x: Tensor, names: tuple[str, str] = ("theta", "x")) -> tuple[Tensor, Tensor, str]:
-    """Both after autocast, and their kind of device."""
-    device_type = "cpu" if x.is_cpu else x.device.type
-    if not (device_type == "cpu" and theta.is_cpu) and x.device != theta.device:
-        raise ValueError(
-            f"{names[1]} is on device {x.device} but {names[0]} is on {theta.device}. Move one with .to()."
-        )
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        low = torch.get_autocast_dtype(device_type)
-        theta = theta.to(low) if theta.dtype in _AUTOCAST_FROM else theta
-        x = x.to(low) if x.dtype in _AUTOCAST_FROM else x
-    if x.dtype is not theta.dtype:
-        raise TypeError(
-            f"{names[1]} has dtype {x.dtype} but {names[0]} has {theta.dtype}. Convert one with .to()."
-        )
-    return theta, x, device_type
-
-
-def _misfit(x: Tensor, shape: tuple[int, int], needed: int, dim: int) -> ValueError:
-    return ValueError(
-        f"x has shape {tuple(x.shape)}, but a matrix of shape {shape} needs size {needed} on axis {dim}. "
-        "W @ x takes (..., cols, features), W.matvec(x) takes (..., cols), and x @ W takes (..., rows)."
-    )
+    theta, x, device_type = agreeing(theta, x)
+    return resolve(backend, device_type), theta, x
 
 
 def apply(
@@ -75,11 +47,9 @@ def apply(
     run: Callable[..., Tensor] = product,
 ) -> Tensor:
     """`run`, a product, along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
-    needed = structure.shape[0 if transpose else 1]
-    if x.shape[dim] != needed:
-        raise _misfit(x, structure.shape, needed, dim)
-    theta, x, device_type = agreeing(theta, x)
-    backend = resolve(backend, device_type)
+    if run is product and theta.dim() == 1:
+        return product(structure, backend, theta, x, dim, transpose, True, _checked)
+    backend, theta, x = _checked(structure, backend, theta, x, dim, transpose)
     if theta.dim() == 1:
         return run(structure, backend, theta, x, dim, transpose)
 

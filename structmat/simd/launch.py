@@ -55,11 +55,9 @@ def _find_parallel_for() -> Any:
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         for path in (str(Path(torch.__file__).parent / "lib" / name), name):
             try:
-                function = ctypes.CDLL(path).torch_parallel_for
+                return ctypes.CDLL(path).torch_parallel_for
             except (OSError, AttributeError):
                 continue
-            function.argtypes = (*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
-            return function
     warnings.warn(
         "structmat's CPU kernels run on one thread, because this torch does not export torch_parallel_for. "
         "Install torch 2.11 or later from its own wheels.",
@@ -70,24 +68,26 @@ def _find_parallel_for() -> Any:
 
 
 _parallel_for = _find_parallel_for()
-
+# Arguments are converted here, and the constant ones once. With `argtypes` a call would take twice as long.
+_int64 = ctypes.c_int64.from_param
+_ZERO, _ONE = _int64(0), _int64(1)
 
 Launch = Callable[..., None]
+_Task = ctypes.CFUNCTYPE(None)  # its arguments come converted
 
 
 class Launcher:
     """One compiled variant of a kernel."""
 
     def __init__(self, code: int, n_arguments: int) -> None:
-        self.address = code
-        self.serial = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)(self.address)
+        self.address, self.serial = ctypes.c_void_p.from_param(code), _Task(code)
         self.pack = struct.Struct(f"{n_arguments}q").pack
 
     def __call__(self, n_tasks: int, work: int, *arguments: int) -> None:
         """Run tasks 0 to `n_tasks`. The caller keeps the memory behind each address alive."""
         if work < PARALLEL_FROM or _parallel_for is None or threads.forked:
-            self.serial(0, n_tasks, self.pack(*arguments))
-        elif _parallel_for(0, n_tasks, 1, self.address, self.pack(*arguments)):
+            self.serial(_ZERO, _int64(n_tasks), self.pack(*arguments))
+        elif _parallel_for(_ZERO, _int64(n_tasks), _ONE, self.address, self.pack(*arguments)):
             raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
 
     def bind(self, n_tasks: int, work: int, *first: int) -> Launch:

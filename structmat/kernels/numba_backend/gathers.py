@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -215,21 +213,26 @@ def picker(index: Array, n_source: int) -> Gather:
     )
 
 
-@functools.cache
 def _pick_variant(dtype: torch.dtype, wide: bool, pairs: bool) -> Launcher:
     return _pick(dtype, 16 // dtype.itemsize, wide=wide, pairs=pairs)
 
 
-@dataclass(frozen=True)
 class _Map:
     """A gather's kernel and its arguments. `arrays` keeps alive the memory that `table` points to."""
 
-    variant: Callable[[torch.dtype], Launcher]
-    arrays: tuple[Array, ...]
-    table: tuple[int, ...]
-    n_tasks: int
-    work: int
+    def __init__(
+        self,
+        variant: Callable[[torch.dtype], Launcher],
+        arrays: tuple[Array, ...],
+        table: tuple[int, ...],
+        n_tasks: int,
+        work: int,
+    ) -> None:
+        self.variant, self.arrays, self.table, self.n_tasks, self.work = variant, arrays, table, n_tasks, work
+        self.launchers: dict[torch.dtype, Launcher] = {}
 
     def __call__(self, source: Tensor, out: Tensor, matrices: int) -> None:
-        launch = self.variant(out.dtype)
+        launch = self.launchers.get(dtype := out.dtype) or self.launchers.setdefault(
+            dtype, self.variant(dtype)
+        )
         launch(matrices * self.n_tasks, matrices * self.work, *self.table, source.data_ptr(), out.data_ptr())

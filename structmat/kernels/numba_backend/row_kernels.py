@@ -100,11 +100,11 @@ def rows_by_vector(
     other_sample: int,
     other_node: int,
     continues: int,  # `dvalues` holds the sums of earlier samples
+    other: Reals,
+    dvalues: Reals,
     values: Reals,
     source: Reals,
     out: Reals,
-    other: Reals,
-    dvalues: Reals,
     lanes: Lanes,
     multiplies: bool,
     dots: bool,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from ...pattern.terms import Explicit
 from ...simd.launch import MANY_TASKS, Launch, address
 from ...simd.registers import CACHE_LINE
 from ...simd.widths import lanes_for, padded_width, short_width, tile_width
-from ..gathered import CachedValues, ValueMap, groups
-from ..plan import Plan, Sizes
+from ..gathered import CachedValues, ValueMap, groups, is_grouped
+from ..plan import Contraction, Pass, Plan, Sizes
 from .compress import compress
 from .gathers import balanced_blocks
 from .masked_rows import MaskedRows
@@ -43,7 +43,7 @@ ROW_BLOCK_WORK = 128
 NEAR_PARAMS = 1 << 18
 # From this mean length, a row's products with one value per node are taken a vector at a time.
 LONG_ROWS = 4
-_KEPT_LAUNCHES = 64
+_KEPT_PASSES = 64
 
 
 def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
@@ -60,7 +60,7 @@ class _Side:
         self.blocks = balanced_blocks(rows.starts, ROW_BLOCK_WORK)
         self.n_blocks = len(self.blocks) - 1
         self.table = (address(self.blocks), self.n_blocks, address(rows.starts), address(rows.cols), *shape)
-        self.launches: dict[tuple[Any, ...], Launch] = {}
+        self.passes: dict[tuple[Any, ...], Pass] = {}
         self.masks = MaskedRows(rows, shape) if MaskedRows.may_suit(rows, shape) else None
         #: Where a kernel can read θ itself: the address of each entry's parameter.
         self.params = (
@@ -75,56 +75,50 @@ class _Side:
             return CpuValueMap(self.rows.slots, self.n_params)
         return PickedValues(self.rows.params, self.count, self.n_params)
 
-    def run(
-        self,
-        sizes: Sizes,
-        theta: Tensor | None,
-        source: Tensor,
-        out: Tensor | None,
-        other: Tensor | None,
-        dtheta: Tensor | None,
-        constants: bool,
-    ) -> None:
-        """Writes a product to `out` if θ is given, and dθ if `other`, the data on this side's rows, is given."""
+    def bind(self, contraction: Contraction) -> Pass:
+        """`other` is the data on this side's rows. The pass may refer to this side, which must not keep it."""
+        sizes, _, multiplies, dots, _, constants, _ = contraction
         matrices, batch, features = sizes
-        if matrices > 1 and len(parts := groups(self.count, sizes, theta, source, out, other, dtheta)) > 1:
-            for part, tensors in parts:
-                self.run(part, *tensors, constants)  # type: ignore[call-arg]
-            return
+        if is_grouped(self.count, matrices):
+            return partial(self._in_groups, contraction)
         # In a single pass over the entries, reading θ through an index costs less than laying it out.
-        indirect = theta is not None and self.params != 0 and batch == 1 and 1 < features <= 128
-        values = theta if theta is None or indirect else self.map.values(theta, matrices, constants)
-        dvalues = dtheta if dtheta is None or self.map.is_identity else empty((matrices, self.count), source)
-        if batch == features == 1:
-            self._launch_single(matrices, values, source, out, other, dvalues)
-        elif batch == 1 or features >= FEW_FEATURES:
-            self._launch(sizes, values, source, out, other, dvalues, False, indirect)
+        indirect = multiplies and self.params != 0 and batch == 1 and 1 < features <= 128
+        if batch == 1 or features >= FEW_FEATURES:
+            on_values = self._kept_pass(contraction, False, indirect, False)
         else:
-            self._launch_tiled(sizes, values, source, out, other, dvalues)
-        if dtheta is not None and dvalues is not None:
-            self.map.gradient(dvalues, dtheta, matrices)
+            on_values = partial(self._launch_tiled, contraction)
+        gathers = multiplies and not indirect
+        if not (gathers or dots) or self.map.is_identity:
+            return on_values
+        value_map, room = self.map, (matrices, self.count)
 
-    def _launch_single(
-        self,
-        matrices: int,
-        values: Tensor | None,
-        source: Tensor,
-        out: Tensor | None,
-        other: Tensor | None,
-        dvalues: Tensor | None,
-    ) -> None:
-        key = (matrices, source.dtype, out is not None, other is not None)
-        launch = self.launches.get(key) or self._keep(key, self._bind_single(*key))
-        dots = () if other is None or dvalues is None else (other.data_ptr(), dvalues.data_ptr())
-        launch(
-            *dots,
-            0 if values is None else values.data_ptr(),
-            source.data_ptr(),
-            0 if out is None else out.data_ptr(),
-        )
+        def on_theta(theta: Any, source: Tensor, out: Any, other: Any, dtheta: Any) -> None:
+            values = value_map.values(theta, matrices, constants) if gathers else theta
+            dvalues: Any = empty(room, source) if dots else None
+            on_values(values, source, out, other, dvalues)
+            if dots:
+                value_map.gradient(dvalues, dtheta, matrices)
 
-    def _bind_single(self, matrices: int, dtype: torch.dtype, multiplies: bool, dots: bool) -> Launch:
-        """Without `dots`, it takes only a product's three addresses."""
+        return on_theta
+
+    def _in_groups(self, contraction: Contraction, *tensors: Any) -> None:
+        for sizes, part in groups(self.count, contraction.sizes, *tensors):
+            self.bind(contraction._replace(sizes=sizes))(*part)
+
+    def _kept_pass(self, contraction: Contraction, adds: bool, indirect: bool, shared: bool) -> Pass:
+        """One launch on values. If `shared`, all matrices read the same values."""
+        key = (contraction, adds, indirect, shared)
+        found = self.passes.get(key)
+        if found is None:
+            if len(self.passes) >= _KEPT_PASSES:
+                self.passes.clear()
+            is_single = contraction.sizes.batch == contraction.sizes.features == 1
+            launch = self._by_scalar(contraction) if is_single else self._by_vector(*key)
+            found = self.passes[key] = partial(_with_dots if contraction.dots else _without_dots, launch)
+        return found
+
+    def _by_scalar(self, contraction: Contraction) -> Launch:
+        (matrices, _, _), dtype, multiplies, dots, *_ = contraction
         work = 4 * matrices * (self.count + self.n_rows)
         if not dots and self.masks is not None and (launch := self.masks.bind(dtype, matrices, work)):
             return launch
@@ -134,22 +128,17 @@ class _Side:
             matrices * self.n_blocks, work, *self.table, are_long, *unused
         )
 
-    def _keep(self, key: tuple[Any, ...], launch: Launch) -> Launch:
-        if len(self.launches) >= _KEPT_LAUNCHES:
-            self.launches.clear()
-        self.launches[key] = launch
-        return launch
-
     def _launch_tiled(
         self,
-        sizes: Sizes,
+        contraction: Contraction,
         values: Tensor | None,
         source: Tensor,
         out: Tensor | None,
         other: Tensor | None,
         dvalues: Tensor | None,
     ) -> None:
-        tiling = self._tiling(sizes, source.dtype, other is not None)
+        sizes, dtype, multiplies, dots, *_ = contraction
+        tiling = self._tiling(sizes, dtype, dots)
         _, width, groups, per_group, n_tiles = tiling
         inputs = [Tiles(data, tiling) for data in (source, other) if data is not None]
         output = None if out is None else Tiles(out, tiling, is_output=True)
@@ -160,7 +149,8 @@ class _Side:
             count = min(n_tiles, -((first - per_group) // width))
             for tiles in inputs:
                 tiles.copy(first, count)
-            self._launch(Sizes(groups, count, width), values, *rooms, sums, first > 0, shared=are_halves)
+            on_tiles = Contraction(Sizes(groups, count, width), dtype, multiplies, dots)
+            self._kept_pass(on_tiles, first > 0, False, are_halves)(values, *rooms, sums)
             if output:
                 output.copy(first, count)
         if output:
@@ -189,7 +179,7 @@ class _Side:
         at_once = max(1, REPACK_BYTES * torch.get_num_threads() // (groups * tile_bytes))
         return Tiling(sizes, width, groups, count, min(n_tiles, at_once))
 
-    def spread(self, sizes: Sizes, theta: Tensor, g: Tensor, x: Tensor, dtheta: Tensor, dx: Tensor) -> None:
+    def spread(self, sizes: Sizes, theta: Tensor, g: Tensor, dx: Tensor, x: Tensor, dtheta: Tensor) -> None:
         """A backward pass of at most one tile that leaves θ in its order, which must be this side's.
 
         Transposing θ and dθ would cost more than the arithmetic.
@@ -225,35 +215,8 @@ class _Side:
         output.copy(0, 1)
         output.finish()
 
-    def _launch(
-        self,
-        sizes: Sizes,
-        values: Tensor | None,
-        source: Tensor,
-        out: Tensor | None,
-        other: Tensor | None,
-        dvalues: Tensor | None,
-        adds: bool,
-        indirect: bool = False,
-        shared: bool = False,
-    ) -> None:
-        """If `shared`, all matrices read the same values."""
-        strides = (
-            None if source.is_contiguous() else source.stride()[:2],
-            None if other is None or other.is_contiguous() else other.stride()[:2],
-        )
-        key = (sizes, source.dtype, strides, out is not None, other is not None, adds, indirect, shared)
-        launch = self.launches.get(key) or self._keep(key, self._bind(key))
-        launch(
-            0 if values is None else values.data_ptr(),
-            source.data_ptr(),
-            0 if out is None else out.data_ptr(),
-            0 if other is None else other.data_ptr(),
-            0 if dvalues is None else dvalues.data_ptr(),
-        )
-
-    def _bind(self, key: tuple[Any, ...]) -> Launch:
-        (matrices, batch, features), dtype, strides, multiplies, dots, adds, indirect, shared = key
+    def _by_vector(self, contraction: Contraction, adds: bool, indirect: bool, shared: bool) -> Launch:
+        (matrices, batch, features), dtype, multiplies, dots, _, _, strides = contraction
         of_source = strides[0] or (self.n_cols * features, features)
         lanes = lanes_for(features, dtype)
         if self.regular and multiplies != dots and features % (2 * tile_width(dtype)) == 0:
@@ -278,7 +241,19 @@ class _Side:
             *of_source,
             *(strides[1] or (self.n_rows * features, features)),
             adds,
+            *(() if dots else (0, 0)),
         )
+
+
+def _without_dots(launch: Launch, values: Tensor, source: Tensor, out: Tensor, _: None, __: None) -> None:
+    launch(values.data_ptr(), source.data_ptr(), out.data_ptr())
+
+
+def _with_dots(launch: Launch, values: Any, source: Tensor, out: Any, other: Tensor, dvalues: Tensor) -> None:
+    if out is None:
+        launch(other.data_ptr(), dvalues.data_ptr(), 0, source.data_ptr(), 0)
+    else:
+        launch(other.data_ptr(), dvalues.data_ptr(), values.data_ptr(), source.data_ptr(), out.data_ptr())
 
 
 class RowPlan(Plan):
@@ -299,13 +274,20 @@ class RowPlan(Plan):
     def prepared(self) -> Plan:
         return _PreparedRows(self)
 
+    def bind(self, contraction: Contraction) -> Pass:
+        sizes, dtype, multiplies, dots, transpose, _, _ = contraction
+        is_narrow = self.may_spread and sizes.batch * sizes.features <= tile_width(dtype)
+        if is_narrow and multiplies and dots and transpose and self.by_row.map.is_identity:
+            return partial(self.by_row.spread, sizes)
+        return (self.by_col if transpose else self.by_row).bind(contraction)
+
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
-        (self.by_col if transpose else self.by_row).run(sizes, theta, x, out, None, None, constants)
+        self.bind(Contraction(sizes, x.dtype, True, False, transpose, constants))(theta, x, out, None, None)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self.by_row.run(sizes, None, x, None, g, out, False)
+        self.bind(Contraction(sizes, x.dtype, False, True))(None, x, None, g, out)
 
     def backward(
         self,
@@ -318,11 +300,7 @@ class RowPlan(Plan):
         transpose: bool,
         constants: bool,
     ) -> None:
-        is_narrow = self.may_spread and sizes.batch * sizes.features <= tile_width(x.dtype)
-        if is_narrow and not transpose and self.by_row.map.is_identity:
-            self.by_row.spread(sizes, theta, g, x, dtheta, dx)
-            return
-        (self.by_row if transpose else self.by_col).run(sizes, theta, g, dx, x, dtheta, constants)
+        self.bind(Contraction(sizes, x.dtype, True, True, not transpose, constants))(theta, g, dx, x, dtheta)
 
 
 class _PreparedRows(RowPlan):
