@@ -15,6 +15,8 @@ from .._util.memory import empty
 from .._util.streams import lasting
 from ..pattern.terms import PARAM, ROW, Explicit, Listed, Runs, Storage, are_ones
 
+_KEPT_PASSES = 64
+
 
 class Sizes(NamedTuple):
     """θ is `(matrices, n_params)`, and node data is `(matrices, batch, nodes, features)`."""
@@ -105,6 +107,44 @@ class Plan(ABC):
     def prepared(self) -> Plan:
         """A plan for one θ only, which may remember what it makes of it."""
         return self
+
+
+class BindingPlan(Plan):
+    """A plan that supplies `bind`, and takes the three contractions from it."""
+
+    @abstractmethod
+    def bind(self, contraction: Contraction) -> Pass: ...
+
+    def product(
+        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
+    ) -> None:
+        self.bind(Contraction(sizes, x.dtype, True, False, transpose, constants))(theta, x, out, None, None)
+
+    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+        self.bind(Contraction(sizes, x.dtype, False, True))(None, x, None, g, out)
+
+    def backward(
+        self,
+        theta: Tensor,
+        g: Tensor,
+        x: Tensor,
+        dtheta: Tensor,
+        dx: Tensor,
+        sizes: Sizes,
+        transpose: bool,
+        constants: bool,
+    ) -> None:
+        self.bind(Contraction(sizes, x.dtype, True, True, not transpose, constants))(theta, g, dx, x, dtheta)
+
+
+def kept_pass(passes: dict[Any, Pass], make: Callable[..., Pass], *arguments: Any) -> Pass:
+    """`make(*arguments)`, kept among a few others. It must not refer to the owner of `passes`."""
+    found = passes.get(arguments)
+    if found is None:
+        if len(passes) >= _KEPT_PASSES:
+            passes.clear()
+        found = passes[arguments] = make(*arguments)
+    return found
 
 
 def joined(data: Sequence[Tensor], sizes: Sizes) -> Tensor:

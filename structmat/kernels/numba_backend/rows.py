@@ -16,7 +16,7 @@ from ...simd.launch import MANY_TASKS, Launch, address
 from ...simd.registers import CACHE_LINE
 from ...simd.widths import lanes_for, padded_width, short_width, tile_width
 from ..gathered import CachedValues, ValueMap, groups, is_grouped
-from ..plan import Contraction, Pass, Plan, Sizes
+from ..plan import BindingPlan, Contraction, Pass, Plan, Sizes, kept_pass
 from .compress import compress
 from .gathers import balanced_blocks
 from .masked_rows import MaskedRows
@@ -43,7 +43,6 @@ ROW_BLOCK_WORK = 128
 NEAR_PARAMS = 1 << 18
 # From this mean length, a row's products with one value per node are taken a vector at a time.
 LONG_ROWS = 4
-_KEPT_PASSES = 64
 
 
 def can_spread(n_entries: int, shape: tuple[int, int]) -> bool:
@@ -84,7 +83,7 @@ class _Side:
         # In a single pass over the entries, reading θ through an index costs less than laying it out.
         indirect = multiplies and self.params != 0 and batch == 1 and 1 < features <= 128
         if batch == 1 or features >= FEW_FEATURES:
-            on_values = self._kept_pass(contraction, False, indirect, False)
+            on_values = kept_pass(self.passes, self._pass, contraction, False, indirect, False)
         else:
             on_values = partial(self._launch_tiled, contraction)
         gathers = multiplies and not indirect
@@ -105,17 +104,15 @@ class _Side:
         for sizes, part in groups(self.count, contraction.sizes, *tensors):
             self.bind(contraction._replace(sizes=sizes))(*part)
 
-    def _kept_pass(self, contraction: Contraction, adds: bool, indirect: bool, shared: bool) -> Pass:
+    def _pass(self, contraction: Contraction, adds: bool, indirect: bool, shared: bool) -> Pass:
         """One launch on values. If `shared`, all matrices read the same values."""
-        key = (contraction, adds, indirect, shared)
-        found = self.passes.get(key)
-        if found is None:
-            if len(self.passes) >= _KEPT_PASSES:
-                self.passes.clear()
-            is_single = contraction.sizes.batch == contraction.sizes.features == 1
-            launch = self._by_scalar(contraction) if is_single else self._by_vector(*key)
-            found = self.passes[key] = partial(_with_dots if contraction.dots else _without_dots, launch)
-        return found
+        is_single = contraction.sizes.batch == contraction.sizes.features == 1
+        launch = (
+            self._by_scalar(contraction)
+            if is_single
+            else self._by_vector(contraction, adds, indirect, shared)
+        )
+        return partial(_with_dots if contraction.dots else _without_dots, launch)
 
     def _by_scalar(self, contraction: Contraction) -> Launch:
         (matrices, _, _), dtype, multiplies, dots, *_ = contraction
@@ -150,7 +147,7 @@ class _Side:
             for tiles in inputs:
                 tiles.copy(first, count)
             on_tiles = Contraction(Sizes(groups, count, width), dtype, multiplies, dots)
-            self._kept_pass(on_tiles, first > 0, False, are_halves)(values, *rooms, sums)
+            kept_pass(self.passes, self._pass, on_tiles, first > 0, False, are_halves)(values, *rooms, sums)
             if output:
                 output.copy(first, count)
         if output:
@@ -256,7 +253,7 @@ def _with_dots(launch: Launch, values: Any, source: Tensor, out: Any, other: Ten
         launch(other.data_ptr(), dvalues.data_ptr(), values.data_ptr(), source.data_ptr(), out.data_ptr())
 
 
-class RowPlan(Plan):
+class RowPlan(BindingPlan):
     takes_heads = True
 
     def __init__(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> None:
@@ -280,27 +277,6 @@ class RowPlan(Plan):
         if is_narrow and multiplies and dots and transpose and self.by_row.map.is_identity:
             return partial(self.by_row.spread, sizes)
         return (self.by_col if transpose else self.by_row).bind(contraction)
-
-    def product(
-        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
-    ) -> None:
-        self.bind(Contraction(sizes, x.dtype, True, False, transpose, constants))(theta, x, out, None, None)
-
-    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self.bind(Contraction(sizes, x.dtype, False, True))(None, x, None, g, out)
-
-    def backward(
-        self,
-        theta: Tensor,
-        g: Tensor,
-        x: Tensor,
-        dtheta: Tensor,
-        dx: Tensor,
-        sizes: Sizes,
-        transpose: bool,
-        constants: bool,
-    ) -> None:
-        self.bind(Contraction(sizes, x.dtype, True, True, not transpose, constants))(theta, g, dx, x, dtheta)
 
 
 class _PreparedRows(RowPlan):

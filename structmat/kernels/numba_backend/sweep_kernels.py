@@ -10,6 +10,7 @@ import numpy as np
 from ...simd.launch import Doubles, Lanes, Launcher, Reals, Table, inline, kernel
 from ...simd.vectors import (
     add,
+    after,
     folded_dot,
     limit,
     load,
@@ -30,49 +31,75 @@ from ...simd.widths import cover, tile
 from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
 
 _OVERWRITE = np.False_  # for a literal False, Numba would compile the callee a second time
-# What a tap multiplies: its two arrays, θ and x's difference from the output's own node, or two differences.
-_VALUES, _ONE_DIFFERENCE, _TWO_DIFFERENCES = range(3)
+# What a tap multiplies: θ and x, θ and x's difference from the output's own node, g and x, or their differences.
+_VALUES, _ONE_DIFFERENCE, _DATA, _TWO_DIFFERENCES = range(4)
+# dθ is summed over this many samples in registers, before it is added to memory.
+GROUP = 4
 # How many values ahead a sweep fetches. A block is too short for the CPU to do that well by itself.
 _OUT_AHEAD, _SOURCE_AHEAD = 256, 1024
 
 
 @inline
+def _origin(data: Any, sample: int) -> int:
+    """Where one of a group's samples begins. `data` is a pointer, an offset, and the group's part of `places`."""
+    _, offset, places, first = data
+    return offset + places[first + 2 * sample]
+
+
+@inline
+def _factors(g: Any, g_at: int, x: Any, x_at: int, row: int, col: int, reads: int, lanes: Any) -> Any:
+    """The two vectors that a tap multiplies, for one sample."""
+    a, b = load(g, g_at + row, lanes), load(x, x_at + col, lanes)
+    if reads == _TWO_DIFFERENCES:
+        return minus(a, load(g, g_at + col, lanes)), minus(load(x, x_at + row, lanes), b)
+    return a, b
+
+
+@inline
 def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, length: int, lanes: Any) -> None:
-    """A segment of at least `width(lanes)` nodes. `out`, `u` and `v` are (pointer, offset) pairs.
+    """A segment of at least `width(lanes)` nodes. `out` is a pointer and an offset; `u` and `v` are for `_origin`.
 
     A vector steps back over the one before it to align its store, or to end with the segment: a masked
     store is slow on some CPUs.
     """
-    taps, coefs, constants, reads = table
+    taps, coefs, constants, reads, samples = table
     start, first, fixed, stop = record
-    done = 0
+    i, done, aligned = 0, 0, -((out[1] + start) & (width(register(lanes)) - 1))
+    u_at, v_at = (u[1], v[1]) if reads < _DATA else (_origin(u, 0), _origin(v, 0))
+    ahead = v_at + (taps[2 * first + 1] if first < stop else 0) + _SOURCE_AHEAD
     while done < length:
-        aligned = done - ((out[1] + start + done) & (width(register(lanes)) - 1))
-        i, sums = min(max(aligned, 0), length - width(lanes)), zeros(lanes)
+        sums = zeros(lanes)
         prefetch(out[0], out[1] + start + i + _OUT_AHEAD, lanes)
-        if first < stop:
-            prefetch(v[0], v[1] + taps[2 * first + 1] + i + _SOURCE_AHEAD, lanes)
-        own = load(v[0], v[1] + start + i, lanes) if reads == _ONE_DIFFERENCE else sums
-        for k in range(first, fixed):
-            here, there = taps[2 * k] + i, taps[2 * k + 1] + i
-            a, b = load(u[0], u[1] + here, lanes), load(v[0], v[1] + there, lanes)
+        prefetch(v[0], ahead + i, lanes)
+        own = load(v[0], v_at + start + i, lanes) if reads == _ONE_DIFFERENCE else sums
+        k = first
+        while k < fixed:
+            here, there = taps[2 * k], taps[2 * k + 1]
+            a, b = _factors(u[0], u_at + i, v[0], v_at + i, here, there, reads, lanes)
             if reads == _VALUES:
-                a = times(coefs[k], a)
+                sums = add(sums, times(times(coefs[k], a), b))
             elif reads == _ONE_DIFFERENCE:
-                b = minus(own, b)
+                sums = add(sums, times(a, minus(own, b)))
             else:
-                a, b = minus(a, load(u[0], u[1] + there, lanes)), minus(load(v[0], v[1] + here, lanes), b)
-            sums = add(sums, times(a, b))
-        for k in range(fixed, stop if reads == _VALUES else 0):
+                dots, sample = times(a, b), 1
+                while sample < samples:
+                    g, x = _origin(u, sample) + i, _origin(v, sample) + i
+                    a, b = _factors(u[0], g, v[0], x, here, there, reads, lanes)
+                    dots, sample = add(dots, times(a, b)), after(sample)
+                sums = add(sums, times(coefs[k], dots))
+            k = after(k)
+        while reads == _VALUES and k < stop:
             if taps[2 * k] >= 0 or constants:
-                weight = coefs[k] * u[0][u[1] + taps[2 * k]] if taps[2 * k] >= 0 else coefs[k]
-                sums = add(sums, times(weight, load(v[0], v[1] + taps[2 * k + 1] + i, lanes)))
+                weight = coefs[k] * u[0][u_at + taps[2 * k]] if taps[2 * k] >= 0 else coefs[k]
+                sums = add(sums, times(weight, load(v[0], v_at + taps[2 * k + 1] + i, lanes)))
+            k += 1
         if adds:
             if i < done:
                 sums = without_first(sums, done - i)
             sums = add(sums, load(out[0], out[1] + start + i, lanes))
         store(out[0], out[1] + start + i, sums, lanes)
-        done = i + width(lanes)
+        done, aligned = i + width(lanes), aligned + width(lanes)
+        i = min(aligned, length - width(lanes))
 
 
 @inline
@@ -82,7 +109,11 @@ def _sweep_nodes(out: Any, u: Any, v: Any, work: Any, table: Any, again: Any, _:
     for s in range(first * RECORD, stop * RECORD, RECORD):
         record = (segments[s + START], segments[s + FIRST], segments[s + FIXED], segments[s + STOP])
         length, adds = segments[s + LENGTH], again or segments[s + ADD] != 0
-        if length >= width(lanes):
+        if (
+            length >= width(lanes) and table[4] == 1
+        ):  # one sample, for which the loop over others is compiled out
+            _sum_taps(out, u, v, (*table[:4], 1), record, adds, length, lanes)
+        elif length >= width(lanes):
             _sum_taps(out, u, v, table, record, adds, length, lanes)
         elif length >= width(register(lanes)):
             _sum_taps(out, u, v, table, record, adds, length, register(lanes))
@@ -97,7 +128,7 @@ def _sweep_features(
     out: Any, theta: Any, x: Any, work: Any, table: Any, _: Any, features: int, lanes: Any
 ) -> None:
     """A product in which a vector spans one node's features."""
-    (segments, first, stop), (taps, coefs, constants, reads), tiles = work, table, cover(features, lanes)
+    (segments, first, stop), (taps, coefs, constants, reads, _), tiles = work, table, cover(features, lanes)
     for s in range(first * RECORD, stop * RECORD, RECORD):
         for i in range(segments[s + LENGTH]):
             place = out[1] + (segments[s + START] + i) * features
@@ -129,19 +160,18 @@ def _dot_features(
     out: Any, g: Any, x: Any, work: Any, table: Any, again: Any, features: int, lanes: Any
 ) -> None:
     """dθ, where each tap is a dot product over features."""
-    (segments, first, stop), (taps, coefs, _, reads), tiles = work, table, cover(features, lanes)
+    (segments, first, stop), (taps, coefs, _, reads, samples), tiles = work, table, cover(features, lanes)
     for s in range(first * RECORD, stop * RECORD, RECORD):
         for i in range(segments[s + LENGTH]):
             sums = zeros(register(lanes))
             for k in range(segments[s + FIRST], segments[s + STOP]):
                 row, col = (taps[2 * k] + i) * features, (taps[2 * k + 1] + i) * features
-                for t in range(tiles[0]):
-                    f, part = tile(tiles, t, lanes)
-                    a, b = load(g[0], g[1] + row + f, part), load(x[0], x[1] + col + f, part)
-                    if reads != _VALUES:
-                        a = minus(a, load(g[0], g[1] + col + f, part))
-                        b = minus(load(x[0], x[1] + row + f, part), b)
-                    sums = add(sums, times(coefs[k], folded_dot(a, b)))
+                for sample in range(samples):
+                    g_at, x_at = _origin(g, sample), _origin(x, sample)
+                    for t in range(tiles[0]):
+                        f, part = tile(tiles, t, lanes)
+                        a, b = _factors(g[0], g_at + f, x[0], x_at + f, row, col, reads, part)
+                        sums = add(sums, times(coefs[k], folded_dot(a, b)))
             place = out[1] + segments[s + START] + i
             out[0][place] = out[0][place] + total(sums) if again or segments[s + ADD] else total(sums)
 
@@ -159,9 +189,6 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
         features: int,
         n_params: int,
         # The product `out = W·source`, unless `n_out` is 0.
-        theta: Reals,
-        source: Reals,
-        out: Reals,
         n_source: int,
         n_out: int,
         constants: int,
@@ -170,13 +197,10 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
         taps: Table,
         coefs: Doubles,
         # dθ from g and x, one copy per chunk, unless `n_rows` is 0.
-        g: Reals,
-        x: Reals,
-        dtheta: Reals,
         n_rows: int,
         n_cols: int,
-        apart: int,  # whether `places` has each sample's first element in g and in x
-        places: Table,
+        apart: int,  # whether `places` has all samples, and not just those of a group from its start
+        places: Table,  # each sample's first element in g and in x
         d_tasks: Table,
         d_segments: Table,
         d_taps: Table,
@@ -185,36 +209,46 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
         shared_tasks: Table,
         shared: Table,
         dots: Doubles,
+        g: Reals,
+        x: Reals,
+        dtheta: Reals,
+        theta: Reals,
+        source: Reals,
+        out: Reals,
         lanes: Lanes,
         subtracts: bool,
     ) -> None:
-        table = (taps, coefs, constants, _ONE_DIFFERENCE if subtracts else _VALUES)
-        d_table = (d_taps, d_coefs, constants, _TWO_DIFFERENCES if subtracts else _VALUES)
+        table = (taps, coefs, constants, _ONE_DIFFERENCE if subtracts else _VALUES, 1)
+        reads = _TWO_DIFFERENCES if subtracts else _DATA
         for task in range(begin, end):
             copy, block = divmod(task, n_blocks)
             matrix, chunk = divmod(copy, n_chunks)
-            first, stop = chunk * batch // n_chunks, (chunk + 1) * batch // n_chunks
-            for a in range(first, stop):
-                sample = (matrix * batch + a) * features
-                if n_out:
-                    y_, theta_, v = (
-                        (out, sample * n_out),
-                        (theta, matrix * n_params),
-                        (source, sample * n_source),
+            first = matrix * batch + chunk * batch // n_chunks
+            stop = matrix * batch + (chunk + 1) * batch // n_chunks
+            for group in range(first, stop, GROUP):
+                samples = min(GROUP, stop - group)
+                for a in range(group, group + samples if n_out else group):
+                    theta_, v = (
+                        (theta, matrix * n_params, places, 0),
+                        (source, a * features * n_source, places, 0),
                     )
                     work = (segments, tasks[block], tasks[block + 1])
-                    multiply(y_, theta_, v, work, table, _OVERWRITE, features, lanes)
-                if n_rows:
-                    d_, g_, x_ = (dtheta, copy * n_params), (g, sample * n_rows), (x, sample * n_cols)
-                    if apart:
-                        g_, x_ = (
-                            (g, places[2 * (matrix * batch + a)]),
-                            (x, places[2 * (matrix * batch + a) + 1]),
-                        )
-                    work = (d_segments, d_tasks[block], d_tasks[block + 1])
-                    correlate(d_, g_, x_, work, d_table, a > first, features, lanes)
+                    multiply((out, a * features * n_out), theta_, v, work, table, _OVERWRITE, features, lanes)
+                if not n_rows:
+                    continue
+                offset, row = (0, 2 * group) if apart else (group * features, 0)
+                g_, x_ = (g, offset * n_rows, places, row), (x, offset * n_cols, places, row + 1)
+                work, d_table = (
+                    (d_segments, d_tasks[block], d_tasks[block + 1]),
+                    (d_taps, d_coefs, constants, reads, samples),
+                )
+                correlate((dtheta, copy * n_params), g_, x_, work, d_table, group > first, features, lanes)
+                for a in range(samples):
                     for k in range(shared_tasks[block], shared_tasks[block + 1]):
-                        g_at, x_at = g_[1] + shared[3 * k] * features, x_[1] + shared[3 * k + 1] * features
+                        g_at, x_at = (
+                            _origin(g_, a) + shared[3 * k] * features,
+                            _origin(x_, a) + shared[3 * k + 1] * features,
+                        )
                         sums = _dot(g, g_at, x, x_at, shared[3 * k + 2] * features, lanes)
                         dots[copy * shared_tasks[n_blocks] + k] += total(sums)
 

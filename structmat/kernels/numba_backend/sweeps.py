@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,18 +12,18 @@ from torch import Tensor
 
 from ..._util.arrays import Array, offsets_of, sort_order
 from ...pattern.terms import COL, CONSTANT, PARAM, ROW, Runs
-from ...simd.launch import MANY_TASKS, address
+from ...simd.launch import MANY_TASKS, Launch, address
 from ...simd.widths import lanes_for, tile_width
-from ..plan import Plan, Sizes
+from ..plan import BindingPlan, Contraction, Pass, Sizes, kept_pass
 from .segments import Segments
-from .sweep_kernels import sweep_features, sweep_nodes
+from .sweep_kernels import GROUP, sweep_features, sweep_nodes
 
 # A block's θ and dθ stay in cache while the batch passes through it.
 BLOCK_NODES = 8192
 BLOCK_NODES_WITH_FEATURES = 512
 BLOCK_TERMS = 1 << 16
 _PARAM_CELL = 2048
-_NO_PRODUCT, _NO_OUTER = (0,) * 10, (0,) * 14
+_NO_PRODUCT, _NO_OUTER = (0,) * 7, (0,) * 14
 
 
 class _Blocks:
@@ -56,10 +57,11 @@ class _Blocks:
         return runs, arrays, tuple(map(address, arrays))
 
 
-class SweepPlan(Plan):
+class SweepPlan(BindingPlan):
     def __init__(self, runs: Runs, shape: tuple[int, int], n_params: int, subtracts: bool = False) -> None:
         self.shape, self.n_params, self.n_terms, self.subtracts = shape, n_params, runs.n_terms, subtracts
         self.runs, self.blocks = runs, dict[int, _Blocks]()
+        self.passes: dict[Any, Pass] = {}
 
     def split(self, sizes: Sizes) -> tuple[_Blocks, int, int]:
         """The blocks of nodes, the chunks of the batch, and the work. Together they make enough tasks.
@@ -84,13 +86,8 @@ class SweepPlan(Plan):
             work,
         )
 
-    def product(
-        self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
-    ) -> None:
-        self._run(sizes, (theta, x, out, transpose, constants), None)
-
-    def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self._run(sizes, None, (g, x, out))
+    def bind(self, contraction: Contraction) -> Pass:
+        return kept_pass(self.passes, self._pass, contraction)
 
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
         """The kernel finds each sample where it lies, so nothing is copied."""
@@ -101,77 +98,69 @@ class SweepPlan(Plan):
         )
         samples = np.arange(matrices * batch).reshape(matrices, 1, batch, 1) * features * np.array(self.shape)
         places = np.ascontiguousarray(samples + firsts[:, None])
-        self._run(Sizes(matrices, len(xs) * batch, features), None, (gs[0], xs[0], out), places)
+        whole = Contraction(Sizes(matrices, len(xs) * batch, features), out.dtype, False, True)
+        self._pass(whole, places)(None, xs[0], None, gs[0], out)
 
-    def backward(
-        self,
-        theta: Tensor,
-        g: Tensor,
-        x: Tensor,
-        dtheta: Tensor,
-        dx: Tensor,
-        sizes: Sizes,
-        transpose: bool,
-        constants: bool,
-    ) -> None:
-        self._run(
-            sizes, (theta, g, dx, not transpose, constants), (x, g, dtheta) if transpose else (g, x, dtheta)
-        )
-
-    def _run(
-        self,
-        sizes: Sizes,
-        product: tuple[Tensor, Tensor, Tensor, bool, bool] | None,
-        outer: tuple[Tensor, Tensor, Tensor] | None,
-        places: Array | None = None,
-    ) -> None:
-        """Two threads may each make a table, of which one is kept. So tables are held in locals here."""
-        matrices, batch, features = sizes
-        blocks, chunks, work = self.split(sizes)
-        product_args: tuple[int, ...] = _NO_PRODUCT
-        outer_args: tuple[int, ...] = _NO_OUTER
-        if product is not None:
-            theta, x, out, transpose, constants = product
-            table = blocks.by_col if transpose else blocks.by_row
-            n_source, n_out = self.shape if transpose else self.shape[::-1]
-            product_args = (
-                theta.data_ptr(),
-                x.data_ptr(),
-                out.data_ptr(),
-                n_source,
-                n_out,
-                constants,
-                *table.addresses,
-            )
-        if outer is not None:
-            g, x, dtheta = outer
-            d_table, (shared, _arrays, shared_addresses) = blocks.by_param, blocks.shared
-            copies = dtheta if chunks == 1 else dtheta.new_empty((matrices, chunks, self.n_params))
-            dots = np.zeros((matrices, chunks, len(shared.length)))
-            outer_args = (
-                g.data_ptr(),
-                x.data_ptr(),
-                copies.data_ptr(),
-                *self.shape,
-                *((0, 0) if places is None else (1, address(places))),
-                *d_table.addresses,
-                *shared_addresses,
-                address(dots) if dots.size else 0,
-            )
-        if features == 1:
-            launch = sweep_nodes(x.dtype, tile_width(x.dtype), subtracts=self.subtracts)
+    def _pass(self, contraction: Contraction, places: Array | None = None) -> Pass:
+        """Two threads may each make a table, of which the plan keeps one. So a pass holds its own."""
+        sizes, dtype, multiplies, dots, transpose, constants, _ = contraction
+        (blocks, chunks, work), features = self.split(sizes), sizes.features
+        held: list[Any] = []
+        arguments = [
+            sizes.matrices * chunks * blocks.count,
+            work,
+            chunks,
+            blocks.count,
+            *sizes[1:],
+            self.n_params,
+        ]
+        if multiplies:
+            held.append(table := blocks.by_col if transpose else blocks.by_row)
+            arguments += *(self.shape if transpose else self.shape[::-1]), constants, *table.addresses
         else:
-            launch = sweep_features(x.dtype, *lanes_for(features, x.dtype), subtracts=self.subtracts)
-        n_tasks = matrices * chunks * blocks.count
-        launch(
-            n_tasks, work, chunks, blocks.count, batch, features, self.n_params, *product_args, *outer_args
+            arguments += _NO_PRODUCT
+        if features == 1:
+            kernel = sweep_nodes(dtype, tile_width(dtype), subtracts=self.subtracts)
+        else:
+            kernel = sweep_features(dtype, *lanes_for(features, dtype), subtracts=self.subtracts)
+        if not dots:
+            return partial(_multiply, kernel.bind(*arguments, *_NO_OUTER), held)
+        is_apart = places is not None
+        places = np.outer(np.arange(GROUP) * features, self.shape) if places is None else places
+        d_table, (shared, arrays, addresses) = blocks.by_param, blocks.shared
+        launch = kernel.bind(
+            *arguments, *self.shape, is_apart, address(places), *d_table.addresses, *addresses
         )
-        if outer is None:
-            return
-        if chunks > 1:
-            torch.sum(copies, 1, out=dtheta.view(matrices, -1))
-        if dots.size:
-            places = np.add.outer(np.arange(matrices) * self.n_params, shared.params).ravel()
-            with np.errstate(all="ignore"):
-                sums = np.bincount(places, (dots.sum(1) * shared.coefs).ravel(), dtheta.numel())
-            dtheta.view(-1).add_(torch.from_numpy(sums))
+        copies = (sizes.matrices, chunks, self.n_params)
+        return partial(_correlate, launch, (held, places, d_table, arrays), copies, shared, transpose)
+
+
+def _multiply(launch: Launch, _: Any, theta: Tensor, source: Tensor, out: Tensor, *__: None) -> None:
+    launch(theta.data_ptr(), source.data_ptr(), out.data_ptr())
+
+
+def _correlate(
+    launch: Launch,
+    _: Any,
+    shape: tuple[int, int, int],
+    shared: Runs,
+    transpose: bool,
+    theta: Any,
+    source: Tensor,
+    out: Any,
+    other: Tensor,
+    dtheta: Tensor,
+) -> None:
+    """dθ, and the product if θ is given. `shape` is that of dθ's copies, one for each chunk of the batch."""
+    (matrices, chunks, n_params), (g, x) = shape, (source, other) if transpose else (other, source)
+    copies = dtheta if chunks == 1 else dtheta.new_empty(shape)
+    dots = np.zeros((matrices, chunks, len(shared.length))) if len(shared.length) else None
+    product = (0, 0, 0) if theta is None else (theta.data_ptr(), source.data_ptr(), out.data_ptr())
+    launch(0 if dots is None else address(dots), g.data_ptr(), x.data_ptr(), copies.data_ptr(), *product)
+    if chunks > 1:
+        torch.sum(copies, 1, out=dtheta.view(matrices, -1))
+    if dots is not None:
+        params = np.add.outer(np.arange(matrices) * n_params, shared.params).ravel()
+        with np.errstate(all="ignore"):
+            sums = np.bincount(params, (dots.sum(1) * shared.coefs).ravel(), dtheta.numel())
+        dtheta.view(-1).add_(torch.from_numpy(sums))
