@@ -8,8 +8,9 @@ with leftᵀ, and down with right. On a CPU, kernels take the small fronts and t
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +38,15 @@ class Blocks(dict[Group, Tensor]):
     def __missing__(self, group: Group) -> Tensor:
         own = self.flat.narrow(0, self.count * group.first_value, self.count * group.n_values)
         return self.setdefault(group, own.view(self.count, group.count, group.pivots, group.size))
+
+
+class _InverseFronts(NamedTuple):
+    """The inverse on a group's fronts, as the blocks [[corner, across], [below, ring]]. The pivots come first."""
+
+    corner: Tensor
+    across: Tensor
+    below: Tensor
+    ring: Tensor
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -152,45 +162,54 @@ class Dissection(Factored):
     def inverse_entries(self) -> Tensor:
         system = self.system
         result = self.diagonal.new_zeros(system.count, self.plan.n_entries + 1)
-        for part in self._parts():
-            self._invert(
-                self.plan.groups[0], part, result.new_empty(len(result[part]), 1, 0, 0), result[part]
+        for part, group, (corner, across, below, _) in self._inverse_fronts():
+            spots = group.spots - group.spots // group.size**2 * (group.ring * group.size)
+            upper = take(torch.cat([corner, across], -1).flatten(1), spots)
+            lower = (
+                take(torch.cat([corner.mT, below.mT], -1).flatten(1), spots) if self.whole else upper.conj()
             )
+            for places, found in ((group.places, lower), (group.mirrors, upper)):
+                result[part].scatter_(1, places.long().expand_as(found), found)
         values = self.form.real_values(result[:, :-1].conj())
         if system.fixed is None:
             return values
         # A fixed node's row is one of the identity, so only its diagonal entry must be cleared.
         return scale_rows(system.entries, values, system.ones[..., 0], True, system.backend)[1]
 
-    def _invert(self, group: Group, part: slice, ring: Tensor, result: Tensor) -> None:
-        """From the inverse on a group's rings, its transpose at the entries of the group and of all below it."""
+    def inverse_diagonal(self) -> Tensor:
+        result = torch.empty_like(self.diagonal)
+        for part, group, inverse in self._inverse_fronts():
+            result[part, group.own_slots] = inverse.corner.diagonal(0, 2, 3).flatten(1)
+        return take(result, self.plan.slots).real.repeat(1, self.form.copies) * self.system.ones[..., 0]
+
+    def _inverse_fronts(self) -> Iterator[tuple[slice, Group, _InverseFronts]]:
+        for part in self._parts():
+            nothing = self.diagonal.new_empty(len(self.diagonal[part]), 1, 0, 0)
+            yield from self._invert(self.plan.groups[0], part, nothing)
+
+    def _invert(
+        self, group: Group, part: slice, ring: Tensor
+    ) -> Iterator[tuple[slice, Group, _InverseFronts]]:
+        """From the inverse on a group's rings, the inverse on its fronts and on all below it."""
         left, right, own = self.left[group][part], self.right[group][part], group.pivots
         left = left.mT if self.whole else left.mH
-        across = right[..., own:] @ ring
-        rows = torch.cat([torch.cat([right[..., :own], across], -1) @ left, across], -1)
-        columns = torch.cat([rows[..., :own], ring @ left[..., own:, :]], -2) if self.whole else rows.mH
-        spots = group.spots - group.spots // group.size**2 * (group.ring * group.size)
-        upper = take(rows.flatten(1), spots)
-        lower = take(columns.mT.flatten(1), spots) if self.whole else upper.conj()
-        for places, found in ((group.places, lower), (group.mirrors, upper)):
-            result.scatter_(1, places.long().expand_as(found), found)
-        if group.children:
-            fronts = empty((*rows.shape[:2], group.size, group.size), rows)
-            fronts[:, :, :own], fronts[:, :, own:, :own], fronts[:, :, own:, own:] = (
-                rows,
-                columns[:, :, own:],
-                ring,
-            )
-            for child in group.children:
-                self._invert(child, part, self._restrict(fronts, child, group), result)
-
-    def _restrict(self, fronts: Tensor, child: Group, group: Group) -> Tensor:
+        across, corner = right[..., own:] @ ring, right[..., :own] @ left[..., :own, :]
+        corner.flatten(0, 1).baddbmm_(across.flatten(0, 1), left[..., own:, :].flatten(0, 1))
+        inverse = _InverseFronts(corner, across, ring @ left[..., own:, :] if self.whole else across.mH, ring)
+        yield part, group, inverse
+        if not group.children:
+            return
         if self.has_kernels:
             from .cpu.frontal import restrict
 
-            return restrict(fronts, child)
-        rings = fronts.flatten(1).gather(1, _in_parent(child, group, len(fronts)))
-        return rings.unflatten(1, (child.count, child.ring, child.ring))
+            blocks = [block.contiguous().resolve_conj() for block in inverse]
+            for child in group.children:
+                yield from self._invert(child, part, restrict(blocks, child))
+            return
+        fronts = torch.cat([torch.cat(inverse[:2], -1), torch.cat(inverse[2:], -1)], -2).flatten(1)
+        for child in group.children:
+            rings = fronts.gather(1, _in_parent(child, group, len(fronts)))
+            yield from self._invert(child, part, rings.unflatten(1, (child.count, child.ring, child.ring)))
 
 
 def _in_parent(child: Group, group: Group, matrices: int) -> Tensor:

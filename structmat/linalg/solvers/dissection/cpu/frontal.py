@@ -6,7 +6,7 @@ Small fronts are assembled and eliminated one at a time, within the cache. BLAS 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -231,30 +231,39 @@ class Updates:
 def _restrict(
     begin: int,
     end: int,
-    fronts: Reals,
+    corner: Reals,
+    across: Reals,
+    below: Reals,
+    rest: Reals,
     rings: Reals,
     parents: Table,
     above: Indices,
     boxes: int,
-    size: int,
+    own: int,
+    others: int,
     count: int,
     ring: int,
 ) -> None:
     """A task is one row of one ring."""
-    for task in range(begin, end):
-        (matrix, child), i = divmod(task // ring, count), task % ring
-        places, target = shifted(above, child * ring), shifted(rings, task * ring)
-        source = shifted(fronts, ((matrix * boxes + parents[child]) * size + places[i]) * size)
-        for j in range(ring):
-            target[j] = source[places[j]]
+    for whole in range(begin // ring, (end - 1) // ring + 1):
+        matrix, child = divmod(whole, count)
+        places, box = shifted(above, child * ring), matrix * boxes + parents[child]
+        for task in range(max(begin, whole * ring), min(end, (whole + 1) * ring)):
+            row, target = places[task - whole * ring], shifted(rings, task * ring)
+            line = box * own + row if row < own else box * others + row - own
+            first = shifted(corner if row < own else below, line * own)
+            second = shifted(across if row < own else rest, line * others - own)
+            for j in range(ring):
+                target[j] = (first if places[j] < own else second)[places[j]]
 
 
-def restrict(fronts: Tensor, child: Group) -> Tensor:
-    """The parents' fronts at a child's rings."""
-    matrices, boxes, size, _ = fronts.shape
-    rings = empty((matrices, child.count, child.ring, child.ring), fronts)
-    tensors = (tensor.data_ptr() for tensor in (fronts, rings, child.parents, child.above))
-    _restrict(fronts.dtype)(
-        math.prod(rings.shape[:3]), rings.numel(), *tensors, boxes, size, child.count, child.ring
-    )
+def restrict(blocks: Sequence[Tensor], child: Group) -> Tensor:
+    """The parents' fronts at a child's rings. Their four contiguous blocks come row by row."""
+    matrices, boxes, own, others = blocks[1].shape
+    rings = empty((matrices, child.count, child.ring, child.ring), blocks[0])
+    if rings.numel():
+        tensors = (tensor.data_ptr() for tensor in (*blocks, rings, child.parents, child.above))
+        _restrict(rings.dtype)(
+            math.prod(rings.shape[:3]), rings.numel(), *tensors, boxes, own, others, child.count, child.ring
+        )
     return rings
