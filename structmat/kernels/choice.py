@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._util.modes import uses_tf32
-from .._util.torch_private import plain_tensors
 from ..pattern.structure import Structure
 from ..pattern.terms import Explicit
 from .plan import Kernels, Plan, Rates, Sizes
@@ -83,10 +82,9 @@ class Chooser:
         return plan
 
     def plan_named(self, name: str) -> Plan:
-        with plain_tensors():
-            return self.plans.get(name) or self.plans.setdefault(
-                name, self.kernels.build(lambda: self.layouts[name].build(self))
-            )
+        return self.plans.get(name) or self.plans.setdefault(
+            name, self.kernels.build(lambda: self.layouts[name].build(self))
+        )
 
     def layout_for(self, width: int, dtype: torch.dtype = torch.float32, wide_nodes: bool = False) -> str:
         costs = self.costs(Workload(width, dtype, wide_nodes, self.kernels.rates(dtype)))
