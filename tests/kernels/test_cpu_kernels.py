@@ -7,6 +7,7 @@ import torch
 import structmat as sm
 from structmat._util import arrays
 from structmat.kernels.choice import Chooser, Workload
+from structmat.kernels.numba_backend import rows
 from structmat.kernels.numba_backend.rows import can_spread
 from structmat.pattern.structure import Structure
 from structmat.pattern.terms import Compressed
@@ -247,3 +248,44 @@ def test_full_rows_with_columns_out_of_order(force):
     )
     pattern = sm.Pattern._of(Structure((200, 200), terms.n_terms, terms, True))
     check_form(pattern, "numba", "cpu", (), (None,), "matvec", torch.float32)
+
+
+@pytest.mark.parametrize("is_far", [False, True])
+@pytest.mark.parametrize("density", [0.02, 0.6])
+def test_rows_of_any_length_near_and_far(density, is_far, force, monkeypatch):
+    """Empty rows, rows that end with a flush of the dot products, and rows that span several."""
+    force("rows")
+    for name in ("NEAR_BYTES", "FAR_BYTES"):
+        monkeypatch.setattr(rows, name, 0 if is_far else 1 << 30)
+    mask = torch.rand(300, 300) < density
+    for line, length in enumerate([128, 0, 128, 1, 300, 0]):
+        mask[:, line] = torch.arange(300) < length
+    pattern = sm.from_mask(mask)
+    theta, x = leaf(pattern.n_params), leaf(300, 8)
+    check_step(lambda t, x: sm.Operator(pattern, t) @ x, lambda t, x: dense(pattern, t) @ x, theta, x)
+
+
+@pytest.mark.parametrize("features", [1, 8])
+@pytest.mark.parametrize("batch", [3, 4, 9])
+def test_sweeps_sum_the_gradient_over_groups_of_samples(batch, features, force):
+    force("runs")
+    pattern = sm.block([[sm.grid((5, 40)), sm.banded(200, 1, 1).scale(0.5)]])
+    theta, x = leaf(2, 1, pattern.n_params), leaf(2, batch, 400, features)
+    check_step(lambda t, x: sm.Operator(pattern, t) @ x, lambda t, x: dense(pattern, t) @ x, theta, x)
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_prepared_sweeps_find_samples_that_lie_apart(share, force):
+    force("runs")
+    pattern = sm.grid((9, 40), connectivity=2, share=share)
+    theta, xs = leaf(pattern.n_params), [leaf(360) for _ in range(7)]
+
+    def total(apply, xs):
+        return sum(apply(x).sin() for x in xs)
+
+    check_step(
+        lambda t, *xs: total(sm.Operator(pattern, t).prepared().matvec, xs),
+        lambda t, *xs: total(dense(pattern, t).mv, xs),
+        theta,
+        *xs,
+    )

@@ -109,6 +109,7 @@ def rows_by_vector(
     multiplies: bool,
     dots: bool,
     indirect: bool,
+    steady: bool,  # the rows are long enough to repay unrolling
     far: bool,  # the source lies beyond the nearest caches
     packed: bool,  # the source's nodes lie one vector apart, which saves a multiplication per entry
 ) -> None:
@@ -122,7 +123,7 @@ def rows_by_vector(
         for sample in range(matrix * batch, (matrix + 1) * batch):
             for k in range(tiles[0]):
                 (f, part), adds = tile(tiles, k, lanes), continues != 0 or sample > matrix * batch or k > 0
-                origin, e, waiting = sample * source_sample + f, int64(starts[top]), 0
+                origin, e, flushed = sample * source_sample + f, int64(starts[top]), int64(starts[top])
                 place, own_place = (
                     (sample * n_rows + top) * features + f,
                     sample * other_sample + top * other_node + f,
@@ -135,25 +136,28 @@ def rows_by_vector(
                         sums = _in_fours(
                             values, matrix * n_values, source, origin, stride, cols, head, e, part
                         )
-                    while e < stop:
-                        if far and e < last:
-                            prefetch(source, origin + cols[e + AHEAD] * stride, lanes)
-                        node = load(source, origin + cols[e] * stride, part)
-                        if multiplies:
-                            at = matrix * n_values + (params[e] if indirect else e)
-                            sums = add(sums, times(values[at], node))
-                        e = after(e)
-                        if dots:
-                            store(pending, waiting * width(side), folded_dot(own, node), side)
-                            waiting += 1
-                            if waiting == SCRATCH_VECTORS:
-                                _flush(pending, SCRATCH_VECTORS, dvalues, base + e - waiting, adds, side)
-                                waiting = 0
+                    ahead = AHEAD if stop <= last else 0
+                    while True:
+                        pause = min(stop, flushed + SCRATCH_VECTORS) if dots else stop
+                        while e < pause:
+                            if far:
+                                prefetch(source, origin + cols[e + ahead] * stride, lanes)
+                            node = load(source, origin + cols[e] * stride, part)
+                            if multiplies:
+                                at = matrix * n_values + (params[e] if indirect else e)
+                                sums = add(sums, times(values[at], node))
+                            if dots:
+                                store(pending, (e - flushed) * width(side), folded_dot(own, node), side)
+                            e = e + 1 if steady else after(e)
+                        if pause == stop:
+                            break
+                        _flush(pending, SCRATCH_VECTORS, dvalues, base + flushed, adds, side)
+                        flushed = pause
                     if multiplies:
                         store(out, place, sums, part)
                     place, own_place = place + features, own_place + other_node
                 if dots:
-                    _flush(pending, waiting, dvalues, base + e - waiting, adds, side)
+                    _flush(pending, e - flushed, dvalues, base + flushed, adds, side)
 
 
 @kernel

@@ -219,11 +219,13 @@ class _Side:
         if self.regular and multiplies != dots and features % (2 * tile_width(dtype)) == 0:
             # A band's rows read from the nearest cache, so latency is the limit.
             lanes = 2 * tile_width(dtype), False
-        near = NEAR_BYTES if self.count >= STEADY_ROWS * self.n_rows else FAR_BYTES
+        steady = self.count >= STEADY_ROWS * self.n_rows
+        near = NEAR_BYTES if steady else FAR_BYTES
         flags = {
             "multiplies": multiplies,
             "dots": dots,
             "indirect": indirect,
+            "steady": steady,
             "far": not self.regular and self.n_cols * features * dtype.itemsize > near,
             "packed": of_source[1] == lanes[0],
         }
