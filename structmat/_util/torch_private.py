@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 T = TypeVar("T")
+Decision = TypeVar("Decision", bound=tuple[Any, ...])
+FormTest = Callable[..., bool]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -47,35 +49,29 @@ def runs_plainly(*tensors: Tensor) -> bool:
     )
 
 
-#: What was decided for tensors of some form, newest first, each with the test for that form.
-Decisions = tuple[tuple[Callable[..., bool], T], ...]
-_KEPT_FORMS = 8
-
-
-def decided(decisions: Decisions[T], *tensors: Any) -> T | None:
-    """What was decided for tensors of this form. If there is anything, they run plainly.
+def form_test(*tensors: Tensor) -> FormTest | None:
+    """Dynamo's guard for tensors of this form, which must be distinct. There is none unless they run plainly.
 
     A tensor's *form* is its type, dtype, device, sizes, strides, flags and need of a gradient, with the state of
-    autocast, inference mode, tracing and `torch.func`. Dynamo's guard compares all that in one call.
+    autocast, inference mode, tracing and `torch.func`. On a torch without that guard, each call decides anew.
     """
+    if not runs_plainly(*tensors) or len(set(map(id, tensors))) < len(tensors):
+        return None
+    guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    return guard and guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def decided(decisions: Sequence[Decision], *tensors: Any) -> Decision | None:
+    """The decision whose first item, a `form_test`, these tensors pass. If there is one, they run plainly."""
     if (
         not is_dynamo_compiling()
         and forward_ad._current_level < 0
         and not torch._C._len_torch_dispatch_stack()
     ):
-        for has_form, decision in decisions:
-            if has_form(*tensors):
+        for decision in decisions:
+            if decision[0](*tensors):
                 return decision
     return None
-
-
-def with_decision(decisions: Decisions[T], decision: T, *tensors: Tensor) -> Decisions[T]:
-    """With one more, if `decided` could find it. A torch without that guard decides anew each time."""
-    guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-    if guard is None or len(set(map(id, tensors))) < len(tensors) or not runs_plainly(*tensors):
-        return decisions
-    has_form = guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return ((has_form, decision), *decisions[: _KEPT_FORMS - 1])
 
 
 def has_storage(tensor: Tensor) -> bool:

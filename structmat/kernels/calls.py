@@ -13,13 +13,14 @@ from .._util import registry
 from .._util.cache import cached
 from .._util.memory import empty, placeholder
 from .._util.modes import have_memory, in_memory, uses_tf32
-from .._util.torch_private import Decisions, decided, with_decision
+from .._util.torch_private import FormTest, decided, form_test
 from ..pattern.structure import Structure
 from .backends import chooser_for
 from .plan import Contraction, Plan, Sizes
 
 _HALF = (torch.float16, torch.bfloat16)
 _KEPT_SHAPES = 64
+KEPT_FORMS = 8
 
 
 class Key(NamedTuple):
@@ -45,6 +46,7 @@ class PlannedCall:
         self.tf32 = None if x.is_cpu else uses_tf32()
         self.sizes = Sizes(*map(math.prod, (shape[:batch_ndim], shape[batch_ndim:node], shape[node + 1 :])))
         self.theta_shape = (*shape[:batch_ndim], structure.n_params)
+        self.n_values = self.sizes.matrices * structure.n_params
         self.shapes = tuple(shape), tuple(call.output_shape(x))  # x's and y's
         self.counts = math.prod(self.sizes) * structure.shape[not call.transpose], math.prod(self.shapes[1])
         self.plan: Plan = _NOTHING
@@ -52,7 +54,9 @@ class PlannedCall:
             self.plan = cached(structure, chooser_for, call.backend, x.device).plan(self.sizes, x)
         self.widens = x.dtype in _HALF and not self.plan.takes_half
         self.takes_heads = self.plan.takes_heads and (node, x.dim()) == (1, 3) and self.sizes.features >= 8
-        self.steps: dict[tuple[bool, bool, bool], Decisions[Step]] = {}
+        self.steps: dict[tuple[Any, ...], Step] = {}
+        #: For each kind of step, the latest forms of its tensors.
+        self.forms: dict[tuple[bool, ...], tuple[tuple[FormTest, Step], ...]] = {}
 
     def check(self, tensor: Tensor, count: int) -> None:
         """Kernels check no bounds, and a saved tensor's data can be replaced. So sizes are checked here again."""
@@ -63,28 +67,36 @@ class PlannedCall:
             )
 
     def step(self, is_back: bool, theta: Any, source: Tensor, other: Any) -> Step:
-        """The step for tensors of this form. It is kept from the second use on.
+        """`source` is x, or if `is_back` y's gradient. `other` is the other of the two. It or θ may be `None`."""
+        return (self.known(is_back, theta, source, other) or self.decide(is_back, theta, source, other))[1]
 
-        `source` is x, or if `is_back` y's gradient. `other` is the other of the two. Either it or θ may be `None`.
-        """
-        step = self.known_step(is_back, theta, source, other)
-        if step is None:
-            step, kind = Step(self, is_back, theta, source, other), (is_back, theta is None, other is None)
-            given, known = [t for t in (theta, source, other) if t is not None], self.steps.get(kind)
-            self.steps[kind] = () if known is None else with_decision(known, step, *given)
-        return step
+    def known(self, is_back: bool, theta: Any, source: Tensor, other: Any) -> tuple[FormTest, Step] | None:
+        """What `decide` gave for tensors of this form. If there is anything, they run plainly."""
+        forms = self.forms.get((is_back, theta is None, other is None, other is source))
+        return decided(forms, *_distinct(theta, source, other)) if forms else None
 
-    def known_step(self, is_back: bool, theta: Any, source: Tensor, other: Any) -> Step | None:
-        """If there is one, the tensors run plainly."""
-        if not (known := self.steps.get((is_back, theta is None, other is None))):
-            return None
-        if other is None:
-            return decided(known, theta, source)
-        return decided(known, source, other) if theta is None else decided(known, theta, source, other)
+    def decide(self, is_back: bool, theta: Any, source: Tensor, other: Any) -> tuple[FormTest | None, Step]:
+        """Check the tensors and find their step. From its second use on, their form gets a test, and is kept."""
+        converts, strides = self.widens, list[Any]((None, None, None))
+        counts = self.n_values, self.counts[is_back], self.counts[not is_back]
+        for k, tensor in enumerate((theta, source, other)):
+            if tensor is not None:
+                self.check(tensor, counts[k])
+                is_ready = tensor.is_contiguous()
+                if not is_ready and k and self.takes_heads and tensor.transpose(0, 1).is_contiguous():
+                    is_ready, strides[k] = True, tensor.stride()[:2]
+                converts = converts or not is_ready or tensor.is_neg()
+        key = (is_back, theta is not None, other is not None, converts, tuple(strides))
+        if (step := self.steps.get(key)) is None:
+            return None, self.steps.setdefault(key, Step(self, *key))
+        if test := form_test(*_distinct(theta, source, other)):
+            kind = (is_back, theta is None, other is None, other is source)
+            self.forms[kind] = ((test, step), *self.forms.get(kind, ()))[:KEPT_FORMS]
+        return test, step
 
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor]) -> Tensor:
         """dθ, summed over pairs of one shape. The call is not transposed."""
-        if len(xs) == 1 or not math.prod(self.theta_shape):
+        if len(xs) == 1 or not self.n_values:
             return self.step(False, None, xs[0], gs[0]).run(self.plan, None, xs[0], gs[0])[0]
         for data, count in zip((xs, gs), self.counts, strict=True):
             for tensor in data:
@@ -95,33 +107,44 @@ class PlannedCall:
         return out.to(self.dtype)
 
 
-class Step:
-    """One contraction of a planned call, for tensors of one form. It leaves nothing to check or to choose."""
+def _distinct(theta: Any, source: Tensor, other: Any) -> tuple[Tensor, ...]:
+    data = (source,) if other is None or other is source else (source, other)
+    return data if theta is None else (theta, *data)
 
-    def __init__(self, planned: PlannedCall, is_back: bool, theta: Any, source: Tensor, other: Any) -> None:
-        sizes, plan, n_values = planned.sizes, planned.plan, math.prod(planned.theta_shape)
-        self.dtype, self.widens, self.converts = planned.dtype, planned.widens, planned.widens
-        strides: list[Any] = [None, None, None]
-        counts = n_values, planned.counts[is_back], planned.counts[not is_back]
-        for k, tensor in enumerate((theta, source, other)):
-            if tensor is not None:
-                planned.check(tensor, counts[k])
-                is_ready = tensor.is_contiguous()
-                if not is_ready and k and planned.takes_heads and tensor.transpose(0, 1).is_contiguous():
-                    is_ready, strides[k] = True, tensor.stride()[:2]
-                self.converts |= not is_ready or tensor.is_neg()
-        self.strides, self.dots = strides, other is not None and n_values > 0
+
+class Step:
+    """One contraction of a planned call, for tensors that lie in one way. It has nothing left to check or choose.
+
+    `strides` has those that θ, the source and the other data keep, and `None` for each that is to be contiguous.
+    """
+
+    def __init__(
+        self,
+        planned: PlannedCall,
+        is_back: bool,
+        multiplies: bool,
+        dots: bool,
+        converts: bool,
+        strides: tuple[Any, ...],
+    ) -> None:
+        sizes, plan = planned.sizes, planned.plan
+        self.dtype, self.widens, self.converts, self.strides = (
+            planned.dtype,
+            planned.widens,
+            converts,
+            strides,
+        )
+        self.plan, self.dots = plan, dots and planned.n_values > 0
         self.contraction = Contraction(
             sizes,
             torch.float32 if self.widens else self.dtype,
-            theta is not None,
+            multiplies,
             self.dots,
             planned.transpose != is_back,
             planned.constants,
             (strides[1], strides[2] if self.dots else None),
         )
-        self.plan = plan
-        self.bound = plan.bind(self.contraction) if theta is not None or self.dots else _do_nothing
+        self.bound = plan.bind(self.contraction) if multiplies or self.dots else _do_nothing
         self.out_shape, self.theta_shape = planned.shapes[not is_back], planned.theta_shape
         self.new_out = placeholder if plan.delivers and sizes.matrices == sizes.features == 1 else empty
 
@@ -140,9 +163,7 @@ class Step:
         else:
             bound(theta, source, out, None, None)
         if self.widens:
-            return None if dtheta is None else dtheta.to(self.dtype), None if out is None else out.to(
-                self.dtype
-            )
+            dtheta, out = (None if result is None else result.to(self.dtype) for result in (dtheta, out))
         return dtheta, out
 
 

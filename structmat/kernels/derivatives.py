@@ -135,11 +135,11 @@ class _EagerProduct(Function):
         is_back = theta is not None or planned.transpose  # dθ alone runs from W's columns to its rows
         source, other = (g, x) if is_back else (x, g)
         if not torch.is_grad_enabled():
-            step = planned.known_step(is_back, theta, source, other)
-            if step is None and runs_plainly(*[t for t in (theta, g, x) if t is not None]):
-                step = planned.step(is_back, theta, source, other)
-            if step is not None:
-                return *step.run(plan, theta, source, other), None
+            found: Any = planned.known(is_back, theta, source, other)
+            if not found and runs_plainly(*[t for t in (theta, g, x) if t is not None]):
+                found = planned.decide(is_back, theta, source, other)
+            if found:
+                return *found[1].run(plan, theta, source, other), None
         return *_product_grads(Call(structure, *planned.arguments), planned.batch_ndim, theta, g, x), None
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._util.modes import is_exporting, under_autocast, uses_tf32
-from .._util.torch_private import decided, runs_plainly, with_decision
+from .._util.torch_private import decided, runs_plainly
 from ..pattern.structure import Structure
 from . import derivatives
-from .calls import Call
+from .calls import KEPT_FORMS, Call
 from .exported import exported_outer, exported_product
 
 #: Takes `product`'s first six arguments, and gives the backend, θ and x to go on with.
@@ -36,11 +36,11 @@ def product(
     here follows from the arguments and the tensors' form, so a repeated call is one look-up.
     """
     owner, flipped = (structure, transpose) if structure.mirror is None else (structure.mirror, not transpose)
-    key, known = (product, backend, dim, flipped, constants, check), None
-    if not is_dynamo_compiling() and (known := owner._cache.entries.get(key)):
-        found = decided(known, theta, x)
-        if found and (found[0].tf32 is None or found[0].tf32 == uses_tf32()):
-            return derivatives.eager_product(theta, x, owner, *found)
+    key = (product, backend, dim, flipped, constants, check)
+    if not is_dynamo_compiling() and (found := decided(owner._cache.entries.get(key, ()), theta, x)):
+        _, planned, step = found
+        if planned.tf32 is None or planned.tf32 == uses_tf32():
+            return derivatives.eager_product(theta, x, owner, planned, step)
     given = theta, x
     if check is not None:
         backend, theta, x = check(structure, backend, theta, x, dim, transpose)
@@ -54,12 +54,11 @@ def product(
     structure, transpose = owner, flipped
     if runs_plainly(theta, x):
         planned = Call(structure, backend, dim, transpose, constants).planned(x, theta.dim() - 1)
-        step = planned.step(False, theta, x, None)
+        test, step = planned.known(False, theta, x, None) or planned.decide(False, theta, x, None)
         # Autocast's dtype is no part of a form.
-        if theta is given[0] and x is given[1] and not under_autocast(x):
-            structure._cache.entries[key] = (
-                () if known is None else with_decision(known, (planned, step), theta, x)
-            )
+        if test and theta is given[0] and x is given[1] and not under_autocast(x):
+            entries = structure._cache.entries
+            entries[key] = ((test, planned, step), *entries.get(key, ()))[:KEPT_FORMS]
         return derivatives.eager_product(theta, x, structure, planned, step)
     if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         return derivatives.apply_product(theta, x, Call(structure, backend, dim, transpose, constants))

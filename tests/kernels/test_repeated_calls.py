@@ -44,7 +44,7 @@ def test_a_repeated_step_decides_nothing(used, wanted, monkeypatch):
     p, theta, x = used
     theta, x = theta.requires_grad_(wanted[0]), x.requires_grad_(wanted[1])
     check(p, theta, x, times=3)
-    for owner, name in [(products, "agreeing"), (calls.Call, "planned"), (calls.Step, "__init__")]:
+    for owner, name in [(products, "agreeing"), (calls.Call, "planned"), (calls.PlannedCall, "decide")]:
         monkeypatch.setattr(owner, name, None)
     check(p, theta.detach().sin().requires_grad_(wanted[0]), x.detach().sin().requires_grad_(wanted[1]))
 

@@ -260,7 +260,7 @@ class RowPlan(BindingPlan):
 
     def __init__(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> None:
         self.terms, self.shape, self.n_params = terms, shape, n_params
-        self.may_spread = can_spread(n_params, shape)
+        self.may_spread, self.passes = can_spread(n_params, shape), dict[Any, Pass]()
 
     @cached_property
     def by_row(self) -> _Side:
@@ -274,6 +274,9 @@ class RowPlan(BindingPlan):
         return _PreparedRows(self)
 
     def bind(self, contraction: Contraction) -> Pass:
+        return kept_pass(self.passes, self._pass, contraction)
+
+    def _pass(self, contraction: Contraction) -> Pass:
         sizes, dtype, multiplies, dots, transpose, _, _ = contraction
         is_narrow = self.may_spread and sizes.batch * sizes.features <= tile_width(dtype)
         if is_narrow and multiplies and dots and transpose and self.by_row.map.is_identity:
