@@ -1,7 +1,8 @@
 """Values that are made once from an immutable owner and kept with it, in eager and in compiled code.
 
 A *recipe* is `(make, *args)`, for a module-level function `make(owner, *args)`. All that an owner keeps is in
-`owner._cache.entries`, by recipe. Nothing there depends on θ.
+`owner._cache.entries`, by recipe. Its planned calls lie there too, under keys of their own. Nothing there depends
+on θ's values.
 """
 
 from __future__ import annotations

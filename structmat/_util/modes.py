@@ -52,7 +52,10 @@ def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def have_memory(*tensors: Tensor | None) -> bool:
-    """A storage without memory has the address 0, and no element takes more than 16 bytes."""
+    """Whether each has memory behind it. Freed tensors and lazy zeros have none, and empty ones need have none.
+
+    A storage without memory has the address 0, and no element takes more than 16 bytes.
+    """
     for tensor in tensors:  # noqa: SIM110, since a generator takes twice as long
         if tensor is not None and tensor.data_ptr() <= 16 * tensor.storage_offset():
             return False

@@ -30,7 +30,10 @@ def only_reverse_mode() -> bool:
 
 def under_dispatch_mode() -> bool:
     """A mode such as `FakeTensorMode` must see each operation, so the dispatcher cannot be skipped."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    C = torch._C
+    return C._len_torch_dispatch_stack() > 0 or C._dispatch_tls_is_dispatch_key_included(
+        C.DispatchKey.PreDispatch
+    )
 
 
 def runs_plainly(*tensors: Tensor) -> bool:
@@ -45,7 +48,7 @@ def runs_plainly(*tensors: Tensor) -> bool:
         if type(tensor) not in PLAIN_TYPES or tensor.is_meta or not C._has_storage(tensor):
             return False
     return forward_ad._current_level < 0 and not (
-        C._are_functorch_transforms_active() or C._len_torch_dispatch_stack() or C._is_tracing()
+        C._are_functorch_transforms_active() or under_dispatch_mode() or C._is_tracing()
     )
 
 
@@ -61,16 +64,16 @@ def form_test(*tensors: Tensor) -> FormTest | None:
     return guard and guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def decided(decisions: Sequence[Decision], *tensors: Any) -> Decision | None:
+def decided(decisions: Sequence[Decision], *tensors: Tensor) -> Decision | None:
     """The decision whose first item, a `form_test`, these tensors pass. If there is one, they run plainly."""
-    if (
-        not is_dynamo_compiling()
-        and forward_ad._current_level < 0
-        and not torch._C._len_torch_dispatch_stack()
-    ):
-        for decision in decisions:
-            if decision[0](*tensors):
-                return decision
+    if is_dynamo_compiling() or forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack():
+        return None
+    for tensor in tensors:
+        if tensor.is_nested:  # the guard would ask for its strides, and abort the process
+            return None
+    for decision in decisions:
+        if decision[0](*tensors):
+            return decision
     return None
 
 

@@ -59,7 +59,7 @@ class Plan(ABC):
     takes_half = False
     #: Whether a product's laid-out values are worth keeping for its backward pass.
     keeps_values = False
-    #: Whether x and g may come as `(matrices, nodes, features)` with the first two axes swapped in memory.
+    #: Whether x and g may come to `bind` as `(matrices, nodes, features)` with the first two axes swapped in memory.
     takes_heads = False
     #: Whether, for one matrix and one feature, it writes node data only through `deliver`, and so needs no memory.
     delivers = False
@@ -110,7 +110,7 @@ class Plan(ABC):
 
 
 class BindingPlan(Plan):
-    """A plan that supplies `bind`, and takes the three contractions from it."""
+    """A plan that supplies `bind`, and takes the three contractions from it. Those take only contiguous tensors."""
 
     @abstractmethod
     def bind(self, contraction: Contraction) -> Pass: ...

@@ -101,7 +101,7 @@ class _Product(Function):
         if torch.is_grad_enabled() or not runs_plainly(g):
             return *product_grads(ctx, g), None, None, None
         (theta, x), call = ctx.saved_tensors, ctx.call
-        x = x if x is not None and g.numel() and x.numel() and will_run(ctx.collector) else None
+        x = x if x is not None and will_run(ctx.collector) else None
         size = 0 if x is None else call.structure.n_params * math.prod(x.shape[: ctx.batch_ndim])
         dx = None
         if theta is not None and x is not None and g.numel() + x.numel() > size:  # θ is the lesser part
@@ -164,7 +164,7 @@ class Prepared:
         self, structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
     ) -> Tensor:
         """As `kernels.product`. `theta` is this θ, perhaps with other axes of size 1 or after autocast."""
-        if x.is_complex() or not runs_plainly(theta, x):
+        if x.is_complex() or not runs_plainly(theta, x) or not (x.numel() and all(structure.shape)):
             return dispatch.product(structure, backend, theta, x, dim, transpose)
         if structure.mirror is not None:
             structure, transpose = structure.mirror, not transpose

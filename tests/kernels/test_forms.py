@@ -302,3 +302,11 @@ def test_the_fft_is_in_single_precision_only_where_that_is_allowed(monkeypatch):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == [torch.float64, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize(("rows", "shape"), [([0, 1], (4, 0)), ([0, 1], (0, 4, 2)), ([], (4, 2))])
+def test_prepared_products_without_elements_give_zero_gradients(rows, shape):
+    p = sm.grid(4).select(rows, None)
+    theta, x = leaf(p.n_params), leaf(*shape)
+    grads = torch.autograd.grad((sm.Operator(p, theta).prepared() @ x).sum(), (theta, x))
+    close(grads, (torch.zeros_like(theta), torch.zeros_like(x)))

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import structmat as sm
@@ -143,6 +144,22 @@ def test_watchers_still_see_the_product(used):
     assert {"structmat::product", "structmat::backward"} <= set(seen)
     traced = torch.jit.trace(lambda theta, x: sm.Operator(p, theta) @ x, (theta, x))
     close(traced(theta, other), dense(p, theta) @ other)
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_the_product(used, pre_dispatch):
+    p, theta, x = used
+    graph = make_fx(lambda theta, x: sm.Operator(p, theta) @ x, pre_dispatch=pre_dispatch)(theta, x)
+    close(graph(theta.cos(), x.cos()), dense(p, theta.cos()) @ x.cos())
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_never_reaches_the_guard():
+    layer, x = sm.nn.Linear(sm.grid(4)), torch.ones(2, 4)
+    for _ in range(4):
+        torch.func.functional_call(layer, {"theta": torch.ones(3)}, x)
+    with pytest.raises(RuntimeError, match="Nested"):
+        torch.func.functional_call(layer, {"theta": torch.nested.nested_tensor(list(torch.ones(3)))}, x)
 
 
 def test_a_torch_without_the_guard(monkeypatch):
