@@ -228,7 +228,7 @@ def place_items(
         mask = tl.load(masks + word, word * 32 < n_out, 0).to(tl.uint32)
         live = (mask >> bit.to(tl.uint32)) & 1 != 0
         # The count of the lower bits, in the form that LLVM turns into one instruction.
-        bits = mask & ~(0xFFFFFFFF << bit.to(tl.uint32))
+        bits = mask ^ (mask & (0xFFFFFFFF << bit.to(tl.uint32)))  # the interpreter of Triton 3.8 fails on ~
         bits -= (bits >> 1) & 0x55555555
         bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
         bits = (((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
