@@ -30,7 +30,8 @@ from ...simd.vectors import (
 from ...simd.widths import cover, tile
 from .segments import ADD, FIRST, FIXED, LENGTH, RECORD, START, STOP
 
-_OVERWRITE = np.False_  # for a literal False, Numba would compile the callee a second time
+# For a literal, Numba would compile the callee a second time.
+_OVERWRITE, _ZERO, _ONE = np.False_, np.int64(0), np.int64(1)
 # What a tap multiplies: θ and x, θ and x's difference from the output's own node, g and x, or their differences.
 _VALUES, _ONE_DIFFERENCE, _DATA, _TWO_DIFFERENCES = range(4)
 # dθ is summed over this many samples in registers, before it is added to memory.
@@ -65,7 +66,7 @@ def _sum_taps(out: Any, u: Any, v: Any, table: Any, record: Any, adds: Any, leng
     taps, coefs, constants, reads, samples = table
     start, first, fixed, stop = record
     i, done, aligned = 0, 0, -((out[1] + start) & (width(register(lanes)) - 1))
-    u_at, v_at = (u[1], v[1]) if reads < _DATA else (_origin(u, 0), _origin(v, 0))
+    u_at, v_at = (u[1], v[1]) if reads < _DATA else (_origin(u, _ZERO), _origin(v, _ZERO))
     ahead = v_at + (taps[2 * first + 1] if first < stop else 0) + _SOURCE_AHEAD
     while done < length:
         sums = zeros(lanes)
@@ -112,7 +113,7 @@ def _sweep_nodes(out: Any, u: Any, v: Any, work: Any, table: Any, again: Any, _:
         if (
             length >= width(lanes) and table[4] == 1
         ):  # one sample, for which the loop over others is compiled out
-            _sum_taps(out, u, v, (*table[:4], 1), record, adds, length, lanes)
+            _sum_taps(out, u, v, (*table[:4], _ONE), record, adds, length, lanes)
         elif length >= width(lanes):
             _sum_taps(out, u, v, table, record, adds, length, lanes)
         elif length >= width(register(lanes)):
@@ -218,7 +219,7 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
         lanes: Lanes,
         subtracts: bool,
     ) -> None:
-        table = (taps, coefs, constants, _ONE_DIFFERENCE if subtracts else _VALUES, 1)
+        table = (taps, coefs, constants, _ONE_DIFFERENCE if subtracts else _VALUES, _ONE)
         reads = _TWO_DIFFERENCES if subtracts else _DATA
         for task in range(begin, end):
             copy, block = divmod(task, n_blocks)
@@ -229,8 +230,8 @@ def _sweeper(name: str, multiply: Any, correlate: Any) -> Callable[..., Launcher
                 samples = min(GROUP, stop - group)
                 for a in range(group, group + samples if n_out else group):
                     theta_, v = (
-                        (theta, matrix * n_params, places, 0),
-                        (source, a * features * n_source, places, 0),
+                        (theta, matrix * n_params, places, _ZERO),
+                        (source, a * features * n_source, places, _ZERO),
                     )
                     work = (segments, tasks[block], tasks[block + 1])
                     multiply((out, a * features * n_out), theta_, v, work, table, _OVERWRITE, features, lanes)
