@@ -96,7 +96,8 @@ def deliver(out: Tensor, view: Tensor, result: Tensor) -> None:
     A placeholder is its own view.
     """
     if not out.is_contiguous():
-        out.set_(result.to(out.dtype).contiguous().view(out.shape))  # type: ignore[call-overload]
+        result = result if result.dtype is out.dtype else result.to(out.dtype)
+        out.set_(result.contiguous().view(out.shape))  # type: ignore[call-overload]
     elif (
         view.is_contiguous()
         and result.is_contiguous()
