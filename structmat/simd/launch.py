@@ -90,9 +90,14 @@ class Launcher:
         elif _parallel_for(_ZERO, _int64(n_tasks), _ONE, self.address, self.pack(*arguments)):
             raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
 
-    def bind(self, n_tasks: int, work: int, *first: int) -> Launch:
-        """The launch with its first arguments fixed, for one that is repeated."""
-        return functools.partial(self.__call__, n_tasks, work, *first)
+    def bind(self, n_tasks: int, work: int, *first: int, holds: Any = None) -> Launch:
+        """The launch with its first arguments fixed, for one that is repeated.
+
+        It `holds` the arrays that they point to. Two threads may each make a table, of which its owner keeps one.
+        """
+        launch = functools.partial(self.__call__, n_tasks, work, *first)
+        vars(launch)["holds"] = holds
+        return launch
 
 
 _variants: dict[str, tuple[Any, list[tuple[Any, int | None]]]] = {}

@@ -1,5 +1,7 @@
 """Each CPU layout and vector width, whether or not the cost model would pick it."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -289,3 +291,17 @@ def test_prepared_sweeps_find_samples_that_lie_apart(share, force):
         theta,
         *xs,
     )
+
+
+@pytest.mark.parametrize("features", [1, 8])
+def test_a_kept_launch_holds_its_tables(features, force):
+    """Two threads may each make a side, and the plan then drops one."""
+    force("rows")
+    pattern = sm.random(200, density=0.1, seed=0)
+    theta, x = leaf(pattern.n_params, dtype=torch.float32), leaf(200, features, dtype=torch.float32)
+    plan = chooser(pattern).plan_named("rows")
+    for _ in range(2):
+        check_step(lambda t, x: sm.Operator(pattern, t) @ x, lambda t, x: dense(pattern, t) @ x, theta, x)
+        if "by_col" in vars(plan):
+            table = weakref.ref(vars(plan).pop("by_col").rows.cols)
+        assert table() is not None

@@ -130,4 +130,6 @@ class MaskedRows:
         if (size := REGISTER // dtype.itemsize) < 8 or (tables := self._tables) is None:
             return None
         n_tasks = matrices * -(-self.shape[0] // 2)
-        return _rows_by_mask(dtype, size, short=self.short).bind(n_tasks, work, *tables[1])
+        return _rows_by_mask(dtype, size, short=self.short).bind(
+            n_tasks, work, *tables[1], holds=(self.rows, tables)
+        )

@@ -122,7 +122,7 @@ class _Side:
         flags = {"wide": self.wide, "short": self.short, "multiplies": multiplies, "dots": dots}
         are_long, unused = self.count >= LONG_ROWS * self.n_rows, () if dots else (0, 0)
         return rows_by_scalar(dtype, short_width(dtype), **flags).bind(
-            matrices * self.n_blocks, work, *self.table, are_long, *unused
+            matrices * self.n_blocks, work, *self.table, are_long, *unused, holds=(self.rows, self.blocks)
         )
 
     def _launch_tiled(
@@ -241,6 +241,7 @@ class _Side:
             *(strides[1] or (self.n_rows * features, features)),
             adds,
             *(() if dots else (0, 0)),
+            holds=(self.rows, self.blocks),
         )
 
 

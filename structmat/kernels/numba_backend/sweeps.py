@@ -102,7 +102,7 @@ class SweepPlan(BindingPlan):
         self._pass(whole, places)(None, xs[0], None, gs[0], out)
 
     def _pass(self, contraction: Contraction, places: Array | None = None) -> Pass:
-        """Two threads may each make a table, of which the plan keeps one. So a pass holds its own."""
+        """`places` is for samples that lie apart."""
         sizes, dtype, multiplies, dots, transpose, constants, _ = contraction
         (blocks, chunks, work), features = self.split(sizes), sizes.features
         held: list[Any] = []
@@ -124,24 +124,24 @@ class SweepPlan(BindingPlan):
         else:
             kernel = sweep_features(dtype, *lanes_for(features, dtype), subtracts=self.subtracts)
         if not dots:
-            return partial(_multiply, kernel.bind(*arguments, *_NO_OUTER), held)
+            return partial(_multiply, kernel.bind(*arguments, *_NO_OUTER, holds=held))
         is_apart = places is not None
         places = np.outer(np.arange(GROUP) * features, self.shape) if places is None else places
         d_table, (shared, arrays, addresses) = blocks.by_param, blocks.shared
+        held += places, d_table, arrays
         launch = kernel.bind(
-            *arguments, *self.shape, is_apart, address(places), *d_table.addresses, *addresses
+            *arguments, *self.shape, is_apart, address(places), *d_table.addresses, *addresses, holds=held
         )
         copies = (sizes.matrices, chunks, self.n_params)
-        return partial(_correlate, launch, (held, places, d_table, arrays), copies, shared, transpose)
+        return partial(_correlate, launch, copies, shared, transpose)
 
 
-def _multiply(launch: Launch, _: Any, theta: Tensor, source: Tensor, out: Tensor, *__: None) -> None:
+def _multiply(launch: Launch, theta: Tensor, source: Tensor, out: Tensor, *_: None) -> None:
     launch(theta.data_ptr(), source.data_ptr(), out.data_ptr())
 
 
 def _correlate(
     launch: Launch,
-    _: Any,
     shape: tuple[int, int, int],
     shared: Runs,
     transpose: bool,
