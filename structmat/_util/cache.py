@@ -31,9 +31,7 @@ class Cache:
     """An owner's entries. One that is a weak reference lasts only while something else holds its value."""
 
     def __init__(self, owner: Owner, sizes: tuple[int, ...]) -> None:
-        self.owner, self.key = weakref.ref(owner), registry.register(owner)
-        #: How compiled code knows the owner: a tensor of shape `(0, key, *sizes)`.
-        self.handle = registry.numbers_as_shape(self.key, *sizes)
+        self.owner, self.sizes = weakref.ref(owner), sizes
         self.entries: dict[Recipe, Any] = {}
         #: The owner that this one was derived from, weakly, and how.
         self.origin: tuple[weakref.ref[Owner], Recipe] | None = None
@@ -41,16 +39,27 @@ class Cache:
         self.depth = 0
         #: For each recipe of a pair, a weak reference to the second owner, which drops the entry when that goes.
         self.partners: dict[Recipe, weakref.ref[Owner]] = {}
+        _unnamed.add(weakref.ref(self, _unnamed.discard))
 
     def __getattr__(self, name: str) -> Any:
-        """For compiled code, to which a recipe is an attribute.
+        """What mostly compiled code needs: the owner's `key` in the registry, its `handle`, or a recipe's value.
 
         A graph's guards read that attribute of each new owner, which makes the value here. So one graph
         serves every pattern.
         """
-        if name not in _routes:
+        if name == "key":
+            value: Any = registry.register(self.owner())
+        elif name == "handle":
+            value = registry.numbers_as_shape(self.key, *self.sizes)
+        elif name in _routes:
+            value = _follow(self.owner(), _routes[name])
+        else:
             raise AttributeError(name)
-        return self.__dict__.setdefault(name, _follow(self.owner(), _routes[name]))
+        return self.__dict__.setdefault(name, value)
+
+
+#: The caches that may have no handle yet.
+_unnamed: set[weakref.ref[Cache]] = set()
 
 
 class Owner:
@@ -66,10 +75,26 @@ class Owner:
         return False
 
 
+def handle_of(owner: Owner) -> Tensor:
+    """How compiled code knows an owner: a tensor of shape `(0, key, *sizes)`."""
+    _name_all()
+    return owner._cache.handle
+
+
+@run_while_tracing
+def _name_all() -> bool:
+    """Dynamo must find a handle in place, and cannot hand us the owner that it is tracing."""
+    for reference in _unnamed.copy():
+        if (cache := reference()) is not None and (_owner := cache.owner()) is not None:
+            _ = cache.handle
+        _unnamed.discard(reference)
+    return True
+
+
 def cached(owner: Owner, make: Callable[..., T], *args: Any) -> T:
     """`make(owner, *args)`, made once, also when first asked for inside a trace or a transform."""
     if torch.compiler.is_dynamo_compiling():
-        return getattr(owner._cache, _traced_route(owner._cache.handle, make, *args))
+        return getattr(owner._cache, _traced_route(handle_of(owner), make, *args))
     value = owner._cache.entries.get((make, *args), _cache_miss)
     if type(value) is weakref.ref and (value := value()) is None:
         return _fill(owner, (make, *args), make, args)
@@ -79,9 +104,9 @@ def cached(owner: Owner, make: Callable[..., T], *args: Any) -> T:
 def cached_pair(owner: Owner, make: Callable[..., T], other: Owner) -> T:
     """`make(owner, other)`, kept until either of the two goes."""
     if torch.compiler.is_dynamo_compiling():
-        to_other, to_value = _traced_pair_routes(owner._cache.handle, make, other._cache.handle)
+        to_other, to_value = _traced_pair_routes(handle_of(owner), make, handle_of(other))
         # The comparison becomes a guard. It fails if the next pair is related in another way.
-        if getattr(owner._cache, to_other)._cache.handle.shape[1] != other._cache.handle.shape[1]:
+        if handle_of(getattr(owner._cache, to_other)).shape[1] != handle_of(other).shape[1]:
             raise RuntimeError("A pattern changed while it was being traced. Compile again.")
         return getattr(owner._cache, to_value)
     recipe = (make, _Partner(other._cache.key))

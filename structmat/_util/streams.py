@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,9 +14,15 @@ from .torch_private import plain_tensors
 T = TypeVar("T")
 
 
+@functools.cache
+def _is_cuda(device: torch.device) -> bool:
+    """Torch spells a device's type out anew each time, which takes microseconds."""
+    return device.type == "cuda"
+
+
 def refuse_capture(device: torch.device) -> None:
     """What is captured is not run, so a table made now would be kept with no values in it."""
-    if device.type == "cuda":
+    if _is_cuda(device):
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
@@ -31,7 +38,7 @@ def lasting(device: torch.device, make: Callable[[], T]) -> T:
     graph's pool, where nothing may outlive the step. So away from the default stream, another thread does the work.
     """
     refuse_capture(device)
-    if device.type != "cuda" or not (stream := torch.cuda.current_stream(device)).cuda_stream:
+    if not _is_cuda(device) or not (stream := torch.cuda.current_stream(device)).cuda_stream:
         with plain_tensors():
             return make()
 

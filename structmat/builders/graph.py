@@ -184,9 +184,9 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
         if stays_on_device(index):
             terms, lowest, highest = Resident.of(index[1], index[0])
         else:
-            cols, rows = index.numpy()
+            cols, rows = ends = index.numpy()
             terms = Listed.untied(rows, cols)
-            lowest, highest = [int(rows.min()), int(cols.min())], [int(rows.max()), int(cols.max())]
+            lowest, highest = [int(ends.min())], ends.max(1).tolist()[::-1]
         n_cols, n_rows = (max(highest) + 1 if size is None else size for size in sizes)
         if (
             min(lowest) < 0

@@ -39,7 +39,7 @@ class PlannedCall:
     """
 
     def __init__(self, structure: Structure, call: Call, x: Tensor, batch_ndim: int) -> None:
-        shape, node = x.shape, x.dim() + call.dim
+        shape, node = tuple(x.shape), x.dim() + call.dim
         self.dtype, self.device, self.batch_ndim = x.dtype, x.device, batch_ndim
         self.arguments = call.backend, call.dim, call.transpose, call.constants
         self.transpose, self.constants = call.transpose, call.constants
@@ -47,11 +47,11 @@ class PlannedCall:
         self.sizes = Sizes(*map(math.prod, (shape[:batch_ndim], shape[batch_ndim:node], shape[node + 1 :])))
         self.theta_shape = (*shape[:batch_ndim], structure.n_params)
         self.n_values = self.sizes.matrices * structure.n_params
-        self.shapes = tuple(shape), tuple(call.output_shape(x))  # x's and y's
+        self.shapes = shape, tuple(call.output_shape(x))  # x's and y's
         self.counts = math.prod(self.sizes) * structure.shape[not call.transpose], math.prod(self.shapes[1])
         self.plan: Plan = _NOTHING
         if all(self.counts):
-            self.plan = cached(structure, chooser_for, call.backend, x.device).plan(self.sizes, x)
+            self.plan = cached(structure, chooser_for, call.backend, self.device).plan(self.sizes, x)
         self.widens = x.dtype in _HALF and not self.plan.takes_half
         self.takes_heads = self.plan.takes_heads and (node, x.dim()) == (1, 3) and self.sizes.features >= 8
         self.steps: dict[tuple[Any, ...], Step] = {}
@@ -77,7 +77,8 @@ class PlannedCall:
 
     def decide(self, is_back: bool, theta: Any, source: Tensor, other: Any) -> tuple[FormTest | None, Step]:
         """Check the tensors and find their step. From its second use on, their form gets a test, and is kept."""
-        converts, strides = self.widens, list[Any]((None, None, None))
+        converts = self.widens
+        strides: list[Any] = [None, None, None]
         counts = self.n_values, self.counts[is_back], self.counts[not is_back]
         for k, tensor in enumerate((theta, source, other)):
             if tensor is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._util.cache import handle_of
 from .._util.modes import is_exporting, under_autocast, uses_tf32
 from .._util.torch_private import decided, runs_plainly
 from ..pattern.structure import Structure
@@ -67,7 +68,7 @@ def product(
     from . import compiled
 
     return compiled.traced_product(
-        theta, x, *structure._cache.handle.shape[1:], backend, dim, transpose, constants
+        theta, x, *handle_of(structure).shape[1:], backend, dim, transpose, constants
     )
 
 
@@ -91,6 +92,4 @@ def outer(structure: Structure, backend: str, g: Tensor, x: Tensor, dim: int, ba
         return exported_outer(structure, g, x, dim, batch_ndim)
     from . import compiled
 
-    return compiled.traced_outer(
-        g, x, batch_ndim, *structure._cache.handle.shape[1:], backend, dim, False, True
-    )
+    return compiled.traced_outer(g, x, batch_ndim, *handle_of(structure).shape[1:], backend, dim, False, True)

@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from .._util import registry
 from .._util.arrays import offsets_of, sort_order
-from .._util.cache import cached
+from .._util.cache import cached, handle_of
 from .._util.memory import empty
 from .._util.modes import in_memory, is_exporting, outside_graphs
 from .._util.streams import lasting
@@ -38,7 +38,7 @@ def extreme(structure: Structure, backend: str, theta: Tensor, x: Tensor, sign: 
     elif runs_plainly(theta, x):
         return _Fused.apply(theta, x, structure, backend, sign)
     else:
-        key, n_rows = structure._cache.handle.shape[1:3]
+        key, n_rows = handle_of(structure).shape[1:3]
         winners = _winners_op(theta.detach(), x.detach(), key, n_rows, backend, sign)
     return _gathered(structure, theta, x, winners)
 

@@ -88,7 +88,8 @@ def _free(pattern: Pattern, axis: int) -> Pattern:
 def scale(pattern: Pattern, theta: Tensor, factors: Tensor, axis: int, keep: bool, backend: str) -> Matrix:
     """W with its rows or columns scaled, and one parameter per entry. With `keep` each term keeps its own."""
     pattern, scaler = (pattern, cached(pattern._structure, to_own, axis)) if keep else split(pattern, axis)
-    return pattern, product(scaler, backend, theta, factors.to(theta.dtype))
+    factors = factors if factors.dtype is theta.dtype else factors.to(theta.dtype)
+    return pattern, product(scaler, backend, theta, factors)
 
 
 def scale_rows(pattern: Pattern, theta: Tensor, factors: Tensor, keep: bool, backend: str) -> Matrix:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._util import registry
-from .._util.cache import Owner
+from .._util.cache import Owner, handle_of
 from .._util.modes import is_exporting, outside_graphs
 from .._util.torch_private import PLAIN_TYPES, base, has_storage, plain_tensors, trace_name, version
 from ..kernels.ops import define
@@ -82,7 +82,7 @@ class Sources(Owner):
     def guard(self, values: Tensor) -> Tensor:
         """`values`, if they are fresh. A compiled graph checks each time that it runs."""
         if torch.compiler.is_compiling() and not is_exporting():
-            return values * torch.ops.structmat.one_if_fresh(values.detach(), self._cache.handle.shape[1])
+            return values * torch.ops.structmat.one_if_fresh(values.detach(), handle_of(self).shape[1])
         if not torch.compiler.is_dynamo_compiling():
             self.check()
         return values

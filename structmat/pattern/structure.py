@@ -10,7 +10,7 @@ import numpy as np
 from torch.compiler import is_dynamo_compiling
 
 from .._util.arrays import group_starts
-from .._util.cache import Owner, cached
+from .._util.cache import Owner, cached, handle_of
 from .terms import Listed, Storage
 
 # Entries are counted one by one for a message only up to this many terms.
@@ -39,12 +39,12 @@ class Structure(Owner):
     def shape(self) -> tuple[int, int]:
         """Compiled code reads sizes from the handle, so that one graph can serve many."""
         if is_dynamo_compiling():
-            return self._cache.handle.shape[2], self._cache.handle.shape[3]
+            return handle_of(self).shape[2], handle_of(self).shape[3]
         return self._shape
 
     @property
     def n_params(self) -> int:
-        return self._cache.handle.shape[4] if is_dynamo_compiling() else self._n_params
+        return handle_of(self).shape[4] if is_dynamo_compiling() else self._n_params
 
     @property
     def n_terms(self) -> int:

@@ -24,6 +24,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from .. import simd
 from .._util import threads
 from . import registers
 from .disk_cache import load_or_compile
@@ -161,6 +162,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., Launcher]:
         name = f"{function.__name__}_{_REAL[dtype]}x{width}_{switches}_{_source_digest(inspect.getfile(function))}"
         _variants[name] = dispatcher, arguments
         code = load_or_compile(name, lambda: _compile(name))
+        simd.is_running = True
         return Launcher(code, sum(constant is None for _, constant in arguments))
 
     return variant
@@ -174,6 +176,11 @@ def _compile(name: str) -> Any:
     return numba.cfunc(_TASK_SIGNATURE, **_OPTIONS)(task)
 
 
+# An array's first field, after Python's header, is the address of its data. Every compiled extension reads it there,
+# so it cannot move. NumPy's own ways to it from Python build a dictionary or an object, and take ten times as long.
+_DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_void_p.from_address
+
+
 def address(array: Any) -> int:
     """Where a contiguous NumPy array's data lies."""
-    return array.__array_interface__["data"][0]
+    return _word_at(id(array) + _DATA_FIELD).value or 0

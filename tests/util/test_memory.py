@@ -40,7 +40,7 @@ def test_a_transpose_shares_its_plans():
 
 def test_a_long_sum_on_every_step_is_planned_once():
     parts = [ones(sm.random(9, fan_in=2, seed=seed)) for seed in range(20)]
-    keys = [sum(parts[1:], parts[0]).pattern._cache.key for _ in range(5)]
+    keys = [W.pattern._cache.key for W in (sum(parts[1:], parts[0]) for _ in range(5))]
     assert keys[-1] == keys[-2]
 
 

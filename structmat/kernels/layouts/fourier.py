@@ -77,11 +77,12 @@ def transformable(data: Tensor) -> Tensor:
 
 def stencil_for(chooser: Chooser) -> Stencil | None:
     """If the terms have one, and the device has double precision."""
-    return chooser.found(_search) if widest(chooser.kernels.device) == torch.float64 else None
+    return chooser.found(_search)
 
 
 def _search(chooser: Chooser) -> Stencil | None:
-    runs = chooser.n_terms >= max(SMALL, _FEW_TAPS * max(chooser.shape)) and chooser.explicit.as_runs()
+    has_taps = chooser.n_terms >= max(SMALL, _FEW_TAPS * max(chooser.shape))
+    runs = has_taps and widest(chooser.kernels.device) == torch.float64 and chooser.explicit.as_runs()
     return find_stencil(runs, chooser.shape, chooser.image) if runs else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import cast
 
 import numba
@@ -36,24 +37,28 @@ def check(device_type: str) -> None:
         )
 
 
+@functools.cache
+def _rates(lane: int) -> Rates:
+    """Fitted to `benchmarks.sweep`."""
+    return Rates(
+        lane,
+        reorder=2.0,
+        row=1.0,
+        row_term=0.09,
+        row_node=2.5,
+        run_term=0.3,
+        run=35,
+        panel_value=0.8,
+        blas=0.045 * lane,
+        call=40_000,
+    )
+
+
 class CpuKernels(Kernels):
     most_listed = 1 << 18  # beyond this, threads repay the tables
 
     def rates(self, dtype: torch.dtype) -> Rates:
-        """Fitted to `benchmarks.sweep`. Half precision runs in float32."""
-        lane = max(dtype.itemsize // 4, 1)
-        return Rates(
-            lane,
-            reorder=2.0,
-            row=1.0,
-            row_term=0.09,
-            row_node=2.5,
-            run_term=0.3,
-            run=35,
-            panel_value=0.8,
-            blas=0.045 * lane,
-            call=40_000,
-        )
+        return _rates(max(dtype.itemsize // 4, 1))  # half precision runs in float32
 
     def rows(self, terms: Storage, shape: tuple[int, int], n_params: int) -> Plan:
         return RowPlan(terms.explicit(), shape, n_params)

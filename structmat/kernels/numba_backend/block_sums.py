@@ -18,7 +18,7 @@ from ...simd.registers import CACHE_LINE, REGISTER
 from ...simd.vectors import add, load, prefetch_value, store, times, total
 from ...simd.widths import cover, tile
 from ..plan import BlockSums, Segments
-from .gathers import balanced_blocks
+from .shares import count_blocks, rows_of
 from .transposition import contiguous, copy
 
 _AHEAD = 8  # how many items ahead the factors are prefetched. The indices are padded by as many.
@@ -63,8 +63,8 @@ def _prefetch(values: Any, first: int, span: int, line: int) -> None:
 def _block_sums(
     begin: int,
     end: int,
-    blocks: Table,
     n_blocks: int,
+    n_segments: int,
     starts: Table,
     coefs: Doubles,
     coef_step: int,  # 0 if there is one for all
@@ -96,9 +96,9 @@ def _block_sums(
 ) -> None:
     """Vectors run along the rows of `b` and `out`, or with `dots` along the axis that is summed over."""
     tiles = cover(depth if dots else length, lanes)
-    for task in range(begin, end):
-        matrix, block = divmod(task, n_blocks)
-        for segment in range(blocks[block], blocks[block + 1]):
+    for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
+        top, bottom = rows_of(starts, n_segments, n_blocks, matrix, begin, end)
+        for segment in range(top, bottom):
             for t in range(length if dots else tiles[0]):
                 col, part = (t, lanes) if dots else tile(tiles, t, lanes)
                 origin = matrix * b_matrix + col * b_col
@@ -184,10 +184,9 @@ class CpuBlockSums(BlockSums):
         dtype = index_type(int(a.max()) + 1, int(b.max()) + 1)
         self.n_items, self.wide, is_plain = len(a), dtype is np.int64, are_ones(coefs)
         self.indices = [np.pad(index.astype(dtype), (0, _AHEAD)) for index in (a, b)]
-        blocks, coefs = balanced_blocks(starts, 1), np.ones(1) if is_plain else np.array(coefs)
-        self.arrays = blocks, starts, coefs
-        self.n_blocks = len(blocks) - 1
-        self.table = address(blocks), self.n_blocks, address(starts), address(coefs), not is_plain
+        self.arrays = starts, np.ones(1) if is_plain else np.array(coefs)
+        self.n_blocks = count_blocks(len(a), len(starts) - 1, 1)
+        self.table = self.n_blocks, len(starts) - 1, *map(address, self.arrays), not is_plain
 
     def __call__(self, out: Tensor, a: Tensor, b: Tensor) -> None:
         uses = out.shape[1], self.n_items, self.n_items

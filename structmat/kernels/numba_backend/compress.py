@@ -10,6 +10,7 @@ import torch
 from ..._util.arrays import Array, number_groups, offsets_of
 from ...pattern.terms import ROW, Compressed, Explicit, Listed, are_ones
 from ...pattern.terms.compressed import index_types
+from ...simd.counting import find_places, next_place
 from ...simd.launch import Columns, Indices, Table, address, kernel
 from ..plan import Slots
 
@@ -31,18 +32,11 @@ def _by_counting(
     seen: Indices,
     checks: int,
 ) -> None:
-    """`starts` and `seen` arrive as zeros.
-
-    `starts` has two places to spare. The last gets the flags `_REPEATS` and `_REORDERS`.
-    """
+    """`starts` has a place to spare, which gets the flags `_REPEATS` and `_REORDERS`. `seen` arrives as zeros."""
+    starts[0] = moved = 0
+    find_places(rows, n_terms, n_rows, starts, 1)
     for k in range(n_terms):
-        starts[rows[k] + 2] += 1
-    for row in range(n_rows):
-        starts[row + 2] += starts[row + 1]
-    moved = 0
-    for k in range(n_terms):
-        place = starts[rows[k] + 1]
-        starts[rows[k] + 1] = place + 1
+        place = next_place(starts, rows[k] + 1)
         sorted_cols[place], sorted_items[place] = cols[k], items[k]
         moved |= place ^ items[k]
     starts[n_rows + 1] = _REORDERS if moved else 0
@@ -83,12 +77,12 @@ def compress(stored: Explicit, shape: tuple[int, int], n_params: int) -> Rows:
     ]
     # Repeated entries are merged for speed alone. Where each term has its own parameter, that gains nothing.
     checks = n > n_params and shape[1] <= 8 * n
-    starts, cols, items = np.zeros(shape[0] + 2, kind), np.empty(n, col_kind), np.empty(n, kind)
-    seen = np.zeros(shape[1] * checks, kind)
+    starts, cols, items = np.empty(shape[0] + 2, kind), np.empty(n, col_kind), np.empty(n, kind)
+    seen = np.zeros(shape[1], kind) if checks else starts
     _by_counting(torch.float32, wide=kind is np.int64, short=col_kind is np.uint16)(
         1, 0, n, shape[0], *map(address, (*given, starts, cols, items, seen)), checks
     )
-    flags = int(starts[-1])
+    flags = starts.item(-1)
     if flags & _REPEATS:
         entry, first = number_groups(terms.rows, terms.cols)
         starts = offsets_of(np.bincount(terms.rows[first], minlength=shape[0])).astype(kind)

@@ -11,8 +11,8 @@ from ...simd.launch import Indices, Lanes, Reals, Table, address, kernel
 from ...simd.vectors import as_lanes, load, prefetch, prefetch_value, store, take_greater, times, zeros
 from ...simd.widths import cover, lanes_for, tile
 from ..plan import Extremes, RowTable, Sizes
-from .gathers import balanced_blocks
 from .row_kernels import AHEAD
+from .shares import count_blocks, rows_of
 
 _STRIP = 16  # features of dx per task, which fill a cache line
 
@@ -21,7 +21,6 @@ _STRIP = 16  # features of dx per task, which fill a cache line
 def _largest(
     begin: int,
     end: int,
-    blocks: Table,
     n_blocks: int,
     starts: Table,
     cols: Table,
@@ -40,10 +39,10 @@ def _largest(
 ) -> None:
     """`winners` holds integers, which pass through the vectors as bits."""
     tiles = cover(features, lanes)
-    for task in range(begin, end):
-        sample, block = divmod(task, n_blocks)
+    for sample in range(begin // n_blocks, (end - 1) // n_blocks + 1):
+        top, bottom = rows_of(starts, n_rows, n_blocks, sample, begin, end)
         base, origin = sample // batch * n_params, sample * n_cols * features
-        for row in range(blocks[block], blocks[block + 1]):
+        for row in range(top, bottom):
             first, stop = starts[row], starts[row + 1]
             for k in range(tiles[0]):
                 f, part = tile(tiles, k, lanes)
@@ -67,7 +66,6 @@ def _largest(
 def _weight_gradient(
     begin: int,
     end: int,
-    blocks: Table,
     n_blocks: int,
     starts: Table,
     cols: Table,
@@ -83,9 +81,10 @@ def _weight_gradient(
     dtheta: Reals,
 ) -> None:
     for task in range(begin, end):
-        matrix, block = divmod(task, n_blocks)
+        matrix = task // n_blocks
+        top, bottom = rows_of(starts, n_rows, n_blocks, matrix, task, task + 1)
         for sample in range(matrix * batch, (matrix + 1) * batch):
-            for row in range(blocks[block], blocks[block + 1]):
+            for row in range(top, bottom):
                 at = (sample * n_rows + row) * features
                 for f in range(features if starts[row + 1] > starts[row] else 0):
                     e = starts[row] + winners[at + f]
@@ -134,10 +133,10 @@ class CpuExtremes(Extremes):
     has_backward = True
 
     def __init__(self, table: RowTable) -> None:
-        blocks = balanced_blocks(table.starts)
-        self.arrays = (blocks, table.starts, *(np.pad(a, (0, AHEAD)) for a in (table.cols, table.params)))
-        self.blocks, self.work = (address(blocks), len(blocks) - 1), len(table.cols) + len(table.starts)
-        self.table = (*map(address, self.arrays[1:]), len(table.starts) - 1, table.n_cols)
+        self.arrays = (table.starts, *(np.pad(a, (0, AHEAD)) for a in (table.cols, table.params)))
+        self.n_blocks = count_blocks(len(table.cols), len(table.starts) - 1)
+        self.work = len(table.cols) + len(table.starts)
+        self.table = (*map(address, self.arrays), len(table.starts) - 1, table.n_cols)
 
     def forward(
         self, theta: Tensor, x: Tensor, out: Tensor, winners: Tensor, sizes: Sizes, sign: int
@@ -145,9 +144,9 @@ class CpuExtremes(Extremes):
         data = (t.data_ptr() for t in (theta, x, out, winners))
         launch = _largest(x.dtype, *lanes_for(sizes.features, x.dtype))
         launch(
-            sizes.matrices * sizes.batch * self.blocks[1],
+            sizes.matrices * sizes.batch * self.n_blocks,
             self.work * math.prod(sizes),
-            *self.blocks,
+            self.n_blocks,
             *self.table,
             theta.shape[1],
             *sizes[1:],
@@ -169,7 +168,7 @@ class CpuExtremes(Extremes):
         wide, work, strips = winners.itemsize == 8, 4 * g.numel(), -(-sizes.features // _STRIP)
         if dtheta is not None:
             _weight_gradient(x.dtype, wide=wide)(
-                sizes.matrices * self.blocks[1], work, *self.blocks, *shared, x.data_ptr(), dtheta.data_ptr()
+                sizes.matrices * self.n_blocks, work, self.n_blocks, *shared, x.data_ptr(), dtheta.data_ptr()
             )
         if dx is not None:
             _input_gradient(x.dtype, wide=wide)(

@@ -25,21 +25,12 @@ from ...simd.launch import (
     kernel,
 )
 from ...simd.vectors import add, gather, single, store, width
+from .shares import BLOCK_WORK, count_blocks, rows_of
 
-_BLOCK_WORK = 1 << 11
-_MAX_BLOCKS = 1 << 10
 _TALLIES = 16
 
 #: Called with the source, the output and the number of matrices.
 Gather = Callable[[Tensor, Tensor, int], None]
-
-
-def balanced_blocks(starts: Array, block_work: int = _BLOCK_WORK) -> Array:
-    """Boundaries that cut rows into blocks of about equal work, where a row costs its entries and two more."""
-    work = starts + np.arange(0, 2 * len(starts), 2)
-    total = int(work[-1])
-    count = 2 * max(1, min(total // (2 * block_work), _MAX_BLOCKS // 2))
-    return work.searchsorted(np.arange(count + 1) * total // count)
 
 
 @kernel
@@ -55,10 +46,10 @@ def _pick(
     pairs: bool,
 ) -> None:
     """Output `i` is item `i`, plus item `n_out + i` with `pairs`. The index -1 gives 0."""
-    n_blocks = (n_out + _BLOCK_WORK - 1) // _BLOCK_WORK
+    n_blocks = (n_out + BLOCK_WORK - 1) // BLOCK_WORK
     for task in range(begin, end):
         matrix, block = divmod(task, n_blocks)
-        origin, i, stop = matrix * n_source, block * _BLOCK_WORK, min(n_out, (block + 1) * _BLOCK_WORK)
+        origin, i, stop = matrix * n_source, block * BLOCK_WORK, min(n_out, (block + 1) * BLOCK_WORK)
         while i + width(lanes) <= stop:
             store(out, matrix * n_out + i, _picked(source, origin, index, i, n_out, pairs, lanes), lanes)
             i += width(lanes)
@@ -98,7 +89,6 @@ def _place(
 def _collect(
     begin: int,
     end: int,
-    blocks: Table,
     n_blocks: int,
     starts: Indices,
     index: Indices,
@@ -111,10 +101,14 @@ def _collect(
     scales: bool,
 ) -> None:
     """With `sums`, output `i` adds up items `starts[i]` to `starts[i + 1]`. Without, it is item `i`, or 0."""
-    for task in range(begin, end):
-        matrix, block = divmod(task, n_blocks)
+    for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
         origin = matrix * n_source
-        for i in range(blocks[block], blocks[block + 1]):
+        if sums:
+            top, bottom = rows_of(starts, n_out, n_blocks, matrix, begin, end)
+        else:
+            top = max(begin - matrix * n_blocks, 0) * n_out // n_blocks
+            bottom = min(end - matrix * n_blocks, n_blocks) * n_out // n_blocks
+        for i in range(top, bottom):
             result = 0.0  # float64: one parameter may collect millions of terms
             if sums:
                 for k in range(starts[i], starts[i + 1]):
@@ -190,14 +184,14 @@ def gatherer(targets: Array, sources: Array, coefs: Array, n_out: int, n_source:
     if most > 1:
         order, starts = sort_order(targets), offsets_of(counts)
         index, coefs = sources[order].astype(dtype), coefs[order] if scales else np.empty(0)
-        blocks, starts = balanced_blocks(starts), starts.astype(dtype)
+        starts = starts.astype(dtype)
     else:
         index, starts, spread = np.full(n_out, -1, dtype), np.empty(0), np.zeros(n_out)
         index[targets], spread[targets] = sources, coefs
-        coefs, blocks = spread, np.append(np.arange(0, n_out, _BLOCK_WORK), n_out)
-    arrays, n_tasks = (blocks, starts, index, coefs), len(blocks) - 1
+        coefs = spread
+    arrays, n_tasks = (starts, index, coefs), count_blocks(len(targets), n_out)
     variant = partial(_collect, wide=dtype is np.int64, sums=most > 1, scales=scales)
-    table = (address(blocks), n_tasks, *map(address, arrays[1:]), n_out, n_source)
+    table = (n_tasks, *map(address, arrays), n_out, n_source)
     return _Map(variant, arrays, table, n_tasks, 2 * (n_out + len(targets)))
 
 
@@ -208,7 +202,7 @@ def picker(index: Array, n_source: int) -> Gather:
         variant,
         (index,),
         (address(index), n_out, n_source),
-        -(-n_out // _BLOCK_WORK),
+        -(-n_out // BLOCK_WORK),
         2 * (n_out + index.size),
     )
 

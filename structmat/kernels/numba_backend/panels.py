@@ -30,7 +30,7 @@ from ...simd.vectors import (
 )
 from ..layouts.panels import PanelPlan
 from ..plan import Panels, Sizes, joined
-from .gathers import balanced_blocks
+from .shares import count_blocks, rows_of
 from .transposition import contiguous, copy
 
 # Up to this many vectors the kernel is quicker than BLAS: as they lie, and where they must be transposed for it.
@@ -146,7 +146,7 @@ def _down_columns(
 def _few_vectors(
     begin: int,
     end: int,
-    cuts: Table,  # where each task's outputs begin
+    work: Table,  # before each grain of outputs
     n_tasks: int,
     panels: Table,  # top, bottom, left, right and first value
     n_panels: int,
@@ -161,7 +161,8 @@ def _few_vectors(
     transpose: bool,
 ) -> None:
     for matrix in range(begin // n_tasks, (end - 1) // n_tasks + 1):
-        start, stop = cuts[max(begin - matrix * n_tasks, 0)], cuts[min(end - matrix * n_tasks, n_tasks)]
+        start, stop = rows_of(work, -(-n_out // _GRAIN), n_tasks, matrix, begin, end)
+        start, stop = min(start * _GRAIN, n_out), min(stop * _GRAIN, n_out)
         here, there = matrix * count * n_in, matrix * count * n_out
         for v in range(count):
             for i in range(start, stop):
@@ -182,11 +183,11 @@ def _few_vectors(
                 )
 
 
-def _cuts(starts: Array, stops: Array, work: Array, size: int) -> Array:
-    """Ranges of about equal work, where each output from `starts[k]` to `stops[k]` takes `work[k]`."""
+def _work_before(starts: Array, stops: Array, work: Array, size: int) -> Array:
+    """For each grain and for the end, where each output from `starts[k]` to `stops[k]` takes `work[k]`."""
     steps = np.bincount(starts, work, size + 1) - np.bincount(stops, work, size + 1)
     places = np.append(np.arange(0, size, _GRAIN), size)
-    return places[balanced_blocks(offsets_of(steps.cumsum().astype(np.int64))[places])]
+    return offsets_of(steps.cumsum().astype(np.int64))[places]
 
 
 class CpuPanelPlan(PanelPlan):
@@ -194,10 +195,20 @@ class CpuPanelPlan(PanelPlan):
         super().__init__(panels, shape)
         self.table, self.n_values = np.array(self.blocks, np.int64), int(panels.offsets[-1])
         top, bottom, left, right = panels.blocks.T
-        self.cuts = _cuts(top, bottom, right - left, shape[0]), _cuts(left, right, bottom - top, shape[1])
+        self.work = (
+            _work_before(top, bottom, right - left, shape[0]),
+            _work_before(left, right, bottom - top, shape[1]),
+        )
         self.arguments = [
-            (address(cuts), len(cuts) - 1, address(self.table), len(self.table), self.n_values, *sizes)
-            for cuts, sizes in zip(self.cuts, (shape[::-1], shape), strict=True)
+            (
+                address(work),
+                count_blocks(self.n_values, len(work) - 1),
+                address(self.table),
+                len(self.table),
+                self.n_values,
+                *sizes,
+            )
+            for work, sizes in zip(self.work, (shape[::-1], shape), strict=True)
         ]
 
     def product(

@@ -11,7 +11,7 @@ from typing import Any
 
 from numba import int64
 
-from ...simd.launch import Columns, Indices, Lanes, Reals, Table, inline, kernel
+from ...simd.launch import Columns, Indices, Lanes, Reals, inline, kernel
 from ...simd.shuffles import add_gathered, diagonal, totals, zero_block
 from ...simd.vectors import (
     SCRATCH_VECTORS,
@@ -33,18 +33,13 @@ from ...simd.vectors import (
     zeros,
 )
 from ...simd.widths import cover, tile
+from .shares import rows_of
 
 #: How many entries ahead a node's features are prefetched.
 AHEAD = 12
 #: How many entries ahead a layer's weights are prefetched. The CPU's own guesses come too late for these loops.
 STREAM_AHEAD = 1024
 _LONG_ROW = 16
-
-
-@inline
-def _rows_of(blocks: Any, n_blocks: int, matrix: int, begin: int, end: int) -> Any:
-    """The range of this matrix's rows in a range of tasks. A loop for each small block would be mispredicted."""
-    return blocks[max(begin - matrix * n_blocks, 0)], blocks[min(end - matrix * n_blocks, n_blocks)]
 
 
 @inline
@@ -85,7 +80,6 @@ def _in_fours(
 def rows_by_vector(
     begin: int,
     end: int,
-    blocks: Table,
     n_blocks: int,
     starts: Indices,
     cols: Columns,
@@ -117,7 +111,7 @@ def rows_by_vector(
     stride, last = width(lanes) if packed else source_node, starts[n_rows] - AHEAD
     is_narrow = width(lanes) <= 2 * width(side) and not (dots or indirect or far)
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
-        top, bottom = _rows_of(blocks, n_blocks, matrix, begin, end)
+        top, bottom = rows_of(starts, n_rows, n_blocks, matrix, begin, end)
         base = matrix * starts[n_rows]
         # A tile of the source stays in cache while all of this thread's rows pass over it.
         for sample in range(matrix * batch, (matrix + 1) * batch):
@@ -164,7 +158,6 @@ def rows_by_vector(
 def rows_spreading(
     begin: int,
     end: int,
-    chunks: Table,
     n_chunks: int,
     starts: Indices,
     cols: Columns,
@@ -180,11 +173,12 @@ def rows_spreading(
     """A backward pass of one tile over W's own rows. Each chunk of rows adds into its own copy of dx."""
     side, pending, size = register(lanes), scratch(register(lanes)), width(lanes)
     for task in range(begin, end):
-        matrix, chunk = divmod(task, n_chunks)
+        matrix = task // n_chunks
+        top, bottom = rows_of(starts, n_rows, n_chunks, matrix, task, task + 1)
         base, origin, copy = matrix * starts[n_rows], matrix * n_cols * size, task * n_cols * size
         for col in range(n_cols):
             store(copies, copy + col * size, zeros(lanes), lanes)
-        for row in range(chunks[chunk], chunks[chunk + 1]):
+        for row in range(top, bottom):
             own = load(g, (matrix * n_rows + row) * size, lanes)
             for first in range(starts[row], starts[row + 1], SCRATCH_VECTORS):
                 count = min(SCRATCH_VECTORS, starts[row + 1] - first)
@@ -219,7 +213,6 @@ def _row_sums(
 def rows_by_scalar(
     begin: int,
     end: int,
-    blocks: Table,
     n_blocks: int,
     starts: Indices,
     cols: Columns,
@@ -237,7 +230,7 @@ def rows_by_scalar(
 ) -> None:
     """One value per node."""
     for matrix in range(begin // n_blocks, (end - 1) // n_blocks + 1):
-        top, bottom = _rows_of(blocks, n_blocks, matrix, begin, end)
+        top, bottom = rows_of(starts, n_rows, n_blocks, matrix, begin, end)
         base, origin = matrix * starts[n_rows], matrix * n_cols
         for row in range(top, bottom):
             place, first, stop = matrix * n_rows + row, starts[row], starts[row + 1]

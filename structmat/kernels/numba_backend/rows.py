@@ -6,7 +6,6 @@ import copy
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,9 +17,9 @@ from ...simd.widths import lanes_for, padded_width, short_width, tile_width
 from ..gathered import CachedValues, ValueMap, groups, is_grouped
 from ..plan import BindingPlan, Contraction, Pass, Plan, Sizes, kept_pass
 from .compress import compress
-from .gathers import balanced_blocks
 from .masked_rows import MaskedRows
 from .row_kernels import rows_by_scalar, rows_by_vector, rows_spreading
+from .shares import count_blocks
 from .tiles import Tiles, Tiling
 from .values import CpuValueMap, PickedValues
 
@@ -56,9 +55,8 @@ class _Side:
         self.rows = rows = compress(terms, shape, n_params)
         (self.n_rows, self.n_cols), self.n_params, self.regular = shape, n_params, bool(terms.as_runs())
         self.count, self.wide, self.short = len(rows.cols), rows.starts.itemsize == 8, rows.cols.itemsize == 2
-        self.blocks = balanced_blocks(rows.starts, ROW_BLOCK_WORK)
-        self.n_blocks = len(self.blocks) - 1
-        self.table = (address(self.blocks), self.n_blocks, address(rows.starts), address(rows.cols), *shape)
+        self.n_blocks = count_blocks(self.count, self.n_rows, ROW_BLOCK_WORK)
+        self.table = (self.n_blocks, address(rows.starts), address(rows.cols), *shape)
         self.passes: dict[tuple[Any, ...], Pass] = {}
         self.masks = MaskedRows(rows, shape) if MaskedRows.may_suit(rows, shape) else None
         #: Where a kernel can read θ itself: the address of each entry's parameter.
@@ -122,7 +120,7 @@ class _Side:
         flags = {"wide": self.wide, "short": self.short, "multiplies": multiplies, "dots": dots}
         are_long, unused = self.count >= LONG_ROWS * self.n_rows, () if dots else (0, 0)
         return rows_by_scalar(dtype, short_width(dtype), **flags).bind(
-            matrices * self.n_blocks, work, *self.table, are_long, *unused, holds=(self.rows, self.blocks)
+            matrices * self.n_blocks, work, *self.table, are_long, *unused, holds=self.rows
         )
 
     def _launch_tiled(
@@ -184,7 +182,6 @@ class _Side:
         count = sizes.batch * sizes.features
         width = 1 if count == 1 else max(4, 1 << (count - 1).bit_length())
         n_chunks = MANY_TASKS if self.count >= 32 * MANY_TASKS * self.n_cols else SPREAD_CHUNKS
-        chunks = self.blocks[np.arange(n_chunks + 1) * self.n_blocks // n_chunks]
         copies = empty((sizes.matrices, n_chunks, self.n_cols, width), x)
         tiling = Tiling(sizes, width, sizes.matrices, count, 1)
 
@@ -199,9 +196,8 @@ class _Side:
         rows_spreading(x.dtype, width, wide=self.wide, short=self.short)(
             sizes.matrices * n_chunks,
             4 * theta.numel(),
-            address(chunks),
             n_chunks,
-            *self.table[2:],
+            *self.table[1:],
             *(t.data_ptr() for t in data),
         )
         if count == 1:
@@ -241,7 +237,7 @@ class _Side:
             *(strides[1] or (self.n_rows * features, features)),
             adds,
             *(() if dots else (0, 0)),
-            holds=(self.rows, self.blocks),
+            holds=self.rows,
         )
 
 
@@ -261,7 +257,8 @@ class RowPlan(BindingPlan):
 
     def __init__(self, terms: Explicit, shape: tuple[int, int], n_params: int) -> None:
         self.terms, self.shape, self.n_params = terms, shape, n_params
-        self.may_spread, self.passes = can_spread(n_params, shape), dict[Any, Pass]()
+        self.may_spread = can_spread(n_params, shape)
+        self.passes: dict[Any, Pass] = {}
 
     @cached_property
     def by_row(self) -> _Side:

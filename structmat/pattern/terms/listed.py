@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ... import simd
 from ..._util.arrays import (
     Array,
     group_starts,
@@ -17,7 +18,9 @@ from ..._util.arrays import (
     sort_order,
     within_ranges,
 )
-from .storage import CHUNK, CONSTANT, Explicit, RowReader, are_ones, ones, require_terms
+from .storage import CHUNK, CONSTANT, PARAM, Explicit, RowReader, are_ones, ones, require_terms
+
+_LINES_PER_TERM = 2  # with more rows or columns, counting is no quicker than a sort
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,9 +157,16 @@ class Listed(Explicit):
 
     def numbered(self, shape: tuple[int, int], axis: int, distinct: bool) -> tuple[Listed, Listed]:
         require_terms(self.n_terms, "One parameter per entry", 100)
-        entry, first = number_groups(self.first[axis], self.first[1 - axis])
-        entries = Listed.untied(self.rows[first], self.cols[first])
-        return entries, Listed(entry, self.first[axis], self.params, self.coefs)
+        major, minor = self.first[axis], self.first[1 - axis]
+        if simd.is_running and 0 < max(shape) <= _LINES_PER_TERM * len(major):
+            from ...simd.counting import number_pairs
+
+            entry, found = number_pairs(major, minor, (shape[axis], shape[1 - axis]))
+            entries = Listed(found[axis], found[1 - axis], found[PARAM], ones(found.shape[1]))
+        else:
+            entry, first = number_groups(major, minor)
+            entries = Listed.untied(self.rows[first], self.cols[first])
+        return entries, Listed(entry, major, self.params, self.coefs)
 
 
 def weights_before(rows: Array, cols: Array, weights: Array | None, above: Array, left_of: Array) -> Array:
