@@ -97,7 +97,7 @@ def deliver(out: Tensor, view: Tensor, result: Tensor) -> None:
     """
     if not out.is_contiguous():
         result = result if result.dtype is out.dtype else result.to(out.dtype)
-        out.set_(result.contiguous().view(out.shape))  # type: ignore[call-overload]
+        out.data = result.contiguous().view(out.shape)
     elif (
         view.is_contiguous()
         and result.is_contiguous()
@@ -105,6 +105,6 @@ def deliver(out: Tensor, view: Tensor, result: Tensor) -> None:
         and base(out) is out
         and are_plain(result)
     ):
-        out.set_(result.view(out.shape))  # type: ignore[call-overload]
+        out.data = result.view(out.shape)
     else:
         view.copy_(result.reshape(view.shape))

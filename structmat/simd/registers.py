@@ -36,7 +36,7 @@ EXPANDS = REGISTER == 64
 class Vector(types.Type):
     """`width` is a power of two below one register's lanes, or a multiple of them.
 
-    A complex lane is two reals side by side. Such vectors can be loaded, stored, added and multiplied by a scalar.
+    A complex lane is two reals side by side. Such vectors can be loaded, stored, added, multiplied and totalled.
     """
 
     def __init__(self, dtype: Any, width: int) -> None:

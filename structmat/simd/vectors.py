@@ -195,9 +195,21 @@ def _complex_product(a: Any, b: Vector) -> Any:
     """Re a · b + Im a · (i b), so that several products with one b share its shuffle."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scalar, count, parts = context.cast(builder, args[0], a, b.dtype), b.part.count, []
-        real, imaginary = (splat(builder, builder.extract_value(scalar, k), count) for k in (0, 1))
-        for part in split(builder, args[1]):
+        count, parts = b.part.count, []
+        if isinstance(a, Vector):
+            factors = [
+                [
+                    builder.shuffle_vector(p, p, numbers(place & ~1 | k for place in range(count)))
+                    for k in (0, 1)
+                ]
+                for p in split(builder, args[0])
+            ]
+        else:
+            scalar = context.cast(builder, args[0], a, b.dtype)
+            factors = [[splat(builder, builder.extract_value(scalar, k), count) for k in (0, 1)]] * len(
+                b.starts
+            )
+        for (real, imaginary), part in zip(factors, split(builder, args[1]), strict=True):
             swapped = builder.shuffle_vector(part, part, numbers(place ^ 1 for place in range(count)))
             turned = builder.fmul(swapped, b.part([-1.0, 1.0] * b.register))
             terms = (
@@ -295,8 +307,11 @@ def folded_dot(typing: Any, a: Vector, b: Vector) -> Any:
 def total(typing: Any, value: Vector) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         part, element = functools.reduce(builder.fadd, split(builder, args[0])), value.part.element
-        name = f"llvm.vector.reduce.fadd.v{value.register}f{value.dtype.bitwidth}"
-        return call(builder, name, element, element(0), part, fastmath=_FAST)
+        name, sums = f"llvm.vector.reduce.fadd.v{value.register}f{8 * value.real_size}", []
+        for k in range(value.reals):
+            own = builder.shuffle_vector(part, part, numbers(range(k, value.part.count, value.reals)))
+            sums.append(call(builder, name, element, element(0), own, fastmath=_FAST))
+        return sums[0] if value.reals == 1 else cgutils.pack_struct(builder, sums)
 
     return value.dtype(value), generate
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ....._util.memory import empty
 from .....simd.launch import Indices, Lanes, Reals, Table, address, inline, kernel
 from .....simd.registers import REGISTER
-from .....simd.vectors import add, limit, load, masked, prefetch, store, times, width, zeros
+from .....simd.vectors import add, after, limit, load, masked, prefetch, store, times, total, width, zeros
 from ...substitution.factors import tile_columns
 from ..fronts import Plan
 from . import schedule as at
@@ -60,10 +60,10 @@ def _add_rows(block: Any, y: Any, t: Any, row: Any) -> None:
         a, b, c, d = y[i], y[i1] * (i1 > i), y[i2] * (i2 > i1), y[i3] * (i3 > i2)
         for j in range(max(0, i - below) // v * v, size, v):
             p, part = shifted(factor, j), limit(masked(row), size - j)
-            total = add(load(t, j, row), times(a, load(p, i * step, part)))
-            total = add(total, times(b, load(p, i1 * step, part)))
-            total = add(total, times(c, load(p, i2 * step, part)))
-            store(t, j, add(total, times(d, load(p, i3 * step, part))), row)
+            sums = add(load(t, j, row), times(a, load(p, i * step, part)))
+            sums = add(sums, times(b, load(p, i1 * step, part)))
+            sums = add(sums, times(c, load(p, i2 * step, part)))
+            store(t, j, add(sums, times(d, load(p, i3 * step, part))), row)
 
 
 @inline
@@ -121,6 +121,17 @@ def _forward(block: Any, slots: Any, x: Any, t: Any, lanes: Any) -> None:
 
 
 @inline
+def _add_four(sums: Any, factor: Any, rows: Any, t: Any, part: Any) -> Any:
+    known = load(t, 0, part)
+    return (
+        add(sums[0], times(load(factor, rows[0], part), known)),
+        add(sums[1], times(load(factor, rows[1], part), known)),
+        add(sums[2], times(load(factor, rows[2], part), known)),
+        add(sums[3], times(load(factor, rows[3], part), known)),
+    )
+
+
+@inline
 def _backward(block: Any, slots: Any, x: Any, t: Any, lanes: Any) -> None:
     """x at the pivots = block · (x on the front)."""
     (factor, step, own, size, below, _), w, first = block, width(lanes), slots[0]
@@ -132,13 +143,16 @@ def _backward(block: Any, slots: Any, x: Any, t: Any, lanes: Any) -> None:
         i1, i2, i3 = min(i + 1, own - 1), min(i + 2, own - 1), min(i + 3, own - 1)
         p0, p1, p2, p3 = i * step, i1 * step, i2 * step, i3 * step
         if w == 1:
-            a = b = c = d = 0.0
-            skip = max(0, i - below)
-            f, known = shifted(factor, skip), shifted(t, skip)
-            for j in range(size - skip):
-                a, b = a + f[p0 + j] * known[j], b + f[p1 + j] * known[j]
-                c, d = c + f[p2 + j] * known[j], d + f[p3 + j] * known[j]
-            x[first + i], x[first + i1], x[first + i2], x[first + i3] = a, b, c, d
+            row = one_register(x)
+            four, j = (zeros(row), zeros(row), zeros(row), zeros(row)), max(0, i - below)
+            while j + width(row) < size:
+                four = _add_four(four, shifted(factor, j), (p0, p1, p2, p3), shifted(t, j), row)
+                j = after(j + width(row) - 1)
+            four = _add_four(
+                four, shifted(factor, j), (p0, p1, p2, p3), shifted(t, j), limit(masked(row), size - j)
+            )
+            x[first + i], x[first + i1] = total(four[0]), total(four[1])
+            x[first + i2], x[first + i3] = total(four[2]), total(four[3])
         else:
             s0 = s1 = s2 = s3 = zeros(lanes)
             for j in range(max(0, i - below), size):
