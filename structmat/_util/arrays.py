@@ -73,6 +73,15 @@ def number_groups(*keys: Array) -> tuple[Array, Array]:
     return group, order[starts]
 
 
+def count_pairs(rows: Array, cols: Array, shape: tuple[int, int]) -> int:
+    """How many distinct entries these are, in a matrix with fewer than 2⁶³."""
+    keys = (cols * shape[0] + rows).astype(index_type(shape[0] * shape[1]), copy=False)
+    if not np.count_nonzero(keys[1:] <= keys[:-1]):  # PyG's order
+        return len(keys)
+    keys.sort()
+    return len(keys) - int(np.count_nonzero(keys[1:] == keys[:-1]))
+
+
 def offsets_of(counts: Array) -> Array:
     """`[0, counts[0], counts[0] + counts[1], ...]`."""
     offsets = np.zeros(len(counts) + 1, dtype=np.int64)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._util.arrays import Array, group_starts, index_type, number_groups, sort_order
+from .._util.arrays import Array, count_pairs, group_starts, number_groups, sort_order
 from .._util.checks import (
     MAX_SIZE,
     Labels,
@@ -197,19 +197,11 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
         ):
             return None
     shape, count = (n_rows, n_cols), terms.n_terms
-    repeats = terms.per_entry > 1 if isinstance(terms, Resident) else _has_repeats(rows, cols, shape)
+    repeats = terms.per_entry > 1 if isinstance(terms, Resident) else count_pairs(rows, cols, shape) < count
     if repeats and not keep:
         return None
     metadata = Metadata(edge_params=np.arange(count) if terms.on_device else terms.listed().params)
     return Pattern._of(Structure(shape, count, terms, not repeats), metadata)
-
-
-def _has_repeats(rows: Array, cols: Array, shape: tuple[int, int]) -> bool:
-    keys = (cols * shape[0] + rows).astype(index_type(shape[0] * shape[1]))
-    if not np.count_nonzero(keys[1:] <= keys[:-1]):  # PyG's order
-        return False
-    keys.sort()
-    return bool(np.count_nonzero(keys[1:] == keys[:-1]))
 
 
 def _ends(edges: Any) -> tuple[Ends, Ends]:
@@ -315,7 +307,7 @@ def _number(
 
 def _first_repeat(rows: Array, cols: Array, shape: tuple[int, int]) -> int | None:
     """The position of the first edge that was listed before in the same direction."""
-    if shape[0] * shape[1] < 2**63 and not _has_repeats(rows, cols, shape):
+    if shape[0] * shape[1] < 2**63 and count_pairs(rows, cols, shape) == len(rows):
         return None
     group, first = number_groups(rows, cols)
     again = first[group] != np.arange(len(rows))

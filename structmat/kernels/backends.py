@@ -69,11 +69,11 @@ def _load(name: str, device_type: str) -> None:
 
 
 def kernels_for(backend: str, device: torch.device) -> Kernels:
-    return _kernels_class(backend)(device)
+    return kernels_class(backend)(device)
 
 
 @functools.cache
-def _kernels_class(backend: str) -> type[Kernels]:
+def kernels_class(backend: str) -> type[Kernels]:
     return importlib.import_module(BACKENDS[backend].module, __package__).KERNELS
 
 

@@ -21,6 +21,8 @@ T = TypeVar("T")
 SMALL = 4096
 #: Up to this many, listing the terms is feasible and searching them is quick.
 FEW_TERMS = 1 << 22
+#: A search first tries one term in this many.
+SAMPLE_STEP = 101
 #: With this many features, rows serve listed terms well and no diagonals are sought.
 WIDE_NODES = 16
 #: The cost of a layout that is sure to win. No later row of the table is asked.
@@ -48,7 +50,11 @@ class Chooser:
 
     def __init__(self, structure: Structure, kernels: Kernels, layouts: Mapping[str, Layout]) -> None:
         self.terms, self.shape, self.n_params = structure.terms, structure.shape, structure.n_params
-        self.n_terms, self.image = structure.n_terms, structure.image
+        self.n_terms, self.image, self.derives_values = (
+            structure.n_terms,
+            structure.image,
+            structure.derives_values,
+        )
         self.kernels, self.layouts = kernels, layouts
         self.plans: dict[str, Plan] = {}
         self.chosen: dict[tuple[Any, ...], Plan] = {}

@@ -121,7 +121,7 @@ class _EagerProduct(Function):
         (_, planned, step), (for_theta, for_x, _) = kept, ctx.needs_input_grad
         plan = planned.plan
         if plan.keeps_values and for_theta and for_x and not saved_tensors_are_hooked():
-            plan = plan.prepared()
+            plan = plan.prepared(for_many=False)
         ctx.save_for_backward(theta if for_x else None, x if for_theta else None)
         ctx.kept, kept[2] = kept, plan
         return step.run(plan, theta, x, None)[1]

@@ -77,9 +77,13 @@ class GatherPlan(Plan):
         self.whole = inner
         self.keeps_values, self.delivers = inner.keeps_values, inner.delivers
 
-    def prepared(self) -> Plan:
+    def prepared(self, for_many: bool) -> Plan:
         plan = type(self)(self.inner, self.map)
-        plan.whole, plan.map, plan.takes_half = self.inner.prepared(), CachedValues(self.map), self.takes_half
+        plan.whole, plan.map, plan.takes_half = (
+            self.inner.prepared(for_many),
+            CachedValues(self.map),
+            self.takes_half,
+        )
         return plan
 
     def _room(self, dtheta: Tensor, sizes: Sizes) -> Tensor:

@@ -104,8 +104,8 @@ class Plan(ABC):
             theta, g, x, dtheta, dx, sizes, not transpose, constants
         )
 
-    def prepared(self) -> Plan:
-        """A plan for one θ only, which may remember what it makes of it."""
+    def prepared(self, for_many: bool) -> Plan:
+        """A plan for one θ only, which may remember what it makes of it: for one step, or `for_many` products."""
         return self
 
 
@@ -305,7 +305,7 @@ class Kernels(ABC):
         """The plan that takes any terms. Those that lie `on_device` are best planned there."""
 
     def listed(self, terms: Listed, shape: tuple[int, int], n_params: int) -> Plan:
-        """A plan for one value per node that needs no tables. It is used up to `most_listed` terms."""
+        """A plan for one value per node that needs no tables: to derive values, or for up to `most_listed` terms."""
         raise NotImplementedError
 
     @abstractmethod

@@ -24,6 +24,7 @@ from .calls import Call
 from .choice import SMALL
 from .derivatives import product_grads, save_factors
 from .plan import Plan
+from .sums import RowSums
 
 # What waits is contracted once it is this many times as large as θ, or has this many elements if that is more.
 _WAITING_PER_PARAM, WAITING = 8, 1 << 22
@@ -78,7 +79,7 @@ class GatherGradient(Function):
 
 def _prepared(plan: Plan, plans: dict[Plan, Plan]) -> Plan:
     """`plans` holds those that are prepared for this θ."""
-    return plans.get(plan) or plans.setdefault(plan, plan.prepared())
+    return plans.get(plan) or plans.setdefault(plan, plan.prepared(for_many=True))
 
 
 def _run_product(theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan]) -> Tensor:
@@ -122,23 +123,6 @@ class _Product(Function):
 
 
 _apply_product = super(Function, _Product).apply  # as `derivatives._apply_eager`
-
-
-class RowSums(Function):
-    """It saves no tensor, so any number of backward passes can go through it, and a checkpoint does not see it."""
-
-    @staticmethod
-    def forward(ctx: Any, structure: Structure, theta: Tensor, backend: str) -> Tensor:
-        ctx.structure, ctx.backend = structure, backend
-        return dispatch.product(
-            structure, backend, theta, theta.new_ones((*theta.shape[:-1], structure.shape[1]))
-        )
-
-    @staticmethod
-    @outside_graphs
-    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor, None]:
-        ones = g.new_ones((*g.shape[:-1], ctx.structure.shape[1]))
-        return None, dispatch.outer(ctx.structure, ctx.backend, g, ones, -1, g.dim() - 1), None
 
 
 def _as_column(s: Structure) -> Structure:

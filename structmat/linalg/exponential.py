@@ -15,8 +15,9 @@ from .._util.cache import cached
 from .._util.modes import outside_graphs
 from .._util.torch_private import only_reverse_mode, plain_tensors, under_dispatch_mode
 from ..kernels import product
+from ..kernels.sums import row_sums
 from ..operator import Operator
-from ..operator.arithmetic import add_diagonal, diagonal, row_sums
+from ..operator.arithmetic import add_diagonal, diagonal
 from ..pattern import Pattern, algebra
 from ..pattern.structure import Structure
 from .arguments import check_data, check_operator

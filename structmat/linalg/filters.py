@@ -16,7 +16,7 @@ from .._util.arrays import Array
 from .._util.cache import cached
 from ..kernels import outer
 from ..kernels.layouts.fourier import Stencil, find_stencil
-from ..operator.arithmetic import row_sums
+from ..kernels.sums import row_sums
 from ..pattern import Pattern
 from ..pattern.structure import Structure
 from ..pattern.terms import COL, ROW

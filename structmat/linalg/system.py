@@ -17,7 +17,8 @@ from .._util.cache import cached
 from .._util.memory import empty
 from .._util.modes import can_inspect
 from ..kernels import outer, product
-from ..operator.arithmetic import diagonal, row_sums, scale_cols, scale_rows, split
+from ..kernels.sums import row_sums
+from ..operator.arithmetic import diagonal, scale_cols, scale_rows, split
 from ..pattern import Pattern
 from ..pattern.structure import Structure
 from .components import Components, components_in

@@ -15,6 +15,7 @@ from .._util.modes import is_exporting
 from .._util.torch_private import TracedMatmul
 from ..kernels import resolve
 from ..kernels.prepared import Prepared
+from ..kernels.sums import row_sums
 from ..pattern import Pattern, picture
 from ..pattern.entries import has_own_params, is_one_to_one
 from ..pattern.geometry import Offset
@@ -516,7 +517,7 @@ class Operator(TracedMatmul):
             tensor([2., 5., 3.])
         """
         pattern, theta = self._matrix()
-        return arithmetic.row_sums(pattern._structure, theta, self.backend)
+        return row_sums(pattern._structure, theta, self.backend)
 
     def laplacian(self, normalization: str | None = None) -> Operator:
         """L = D − W for the degrees D; with `"sym"`, D^(-1/2) L D^(-1/2); with `"rw"`, D⁻¹L.

@@ -11,16 +11,13 @@ from torch import Tensor
 
 from .._util.cache import cached
 from ..kernels import product
+from ..kernels.sums import row_sums
 from ..pattern import Pattern, algebra, derived
 from ..pattern.entries import free, has_own_params, is_split, to_free, to_own
 from ..pattern.structure import Structure
 from ..pattern.terms import COL, ROW
 
 Matrix = tuple[Pattern, Tensor]
-
-
-def row_sums(structure: Structure, theta: Tensor, backend: str) -> Tensor:
-    return product(structure, backend, theta, theta.new_ones((*theta.shape[:-1], structure.shape[1])))
 
 
 def diagonal(pattern: Pattern, theta: Tensor, backend: str) -> Tensor:

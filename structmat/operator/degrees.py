@@ -11,11 +11,11 @@ from torch import Tensor
 from .._util import registry
 from .._util.cache import cached
 from .._util.torch_private import changes, runs_plainly
-from ..kernels.prepared import RowSums
+from ..kernels.sums import RowSums, row_sums
 from ..pattern import Pattern, derived
 from ..pattern.structure import Structure
 from ..pattern.terms import CONSTANT
-from .arithmetic import Matrix, concatenated, row_sums
+from .arithmetic import Matrix, concatenated
 
 
 def source_of(pattern: Pattern) -> Pattern:

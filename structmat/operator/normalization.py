@@ -11,11 +11,12 @@ from torch import Tensor
 from .._util.cache import cached
 from .._util.modes import can_inspect
 from ..kernels.plan import accumulator
+from ..kernels.sums import row_sums
 from ..pattern import Pattern, algebra, derived
 from ..pattern.entries import has_single_terms, splits_into_runs
 from ..pattern.structure import Structure
 from ..pattern.terms import COL, PARAM, ROW
-from .arithmetic import Matrix, add_diagonal, entries, row_sums, scale
+from .arithmetic import Matrix, add_diagonal, entries, scale
 
 KINDS = ("row", "col", "sym", "abs", "softmax", "edge_softmax")
 #: From one value per row to one per column, where the matrix is only some rows of a square one.

@@ -50,9 +50,10 @@ def is_split(s: Structure) -> bool:
 def to_free(s: Structure, axis: int) -> Structure:
     """Its product with `(θ, r)` is the θ with which `free(s, axis)` equals `diag(r) @ W`, or `W @ diag(r)`."""
     entries, terms = cached(s, _numbered, axis)
-    return Structure((entries.n_terms, s.shape[axis]), s.n_params, terms, s.distinct)
+    return Structure((entries.n_terms, s.shape[axis]), s.n_params, terms, s.distinct).for_values()
 
 
 def to_own(s: Structure, axis: int) -> Structure:
     """Where each term has its own parameter: its product with `(θ, r)` is θ times r at the term's row or column."""
-    return Structure((s.n_params, s.shape[axis]), s.n_params, s.terms.with_axes(PARAM, axis, PARAM), True)
+    terms = s.terms.with_axes(PARAM, axis, PARAM)
+    return Structure((s.n_params, s.shape[axis]), s.n_params, terms, True).for_values()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch.compiler import is_dynamo_compiling
 
-from .._util.arrays import group_starts
+from .._util.arrays import count_pairs, group_starts
 from .._util.cache import Owner, cached, handle_of
 from .terms import Listed, Storage
 
@@ -28,6 +29,8 @@ class Structure(Owner):
     mirror: Structure | None = None
     #: For the nodes of an unmasked grid: its shape and its periodic axes. A hint for finding stencils.
     image: tuple[tuple[int, ...], tuple[bool, ...]] | None = None
+    #: Whether its product only derives another pattern's θ, or its degrees. A hint that tables will not repay.
+    derives_values = False
 
     def __init__(self, shape: tuple[int, int], n_params: int, terms: Storage, distinct: bool = False) -> None:
         self._shape, self._n_params = (int(shape[0]), int(shape[1])), int(n_params)
@@ -57,6 +60,10 @@ class Structure(Owner):
             == (other._shape, other._n_params, other.distinct)
             and self.terms.equals(other.terms)
         )
+
+    def for_values(self) -> Structure:
+        self.derives_values = True
+        return self
 
     def validate(self) -> Structure:
         self.terms.explicit().validate(self.shape, self.n_params)
@@ -139,4 +146,10 @@ def _count_entries(s: Structure) -> int:
         return s.terms.source.nnz
     if (count := cached(s, _entries_without_walk)) is not None:
         return count
+    if (
+        not s.terms.is_described
+        and type(terms := s.terms.explicit()) is Listed
+        and math.prod(s.shape) < 2**63
+    ):
+        return count_pairs(terms.rows, terms.cols, s.shape)
     return sum(int(group_starts(block.rows, block.cols).sum()) for block in s.merged_blocks())

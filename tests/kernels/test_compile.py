@@ -107,6 +107,13 @@ def test_one_function_serves_many_patterns(device):
         close(f(p, theta := leaf(2 * n, device=device), x := leaf(n, device=device)), dense(p, theta) @ x)
 
 
+def test_only_compiled_code_makes_handles():
+    W = sm.Operator(sm.graph([(0, 1), (1, 2)]), torch.ones(2)).add_diagonal(1.0).normalize("sym")
+    y = W @ torch.ones(3)
+    assert not any("handle" in vars(owner._cache) for owner in (W.pattern, W.pattern._structure, W._sources))
+    close(torch.compile(lambda x: W @ x, backend="aot_eager", fullgraph=True)(torch.ones(3)), y)
+
+
 def test_compiled_transform_and_autocast(device):
     theta, x = leaf(2, device=device, dtype=torch.float32), leaf(4, 3, device=device, dtype=torch.float32)
     f = torch.func.vmap(torch.func.grad(lambda t, x: (sm.Operator(path_, t) @ x).square().sum()), (None, 0))

@@ -8,8 +8,9 @@ import torch
 
 import structmat as sm
 from structmat._util import arrays
+from structmat.kernels import prepared
 from structmat.kernels.choice import Chooser, Workload
-from structmat.kernels.numba_backend import rows
+from structmat.kernels.numba_backend import panels, rows
 from structmat.kernels.numba_backend.rows import can_spread
 from structmat.pattern.structure import Structure
 from structmat.pattern.terms import Compressed
@@ -135,6 +136,40 @@ def test_an_infinity_in_panels_reaches_only_its_own_outputs(transpose, force):
     theta[3, 0] = x[5, 0] = torch.inf
     W = sm.Operator(sm.dense(29), theta.flatten())
     assert torch.equal(*((x @ W, x @ theta) if transpose else (W.matvec(x), x @ theta.T)))
+
+
+@pytest.mark.parametrize("name", [*PANELS, "deep"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_prepared_panels_are_packed_once(name, dtype, force, monkeypatch):
+    force("panels")
+    monkeypatch.setattr(prepared, "_is_small_and_full", lambda *_: False)
+    monkeypatch.setattr(panels, "_PACKED_GROWTH", 100)
+    packs, pack = [], panels._Side.pack
+    monkeypatch.setattr(panels._Side, "pack", lambda *args: packs.append(1) or pack(*args))
+    pattern = PANELS.get(name, lambda: sm.dense((9, 2100)))()
+
+    def both_ways(W, x, y):
+        return torch.cat([x @ W, (W @ y).mT, 2 * x @ W], -1)
+
+    for batch, count in (((), 4), ((), 13), ((2,), 6)):
+        packs.clear()
+        check_step(
+            lambda theta, *data: both_ways(sm.Operator(pattern, theta, backend="numba").prepared(), *data),
+            lambda theta, *data: both_ways(dense(pattern, theta), *data),
+            leaf(*batch, pattern.n_params, dtype=dtype),
+            leaf(*batch, count, pattern.shape[0], dtype=dtype),
+            leaf(*batch, pattern.shape[1], count, dtype=dtype),
+        )
+        assert len(packs) == 2
+
+
+def test_an_infinity_in_packed_panels_reaches_only_its_own_outputs(force):
+    force("panels")
+    pattern = sm.block_diag(sm.dense((512, 500)), sm.dense((512, 530)))
+    theta, x = torch.ones(pattern.n_params), torch.ones(6, 1024)
+    x[5, 0] = torch.inf
+    y = x @ sm.Operator(pattern, theta, backend="numba").prepared()
+    assert y[5, :500].isinf().all() and (y[5, 500:] == 512).all() and (y[:5] == 512).all()
 
 
 @pytest.mark.parametrize(("batch", "shape"), [((), (100, 730)), ((2,), (2, 60, 730))])

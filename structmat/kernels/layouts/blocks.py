@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._util.arrays import Array
 from ..._util.modes import without_autocast
 from ...pattern.terms import COL, ROW, Explicit
-from ..choice import SMALL, Chooser, Layout, Workload
+from ..choice import SAMPLE_STEP, SMALL, Chooser, Layout, Workload
 from ..plan import Plan, Sizes, Slots
 
 
@@ -54,7 +54,7 @@ def _search(chooser: Chooser) -> Blocks | None:
     for number in sorted({*small.tolist(), *(common // small).tolist()} - {1}, reverse=True):
         blocks = Blocks(number, shape[0] // number, shape[1] // number)
         if terms.n_terms <= 4 * area // number <= 4 * fill * terms.n_terms and all(
-            _holds(blocks, part) for part in (terms.take(slice(None, None, 101)), terms)
+            _holds(blocks, part) for part in (terms.take(slice(None, None, SAMPLE_STEP)), terms)
         ):
             return blocks
     return None

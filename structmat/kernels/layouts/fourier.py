@@ -225,7 +225,7 @@ class FourierPlan(Plan):
         dtheta.copy_(dweights.view(dtheta.shape))
         self._write(images, dx, sizes, not transpose)
 
-    def prepared(self) -> Plan:
+    def prepared(self, for_many: bool) -> Plan:
         return _KeptSpectra(self.stencil)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._util.arrays import Array, group_starts
 from ...pattern.terms import COL, ROW, Explicit
-from ..choice import SMALL, Chooser, Layout, Workload
+from ..choice import SAMPLE_STEP, SMALL, Chooser, Layout, Workload
 from ..plan import Panels, PanelStyle, Plan, Sizes, Slots
 from .runs import SPARE_VALUES, SPARE_VALUES_PER_PARAM, diagonals
 
@@ -53,11 +53,10 @@ def _find_panels(terms: Explicit, n_rows: int, n_cols: int, style: PanelStyle) -
     """The cheapest cover by panels, of 32 to 256 rows or else few, unless it would be mostly zeros."""
     if terms.n_terms < max(SMALL, 4 * n_rows):
         return Panels(np.array([[0, n_rows, 0, n_cols]])) if terms.n_terms >= n_rows * n_cols > 0 else None
-    pieces = terms.cut(ROW, PANEL_GRAIN)
-    rows, low, high = pieces.first[ROW], pieces.first[COL], pieces.last[COL]
-    lefts, rights = np.full(-(-n_rows // PANEL_GRAIN), 2**62), np.full(-(-n_rows // PANEL_GRAIN), -1)
-    np.minimum.at(lefts, rows // PANEL_GRAIN, low)
-    np.maximum.at(rights, rows // PANEL_GRAIN, high)
+    lefts, rights = _extents(terms.take(slice(None, None, SAMPLE_STEP)), n_rows)
+    if PANEL_GRAIN * (rights - lefts)[:-1].clip(0).sum(dtype=np.float64) > style.fill * terms.n_terms:
+        return None  # as for most graphs, a sample is already too scattered
+    lefts, rights = _extents(terms, n_rows)
     lefts, rights = (
         lefts - lefts % style.align,
         np.minimum(-(-(rights + 1) // style.align) * style.align, n_cols),
@@ -67,6 +66,16 @@ def _find_panels(terms: Explicit, n_rows: int, n_cols: int, style: PanelStyle) -
     )
     best = min((_cover(lefts, rights, n_rows, height) for height in heights), key=panel_cost)
     return best if panel_cost(best) <= style.fill * terms.n_terms else None
+
+
+def _extents(terms: Explicit, n_rows: int) -> tuple[Array, Array]:
+    """The first and the last column in each grain of rows."""
+    pieces = terms.cut(ROW, PANEL_GRAIN)
+    rows, low, high = pieces.first[ROW], pieces.first[COL], pieces.last[COL]
+    lefts, rights = np.full(-(-n_rows // PANEL_GRAIN), 2**62), np.full(-(-n_rows // PANEL_GRAIN), -1)
+    np.minimum.at(lefts, rows // PANEL_GRAIN, low)
+    np.maximum.at(rights, rows // PANEL_GRAIN, high)
+    return lefts, rights
 
 
 def panel_cost(panels: Panels) -> float:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
+from ...pattern.terms import Storage
 from ..choice import CERTAIN, SMALL, Chooser, Layout, Workload
 from .runs import SPARE_VALUES
 
 _VALUES_PER_TERM = 4  # planning compressed rows takes about as much memory as this many values
+_SHORT_ROWS = 16
 
 
 def _cost(chooser: Chooser, workload: Workload) -> float:
@@ -22,13 +24,23 @@ def _cost(chooser: Chooser, workload: Workload) -> float:
     )
 
 
+def is_plain_list(terms: Storage) -> bool:
+    return not (terms.is_described or terms.on_device or terms.is_compressed or terms.find_runs())
+
+
+def needs_no_tables(n_terms: int, n_rows: int, most: int) -> bool:
+    """For one value per node, tables gain little on a limited number of short rows."""
+    return n_terms <= most and n_terms < _SHORT_ROWS * n_rows
+
+
 def _cost_without_tables(chooser: Chooser, workload: Workload) -> float | None:
     n, terms, most = chooser.n_terms, chooser.terms, chooser.kernels.most_listed
-    if workload.width > 1 or n > most or terms.is_described or terms.on_device:
+    if workload.width > 1 or most < 0 or terms.is_described or terms.on_device:
         return None
     if chooser.shape[0] == 1 and n < SMALL:
         return CERTAIN  # one selected row, which is used once
-    return CERTAIN if n < 16 * chooser.shape[0] and not (terms.is_compressed or terms.find_runs()) else None
+    suits = chooser.derives_values or needs_no_tables(n, chooser.shape[0], most)
+    return CERTAIN if suits and is_plain_list(terms) else None
 
 
 LAYOUT = Layout(_cost, lambda c: c.kernels.rows(c.explicit, c.shape, c.n_params))

@@ -33,12 +33,25 @@ def _by_counting(
     checks: int,
 ) -> None:
     """`starts` has a place to spare, which gets the flags `_REPEATS` and `_REORDERS`. `seen` arrives as zeros."""
-    starts[0] = moved = 0
-    find_places(rows, n_terms, n_rows, starts, 1)
-    for k in range(n_terms):
-        place = next_place(starts, rows[k] + 1)
-        sorted_cols[place], sorted_items[place] = cols[k], items[k]
-        moved |= place ^ items[k]
+    starts[0] = moved = in_order = 0
+    while in_order + 1 < n_terms and rows[in_order] <= rows[in_order + 1]:
+        in_order += 1
+    if in_order + 1 >= n_terms:  # counting would wait for each sum
+        for row in range(n_rows):
+            starts[row + 1] = 0
+        for k in range(n_terms):
+            starts[rows[k] + 1] = k + 1
+        for row in range(n_rows):
+            starts[row + 1] = max(starts[row + 1], starts[row])
+        for k in range(n_terms):
+            sorted_cols[k], sorted_items[k] = cols[k], items[k]
+            moved |= k ^ items[k]
+    else:
+        find_places(rows, n_terms, n_rows, starts, 1)
+        for k in range(n_terms):
+            place = next_place(starts, rows[k] + 1)
+            sorted_cols[place], sorted_items[place] = cols[k], items[k]
+            moved |= place ^ items[k]
     starts[n_rows + 1] = _REORDERS if moved else 0
     for row in range(n_rows if checks else 0):
         for e in range(starts[row], starts[row + 1]):

@@ -1,238 +1,133 @@
-"""Panels times a few vectors. BLAS first rearranges the matrix, which for so few costs as much as the arithmetic."""
+"""The CPU's plan for panels: its own kernel for a few vectors, and BLAS for many."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..._util.arrays import Array, offsets_of
 from ..._util.memory import empty
-from ...simd.launch import Lanes, Reals, Table, address, inline, kernel
-from ...simd.products import ROWS, add_product, row_places, zero_rows
+from ...simd.launch import address
+from ...simd.products import ROWS
 from ...simd.registers import REGISTER
-from ...simd.shuffles import totals
-from ...simd.vectors import (
-    SCRATCH_VECTORS,
-    add,
-    limit,
-    load,
-    masked,
-    prefetch,
-    register,
-    scratch,
-    store,
-    times,
-    width,
-    zeros,
-)
 from ..layouts.panels import PanelPlan
-from ..plan import Panels, Sizes, joined
-from .shares import count_blocks, rows_of
-from .transposition import contiguous, copy
+from ..plan import Panels, Plan, Sizes, joined
+from . import transposition
+from .panel_kernels import SIDE, few_vectors
+from .shares import count_blocks
 
 # Up to this many vectors the kernel is quicker than BLAS: as they lie, and where they must be transposed for it.
 _MOST, _MOST_FEATURES = 64, 16
 _JOINED = 128  # enough vectors for BLAS's full speed
-# Twelve sums fill the registers: `ROWS` vectors of x, each with this many rows of W or registers of one row.
-_SIDE = 3
-_BAND = 8 * _SIDE  # the rows whose sums are totalled together
 _GRAIN = 16  # tasks begin at multiples of this, so that they share no cache line of the output
+# Panels are packed if that makes them at most this many times as large, and takes at most this many values.
+_PACKED_GROWTH, _MOST_PACKED = 1.125, 1 << 23
 
 
-@inline
-def _three_more(sums: Any, weights: Any, x: Any) -> Any:
-    return (
-        add(sums[0], times(weights[0], x)),
-        add(sums[1], times(weights[1], x)),
-        add(sums[2], times(weights[2], x)),
-    )
+class _Side:
+    """The kernel's tables for W or its transpose. `spans` and `grain` are as the kernel takes them."""
 
+    def __init__(self, spans: Array, n_values: int, n_in: int, n_out: int, grain: int) -> None:
+        self.spans, self.n_values, self.sizes, self.grain = spans.copy(), n_values, (n_in, n_out), grain
+        self.depths = spans[:, 1] - spans[:, 0]
+        rise, fall = (np.bincount(spans[:, k], self.depths, n_out + 1) for k in (2, 3))
+        places = np.append(np.arange(0, n_out, grain), n_out)
+        self.work = offsets_of((rise - fall).cumsum().astype(np.int64))[places]
+        self.n_tasks = count_blocks(n_values, len(places) - 1)
+        self.arguments = (
+            address(self.work),
+            grain,
+            self.n_tasks,
+            address(self.spans),
+            len(spans),
+            n_values,
+            n_in,
+            n_out,
+        )
 
-@inline
-def _add_dots(sums: Any, values: Any, rows: Any, x: Any, vectors: Any, k: int, lanes: Any) -> Any:
-    weights = (
-        load(values, rows[0] + k, lanes),
-        load(values, rows[1] + k, lanes),
-        load(values, rows[2] + k, lanes),
-    )
-    return (
-        _three_more(sums[0], weights, load(x, vectors[0] + k, lanes)),
-        _three_more(sums[1], weights, load(x, vectors[1] + k, lanes)),
-        _three_more(sums[2], weights, load(x, vectors[2] + k, lanes)),
-        _three_more(sums[3], weights, load(x, vectors[3] + k, lanes)),
-    )
+    def in_strips(self, size: int) -> _Side:
+        """For values that `pack` makes. There is room after them, since the kernel reads whole vectors."""
+        counts = -(-self.spans[:, 3] // size) - self.spans[:, 2] // size
+        firsts = offsets_of(counts * size * self.depths)
+        return _Side(
+            np.column_stack([self.spans[:, :4], firsts[:-1]]), int(firsts[-1]) + size, *self.sizes, size
+        )
 
-
-@inline
-def _keep(pending: Any, place: int, sums: Any, lanes: Any) -> None:
-    store(pending, place * width(lanes), sums[0], lanes)
-    store(pending, (place + 1) * width(lanes), sums[1], lanes)
-    store(pending, (place + 2) * width(lanes), sums[2], lanes)
-
-
-@inline
-def _band_of_dots(
-    pending: Any, values: Any, first: int, height: int, length: int, x: Any, vectors: Any, lanes: Any
-) -> None:
-    """`pending[v * _BAND + r]` becomes the product of vector `v` and the row at `first + r * length`."""
-    size, three = width(lanes), (zeros(lanes), zeros(lanes), zeros(lanes))
-    for r in range(0, height, _SIDE):
-        rows, sums = row_places(first + r * length, length, height - r), (three, three, three, three)
-        whole = length - length % size
-        for k in range(0, whole, size):
-            sums = _add_dots(sums, values, rows, x, vectors, k, lanes)
-        if whole < length:
-            sums = _add_dots(sums, values, rows, x, vectors, whole, limit(masked(lanes), length - whole))
-        _keep(pending, r, sums[0], lanes)
-        _keep(pending, r + _BAND, sums[1], lanes)
-        _keep(pending, r + 2 * _BAND, sums[2], lanes)
-        _keep(pending, r + 3 * _BAND, sums[3], lanes)
-    for k in range(0, ROWS * _BAND, size):
-        store(pending, k, totals(pending, k * size, lanes), lanes)
-
-
-@inline
-def _along_rows(
-    values: Any, first: int, height: int, length: int, x: Any, of_x: Any, out: Any, of_out: Any, lanes: Any
-) -> None:
-    """`out[v, r] = Σ panel[r, c] · x[v, c]`. `of_x` and `of_out` are each a first place, a stride and a count."""
-    pending, count = scratch(register(lanes)), of_x[2]
-    for top in range(0, height, _BAND):
-        rows = min(_BAND, height - top)
-        for v in range(0, count, ROWS):
-            vectors = row_places(of_x[0] + v * of_x[1], of_x[1], count - v)
-            _band_of_dots(pending, values, first + top * length, rows, length, x, vectors, register(lanes))
-            for k in range(min(ROWS, count - v)):
-                for r in range(rows):
-                    out[of_out[0] + (v + k) * of_out[1] + top + r] = pending[k * _BAND + r]
-
-
-@inline
-def _add_to(out: Any, place: int, sums: Any, lanes: Any) -> None:
-    store(out, place, add(load(out, place, lanes), sums), lanes)
-
-
-@inline
-def _down_columns(
-    values: Any, first: int, shape: Any, stride: int, x: Any, of_x: Any, out: Any, of_out: Any, lanes: Any
-) -> None:
-    """`out[v, c] += Σ x[v, r] · panel[r, c]`. A strip is copied first, since rows far apart evict each other."""
-    strip, size, count = scratch(lanes), width(lanes), of_x[2]
-    for top in range(0, shape[0], SCRATCH_VECTORS):
-        depth = min(SCRATCH_VECTORS, shape[0] - top)
-        for col in range(0, shape[1], size):
-            part = limit(masked(lanes), shape[1] - col)
-            for r in range(depth):
-                place = first + (top + r) * stride + col
-                prefetch(values, place + 2 * size, lanes)
-                store(strip, r * size, load(values, place, part), lanes)
-            for v in range(0, count, ROWS):
-                vectors = row_places(of_x[0] + v * of_x[1], of_x[1], count - v)
-                sums = add_product(zero_rows(lanes), x, vectors, top, 1, strip, 0, size, depth, lanes)
-                place = of_out[0] + v * of_out[1] + col
-                _add_to(out, place, sums[0], part)
-                if v + 1 < count:
-                    _add_to(out, place + of_out[1], sums[1], part)
-                if v + 2 < count:
-                    _add_to(out, place + 2 * of_out[1], sums[2], part)
-                if v + 3 < count:
-                    _add_to(out, place + 3 * of_out[1], sums[3], part)
-
-
-@kernel
-def _few_vectors(
-    begin: int,
-    end: int,
-    work: Table,  # before each grain of outputs
-    n_tasks: int,
-    panels: Table,  # top, bottom, left, right and first value
-    n_panels: int,
-    n_values: int,
-    n_in: int,
-    n_out: int,
-    count: int,
-    values: Reals,
-    x: Reals,
-    out: Reals,
-    lanes: Lanes,
-    transpose: bool,
-) -> None:
-    for matrix in range(begin // n_tasks, (end - 1) // n_tasks + 1):
-        start, stop = rows_of(work, -(-n_out // _GRAIN), n_tasks, matrix, begin, end)
-        start, stop = min(start * _GRAIN, n_out), min(stop * _GRAIN, n_out)
-        here, there = matrix * count * n_in, matrix * count * n_out
-        for v in range(count):
-            for i in range(start, stop):
-                out[there + v * n_out + i] = 0
-        for p in range(0, 5 * n_panels, 5):
-            top, bottom, left, right = panels[p], panels[p + 1], panels[p + 2], panels[p + 3]
-            first, length = matrix * n_values + panels[p + 4], right - left
-            low, high = (
-                (max(left, start), min(right, stop)) if transpose else (max(top, start), min(bottom, stop))
-            )
-            of_x, of_out = (here + (top if transpose else left), n_in, count), (there + low, n_out, count)
-            if low < high and transpose:
-                shape = bottom - top, high - low
-                _down_columns(values, first + low - left, shape, length, x, of_x, out, of_out, lanes)
-            elif low < high:
-                _along_rows(
-                    values, first + (low - top) * length, high - low, length, x, of_x, out, of_out, lanes
-                )
-
-
-def _work_before(starts: Array, stops: Array, work: Array, size: int) -> Array:
-    """For each grain and for the end, where each output from `starts[k]` to `stops[k]` takes `work[k]`."""
-    steps = np.bincount(starts, work, size + 1) - np.bincount(stops, work, size + 1)
-    places = np.append(np.arange(0, size, _GRAIN), size)
-    return offsets_of(steps.cumsum().astype(np.int64))[places]
+    def pack(self, panels: Sequence[Tensor]) -> Tensor:
+        """From each panel as `(matrices, inputs, outputs)`."""
+        packed, size = panels[0].new_zeros((len(panels[0]), self.n_values)), self.grain
+        for panel, (top, bottom, left, right, first) in zip(panels, self.spans.tolist(), strict=True):
+            skip, depth = left % size, bottom - top
+            count = -(-(skip + right - left) // size)
+            strips = packed[:, first : first + count * depth * size].view(-1, count, depth, size)
+            padded = panel.new_zeros((len(panel), depth, count * size))
+            transposition.copy(padded[..., skip : skip + right - left], panel)
+            strips.copy_(padded.view(-1, depth, count, size).transpose(1, 2))
+        return packed
 
 
 class CpuPanelPlan(PanelPlan):
+    #: In a plan for many products with one θ: for W and its transpose, the side and the values to multiply with.
+    packed: dict[tuple[int, bool], tuple[_Side, Tensor] | None] | None = None
+
     def __init__(self, panels: Panels, shape: tuple[int, int]) -> None:
         super().__init__(panels, shape)
-        self.table, self.n_values = np.array(self.blocks, np.int64), int(panels.offsets[-1])
-        top, bottom, left, right = panels.blocks.T
-        self.work = (
-            _work_before(top, bottom, right - left, shape[0]),
-            _work_before(left, right, bottom - top, shape[1]),
+        table, n_values = np.array(self.blocks, np.int64), int(panels.offsets[-1])
+        self.sides = (
+            _Side(table[:, [2, 3, 0, 1, 4]], n_values, shape[1], shape[0], _GRAIN),
+            _Side(table, n_values, *shape, _GRAIN),
         )
-        self.arguments = [
-            (
-                address(work),
-                count_blocks(self.n_values, len(work) - 1),
-                address(self.table),
-                len(self.table),
-                self.n_values,
-                *sizes,
-            )
-            for work, sizes in zip(self.work, (shape[::-1], shape), strict=True)
+
+    def prepared(self, for_many: bool) -> Plan:
+        if not for_many:
+            return self
+        plan = copy.copy(self)
+        plan.packed = {}
+        return plan
+
+    def _in_strips(
+        self, theta: Tensor, matrices: int, transpose: bool, size: int
+    ) -> tuple[_Side, Tensor] | None:
+        plain = self.sides[transpose]
+        side = plain.in_strips(size)
+        if side.n_values > min(_PACKED_GROWTH * plain.n_values, _MOST_PACKED // matrices):
+            return None
+        panels = [
+            panel.view(matrices, *panel.shape[-2:])
+            for panel, *_ in self._panels(theta, Sizes(matrices, 1, 1))
         ]
+        return side, side.pack(panels if transpose else [panel.mT for panel in panels])
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
         (matrices, batch, features), y = sizes, out
-        count, arguments = batch * features, self.arguments[transpose]
+        count, size, found = batch * features, SIDE * REGISTER // x.itemsize, None
         is_one_stream = count == 1 and transpose and self.is_whole  # BLAS then reads the matrix as it lies
         if count > (_MOST if features == 1 else _MOST_FEATURES) or is_one_stream or x.itemsize < 4:
             super().product(theta, x, out, sizes, transpose, constants)
             return
+        if self.packed is not None and count >= ROWS:
+            if (key := (theta.data_ptr(), transpose)) not in self.packed:
+                self.packed[key] = self._in_strips(theta.detach(), matrices, transpose, size)
+            found = self.packed[key]
+        side, values = found or (self.sides[transpose], theta)
         if features > 1:
-            x, y = contiguous(sizes.view(x).mT), empty((*sizes, self.shape[transpose]), x)
-        _few_vectors(x.dtype, _SIDE * REGISTER // x.itemsize, transpose=transpose)(
-            matrices * arguments[1],
-            matrices * self.n_values * max(count, ROWS) // 8,
-            *arguments,
+            x, y = transposition.contiguous(sizes.view(x).mT), empty((*sizes, self.shape[transpose]), x)
+        few_vectors(x.dtype, size, transpose=transpose and not found, packed=found is not None)(
+            matrices * side.n_tasks,
+            matrices * side.n_values * max(count, ROWS) // 8,
+            *side.arguments,
             count,
-            theta.data_ptr(),
+            values.data_ptr(),
             x.data_ptr(),
             y.data_ptr(),
         )
         if features > 1:
-            copy(sizes.view(out), y.mT)
+            transposition.copy(sizes.view(out), y.mT)
 
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
         """A few pairs at a time, whose copies stay in the cache."""

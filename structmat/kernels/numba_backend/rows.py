@@ -268,7 +268,7 @@ class RowPlan(BindingPlan):
     def by_col(self) -> _Side:
         return _Side(self.terms.transposed(), self.shape[::-1], self.n_params)
 
-    def prepared(self) -> Plan:
+    def prepared(self, for_many: bool) -> Plan:
         return _PreparedRows(self)
 
     def bind(self, contraction: Contraction) -> Pass:

@@ -11,11 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._util.arrays import Array
+from ..._util.memory import empty
+from ..._util.torch_private import plain_tensors
 from ...pattern.terms import COL, PARAM, ROW, Listed, are_ones
-from ...simd.launch import Doubles, Reals, Table, address, kernel
+from ...simd.launch import Bytes, Doubles, Reals, Table, address, kernel
 from ..plan import Plan, Sizes
 
-_STRETCH = 1 << 13
+_STRETCH = 1 << 13  # the fewest terms in a task
+# A task that adds into its own copy of the output has at least this many terms per output. There are at most so many.
+_TERMS_PER_COPY, _MOST_COPIES = 2, 16
 
 
 @kernel
@@ -36,81 +41,120 @@ def _add_terms(
     sums: Doubles,
     out: Reals,
     constants: int,
-    own: int,
+    stores: int,
     scales: bool,
 ) -> None:
     """`out[targets[k]] += coefs[k] * u[first[k]] * v[second[k]]`, where an index of -1 marks a constant term.
 
-    A matrix is one task, which adds up in `sums`, unless each output has its `own` one term.
+    A task is one part of one matrix's terms. It adds up in its own row of `sums`, which goes to `out` if there is
+    only one part. Or it `stores` each term in `out`, which is right where a target has just one.
     """
     for task in range(begin, end):
         matrix, part = divmod(task, parts)
-        here = matrix * n_out
-        for i in range(0 if own else n_out):
-            sums[here + i] = 0.0
+        here, copy = matrix * n_out, task * n_out
+        for i in range(0 if stores else n_out):
+            sums[copy + i] = 0.0
         for k in range(part * n_terms // parts, (part + 1) * n_terms // parts):
-            if targets[k] >= 0 and (first[k] >= 0 or constants):
+            target, place = targets[k], first[k]
+            if target >= 0 and (place >= 0 or constants):
                 value = v[matrix * n_second + second[k]]
-                value = value * u[matrix * n_first + first[k]] if first[k] >= 0 else value
-                if own:
-                    out[here + targets[k]] = value * coefs[k] if scales else value
+                value = value * u[matrix * n_first + place] if place >= 0 else value
+                if stores:
+                    out[here + target] = value * coefs[k] if scales else value
                 else:
-                    sums[here + targets[k]] += value * coefs[k] if scales else value
-        for i in range(0 if own else n_out):
-            out[here + i] = sums[here + i]
+                    sums[copy + target] += value * coefs[k] if scales else value
+            elif target >= 0 and stores:
+                out[here + target] = 0
+        for i in range(0 if stores or parts > 1 else n_out):
+            out[here + i] = sums[copy + i]
 
 
-class TermPlan(Plan):
-    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
-        self.terms, self.sizes, self.n_terms = terms, (*shape, n_params), terms.n_terms
-        self.indices = [np.ascontiguousarray(a, np.int64) for a in (terms.rows, terms.cols, terms.params)]
-        self.coefs = None if are_ones(terms.coefs) else np.ascontiguousarray(terms.coefs)
-        self.addresses = [address(index) for index in self.indices]
-        self.permutes: dict[int, bool] = {}
+@kernel
+def _count_to_two(begin: int, end: int, n_terms: int, targets: Table, counts: Bytes) -> None:
+    for k in range(n_terms):
+        if targets[k] >= 0:
+            counts[targets[k]] = min(counts[targets[k]] + 1, 2)
 
-    def _permutes(self, axis: int) -> bool:
-        """Whether each output on this axis has exactly one term."""
-        if axis not in self.permutes:
-            fits = self.n_terms == self.sizes[axis] > _STRETCH * 2 and not self.terms.has_constants
-            self.permutes[axis] = fits and bool(np.bincount(self.indices[axis]).max() == 1)
-        return self.permutes[axis]
 
-    def _run(
-        self, axes: tuple[int, int, int], u: Tensor, v: Tensor, out: Tensor, matrices: int, constants: bool
-    ) -> None:
-        own, addresses, sizes = self._permutes(axes[0]), self.addresses, self.sizes
-        parts, sums = (
-            (self.n_terms // _STRETCH, out) if own else (1, out.new_empty(out.numel(), dtype=torch.float64))
-        )
+class _Sums:
+    """One contraction. `indices` are the kernel's `targets`, `first` and `second`, and `sizes` their ranges."""
+
+    def __init__(self, indices: Sequence[Array], coefs: Array | None, sizes: Sequence[int]) -> None:
+        self.indices, self.coefs, self.n_terms, self.n_out = indices, coefs, len(indices[0]), sizes[0]
+        self.table = self.n_terms, *map(address, indices), 0 if coefs is None else address(coefs), *sizes
+        self.parts, self.stores = 1, False
+        #: If it `stores`: the outputs that have no term or several, and the sums that then replace them.
+        self.rest: tuple[Tensor, _Sums] | None = None
+
+    def shared_out(self) -> _Sums:
+        """Makes several tasks of many terms. The thread count has no say in how."""
+        if (most := self.n_terms // _STRETCH) < 2:
+            return self
+        if (copies := self.n_terms // (_TERMS_PER_COPY * self.n_out)) > 0:
+            self.parts = 1 << min(copies, most, _MOST_COPIES).bit_length() - 1
+            return self
+        counts, targets = (
+            np.zeros(self.n_out + 1, np.uint8),
+            self.indices[0],
+        )  # the last is read for constants
+        _count_to_two(torch.float32)(1, 0, self.n_terms, address(targets), address(counts))
+        others = np.flatnonzero(counts[:-1] != 1)
+        if 4 * len(others) <= self.n_out:
+            self.parts, self.stores = most, True
+        if self.stores and len(others):
+            items = np.flatnonzero(counts.take(targets) == 2)
+            indices = [others.searchsorted(targets[items]), *(index[items] for index in self.indices[1:])]
+            coefs = None if self.coefs is None else self.coefs[items]
+            with plain_tensors():
+                self.rest = torch.from_numpy(others), _Sums(indices, coefs, (len(others), *self.table[-2:]))
+        return self
+
+    def __call__(self, u: Tensor, v: Tensor, out: Tensor, matrices: int, constants: bool) -> None:
+        parts, stores = self.parts, self.stores
+        sums = out if stores else out.new_empty((matrices, parts, self.n_out), dtype=torch.float64)
         _add_terms(out.dtype, scales=self.coefs is not None)(
             matrices * parts,
             4 * matrices * self.n_terms,
             parts,
-            self.n_terms,
-            addresses[axes[0]],
-            addresses[axes[1]],
-            addresses[axes[2]],
-            0 if self.coefs is None else address(self.coefs),
-            sizes[axes[0]],
-            sizes[axes[1]],
-            sizes[axes[2]],
+            *self.table,
             u.data_ptr(),
             v.data_ptr(),
             sums.data_ptr(),
             out.data_ptr(),
             constants,
-            own,
+            stores,
         )
+        if self.rest is not None:
+            others, rest = self.rest
+            rest(u, v, values := empty((matrices, rest.n_out), out), matrices, constants)
+            out.view(matrices, -1).index_copy_(1, others, values)
+        elif parts > 1 and not stores:
+            out.view(matrices, -1).copy_(sums.sum(1))
+
+
+class TermPlan(Plan):
+    def __init__(self, terms: Listed, shape: tuple[int, int], n_params: int) -> None:
+        self.indices = [np.ascontiguousarray(index, np.int64) for index in terms.first]
+        self.coefs = None if are_ones(terms.coefs) else np.ascontiguousarray(terms.coefs)
+        self.sizes = *shape, n_params
+        self.sums: dict[int, _Sums] = {}
+
+    def _sums(self, a: int, b: int, c: int) -> _Sums:
+        """Onto the axis `a`, of factors on the other two."""
+        if a not in self.sums:
+            indices, sizes = self.indices, self.sizes
+            sums = _Sums((indices[a], indices[b], indices[c]), self.coefs, (sizes[a], sizes[b], sizes[c]))
+            self.sums[a] = sums.shared_out()
+        return self.sums[a]
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
-        self._run(
-            (COL, PARAM, ROW) if transpose else (ROW, PARAM, COL), theta, x, out, sizes.matrices, constants
-        )
+        sums = self._sums(COL, PARAM, ROW) if transpose else self._sums(ROW, PARAM, COL)
+        sums(theta, x, out, sizes.matrices, constants)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self._run((PARAM, ROW, COL), g, x, out, sizes.matrices, False)
+        self._sums(PARAM, ROW, COL)(g, x, out, sizes.matrices, False)
 
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
         """Pair by pair, since the kernel takes no batch."""

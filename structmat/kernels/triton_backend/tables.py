@@ -86,8 +86,8 @@ class OnDevice(Plan):
         self.inner, self.tables, self.takes_half = inner, tables, takes_half and inner.takes_half
         self.keeps_values = inner.keeps_values
 
-    def prepared(self) -> Plan:
-        return OnDevice(self.inner.prepared(), self.tables, self.takes_half)
+    def prepared(self, for_many: bool) -> Plan:
+        return OnDevice(self.inner.prepared(for_many), self.tables, self.takes_half)
 
     def product(self, *args: Any, **kwargs: Any) -> None:
         with self.tables.in_use():

@@ -37,7 +37,9 @@ class NodeSums:
         data = self.kernels.contiguous(data)
         before, after = data.shape[:axis], data.shape[axis + 1 :]
         out = empty((*before, self.shape[transpose], *after), data)
-        plan = self.prepared.get(data.dtype) or self.prepared.setdefault(data.dtype, self.plan.prepared())
+        plan = self.prepared.get(data.dtype) or self.prepared.setdefault(
+            data.dtype, self.plan.prepared(for_many=True)
+        )
         plan.product(
             data.new_empty(0), data, out, Sizes(1, math.prod(before), math.prod(after)), transpose, True
         )

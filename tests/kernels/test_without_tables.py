@@ -1,0 +1,86 @@
+"""The CPU's plan for listed terms, and the graphs used once that it serves."""
+
+import pytest
+import torch
+
+import structmat as sm
+from structmat.kernels.numba_backend import rows
+from structmat.kernels.numba_backend.terms import TermPlan
+from tests.helpers import check_step, chooser, leaf
+
+N = 40_000
+
+
+def nearly_once(size):
+    """Most values occur once, some never, and some several times."""
+    return torch.where(torch.rand(N) < 0.05, torch.randint(size, (N,)), torch.randperm(N) % size)
+
+
+#: Each gives a range and the terms' indices in it.
+INDICES = {
+    "once": lambda: (N, torch.randperm(N)),
+    "once or never": lambda: (N + 900, torch.randperm(N + 900)[:N]),
+    "nearly once": lambda: (N, nearly_once(N)),
+    "scattered": lambda: (N, torch.randint(N, (N,))),
+    "few": lambda: (N // 9, torch.randint(N // 9, (N,))),
+    "one": lambda: (1, torch.zeros(N, dtype=torch.long)),
+}
+
+
+@pytest.mark.parametrize("has_constants", [False, True])
+@pytest.mark.parametrize("first", range(len(INDICES)))
+def test_every_way_of_sharing_out_terms(first, has_constants):
+    makers = list(INDICES.values())
+    (m, target), (n, source), (k, params) = (makers[(first + step) % len(makers)]() for step in range(3))
+    params = params.masked_fill(torch.rand(N) < 0.03 * has_constants, -1)
+    coefs = torch.randn(N, dtype=torch.float64) if has_constants else torch.ones(N, dtype=torch.float64)
+    pattern = sm.Pattern((m, n), target, source, params, coefs, n_params=k)
+    chooser(pattern).layout_for = lambda *_: "listed"
+
+    def gathered(theta, x):
+        terms = torch.nn.functional.pad(theta, (0, 1), value=1)[:, params] * coefs * x[:, source]
+        return x.new_zeros(3, m).index_add(1, target, terms)
+
+    def ours(theta, x):
+        return sm.Operator(pattern, theta, backend="numba").matvec(x)
+
+    theta, x = leaf(3, k), leaf(3, n)
+    check_step(ours, gathered, theta, x)
+    # A tangent of θ leaves the constants out.
+    check_step(
+        *(lambda t, f=f: torch.func.jvp(f, (theta, x), (t, x))[1] for f in (ours, gathered)), leaf(3, k)
+    )
+    assert isinstance(chooser(pattern).plans["listed"], TermPlan)
+
+
+@pytest.mark.parametrize(("n", "m"), [(30_000, 300_000), (600, 30_000)], ids=["large", "long rows"])
+def test_a_graph_is_normalised_without_tables(n, m, monkeypatch):
+    monkeypatch.setattr(rows, "compress", None)
+    edges = torch.randint(n, (2, m))  # with some loops and repeated edges
+
+    def step(backend):
+        def values(theta):
+            W = sm.Operator(sm.graph(edges, n_nodes=n, duplicates="keep"), theta.exp(), backend=backend)
+            parts = (
+                W.add_diagonal(1.0).normalize("sym"),
+                W.normalize("edge_softmax"),
+                (W + W.T).normalize("col"),
+            )
+            return torch.cat([W.degree(), *(part.theta for part in parts)])
+
+        return values
+
+    check_step(step("numba"), step("scatter"), leaf(m))
+
+
+def test_sums_do_not_depend_on_the_thread_count():
+    edges, theta, results = torch.randint(9000, (2, 300_000)), torch.rand(300_000), []
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            graph = sm.graph(edges, n_nodes=9000, duplicates="keep")
+            results.append(sm.Operator(graph, theta, backend="numba").normalize("sym").theta)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
