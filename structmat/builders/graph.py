@@ -201,7 +201,7 @@ def _numbered(edges: Any, sizes: tuple[int | None, int | None], keep: bool) -> P
     if repeats and not keep:
         return None
     metadata = Metadata(edge_params=np.arange(count) if terms.on_device else terms.listed().params)
-    return Pattern._of(Structure(shape, count, terms, not repeats), metadata)
+    return Pattern._of(Structure(shape, count, terms, not repeats, has_constants=False), metadata)
 
 
 def _ends(edges: Any) -> tuple[Ends, Ends]:

@@ -27,7 +27,7 @@ def _with_same_sums(s: Structure, backend: str) -> Structure:
     most, rows = kernels_class(backend).most_listed, s.shape[0]
     if most < 0 or s.n_terms < SMALL or needs_no_tables(s.n_terms, rows, most) or not is_plain_list(s.terms):
         return s
-    return Structure((rows, rows), s.n_params, s.terms.with_axes(ROW, ROW, PARAM)).for_values()
+    return s.for_values((rows, rows), s.terms.with_axes(ROW, ROW, PARAM))
 
 
 class RowSums(Function):

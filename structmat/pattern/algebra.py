@@ -64,7 +64,7 @@ def with_diagonal(s: Structure, shared: bool) -> Structure:
         slices = WithDegrees.slices_of([s, count])
         return WithDegrees(with_diagonal(s.terms.source, shared), slices).structure()
     if terms := s.terms.with_diagonal(length, s.n_params, shared):
-        return Structure(s.shape, s.n_params + count, terms)
+        return Structure(s.shape, s.n_params + count, terms, has_constants=s.has_constants)
     diagonal = Structure(s.shape, count, Runs.of((0, 0, 0), (1, 1, not shared), length), True)
     return assemble(s.shape, [(s, 0, 0), (diagonal, 0, 0)], disjoint=False)
 

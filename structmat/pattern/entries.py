@@ -38,7 +38,7 @@ def _numbered(s: Structure, axis: int) -> tuple[Storage, Storage]:
 def free(s: Structure, axis: int = ROW) -> Structure:
     """One parameter per entry."""
     entries = cached(s, _numbered, axis)[0]
-    result = Structure(s.shape, entries.n_terms, entries, True)
+    result = Structure(s.shape, entries.n_terms, entries, True, has_constants=False)
     return s if s._equals(result) else result
 
 
@@ -50,10 +50,9 @@ def is_split(s: Structure) -> bool:
 def to_free(s: Structure, axis: int) -> Structure:
     """Its product with `(θ, r)` is the θ with which `free(s, axis)` equals `diag(r) @ W`, or `W @ diag(r)`."""
     entries, terms = cached(s, _numbered, axis)
-    return Structure((entries.n_terms, s.shape[axis]), s.n_params, terms, s.distinct).for_values()
+    return s.for_values((entries.n_terms, s.shape[axis]), terms, s.distinct)
 
 
 def to_own(s: Structure, axis: int) -> Structure:
     """Where each term has its own parameter: its product with `(θ, r)` is θ times r at the term's row or column."""
-    terms = s.terms.with_axes(PARAM, axis, PARAM)
-    return Structure((s.n_params, s.shape[axis]), s.n_params, terms, True).for_values()
+    return s.for_values((s.n_params, s.shape[axis]), s.terms.with_axes(PARAM, axis, PARAM), True)

@@ -22,7 +22,7 @@ class Structure(Owner):
     """A shape, a parameter count and terms that are known to lie within them.
 
     Kernels check no bounds. Whoever makes a structure from outside data calls `validate`.
-    `distinct` promises that no two terms share an entry.
+    `distinct` promises that no two terms share an entry. `has_constants`, where it is known, saves a search.
     """
 
     #: For a transpose: the structure whose plans it uses.
@@ -32,10 +32,19 @@ class Structure(Owner):
     #: Whether its product only derives another pattern's θ, or its degrees. A hint that tables will not repay.
     derives_values = False
 
-    def __init__(self, shape: tuple[int, int], n_params: int, terms: Storage, distinct: bool = False) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        n_params: int,
+        terms: Storage,
+        distinct: bool = False,
+        *,
+        has_constants: bool | None = None,
+    ) -> None:
         self._shape, self._n_params = (int(shape[0]), int(shape[1])), int(n_params)
         self.terms, self.distinct = terms, distinct
-        self.has_constants, self.has_degrees = terms.has_constants, terms.has_degrees
+        self.has_constants = terms.has_constants if has_constants is None else has_constants
+        self.has_degrees = terms.has_degrees
         self._open_cache(*self._shape, self._n_params)
 
     @property
@@ -61,9 +70,11 @@ class Structure(Owner):
             and self.terms.equals(other.terms)
         )
 
-    def for_values(self) -> Structure:
-        self.derives_values = True
-        return self
+    def for_values(self, shape: tuple[int, int], terms: Storage, distinct: bool = False) -> Structure:
+        """One that `derives_values` from this θ: `terms` are this one's, on other rows and columns."""
+        result = Structure(shape, self._n_params, terms, distinct, has_constants=self.has_constants)
+        result.derives_values = True
+        return result
 
     def validate(self) -> Structure:
         self.terms.explicit().validate(self.shape, self.n_params)
