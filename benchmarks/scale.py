@@ -1,6 +1,7 @@
 """Costs beside the plain step: starting up, building and planning, derived operators, and long runs."""
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
@@ -116,6 +117,16 @@ def planning():
         print(
             f"{edges:,} edges: building and a first step take {a:.2f} s and {peak:.0f} MB, {a / b:.1f}x SciPy"
         )
+
+        def normalised(graph, theta=theta, x=x):
+            W = sm.Operator(graph, theta).add_diagonal(1.0).normalize("sym")
+            torch.autograd.grad(W @ x, (theta, x), x)
+
+        make = functools.partial(sm.graph, index, n_nodes=n)
+        kept = make()
+        ways = lambda make=make: normalised(make()), functools.partial(normalised, kept)
+        a, b = (min(timing.seconds(f) for _ in range(3)) for f in ways)
+        print(f"  normalised as in a GCN: {a:.2f} s on a new graph, and {b:.3f} s on one that is kept")
 
 
 STARTUP = """

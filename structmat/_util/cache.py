@@ -42,7 +42,7 @@ class Cache:
         _unnamed.add(weakref.ref(self, _unnamed.discard))
 
     def __getattr__(self, name: str) -> Any:
-        """What mostly compiled code needs: the owner's `key` in the registry, its `handle`, or a recipe's value.
+        """Made on first use, for compiled code: the owner's `key` in the registry, its `handle`, or a recipe's value.
 
         A graph's guards read that attribute of each new owner, which makes the value here. So one graph
         serves every pattern.
@@ -77,7 +77,8 @@ class Owner:
 
 def handle_of(owner: Owner) -> Tensor:
     """How compiled code knows an owner: a tensor of shape `(0, key, *sizes)`."""
-    _name_all()
+    if torch.compiler.is_dynamo_compiling():
+        _name_all()
     return owner._cache.handle
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 from .._util.cache import cached
 from .._util.modes import outside_graphs
@@ -18,7 +19,8 @@ from .layouts.rows import is_plain_list, needs_no_tables
 
 
 def row_sums(structure: Structure, theta: Tensor, backend: str) -> Tensor:
-    summed = cached(structure, _with_same_sums, backend)
+    # A compiled graph would be guarded on whether the two are one, and so serve fewer patterns.
+    summed = structure if is_dynamo_compiling() else cached(structure, _with_same_sums, backend)
     return dispatch.product(summed, backend, theta, theta.new_ones((*theta.shape[:-1], summed.shape[1])))
 
 

@@ -3,7 +3,7 @@
 A kernel is a serial function of a range of tasks. `torch_parallel_for`, from torch's stable C interface,
 shares the tasks out. Numba's own thread pool is never started: it would compete with torch's spinning
 threads, change torch's thread count, fix multiprocessing's start method and die in forked workers.
-No two tasks write to one place, and tasks do not depend on the thread count, so neither do the results.
+No two tasks write to one result, and tasks do not depend on the thread count, so neither do the results.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -183,4 +184,5 @@ _DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_void_p.from_address
 
 def address(array: Any) -> int:
     """Where a contiguous NumPy array's data lies."""
+    assert isinstance(array, np.ndarray)
     return _word_at(id(array) + _DATA_FIELD).value or 0

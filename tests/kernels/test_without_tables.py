@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import structmat as sm
+from structmat.kernels import gathered
 from structmat.kernels.numba_backend import rows
-from structmat.kernels.numba_backend.terms import TermPlan
-from tests.helpers import check_step, chooser, leaf
+from structmat.kernels.numba_backend.terms import TermPlan, _Sums
+from tests.helpers import check_step, chooser, dense, leaf
 
 N = 40_000
 
@@ -37,7 +38,7 @@ def test_every_way_of_sharing_out_terms(first, has_constants):
     pattern = sm.Pattern((m, n), target, source, params, coefs, n_params=k)
     chooser(pattern).layout_for = lambda *_: "listed"
 
-    def gathered(theta, x):
+    def by_hand(theta, x):
         terms = torch.nn.functional.pad(theta, (0, 1), value=1)[:, params] * coefs * x[:, source]
         return x.new_zeros(3, m).index_add(1, target, terms)
 
@@ -45,10 +46,10 @@ def test_every_way_of_sharing_out_terms(first, has_constants):
         return sm.Operator(pattern, theta, backend="numba").matvec(x)
 
     theta, x = leaf(3, k), leaf(3, n)
-    check_step(ours, gathered, theta, x)
+    check_step(ours, by_hand, theta, x)
     # A tangent of θ leaves the constants out.
     check_step(
-        *(lambda t, f=f: torch.func.jvp(f, (theta, x), (t, x))[1] for f in (ours, gathered)), leaf(3, k)
+        *(lambda t, f=f: torch.func.jvp(f, (theta, x), (t, x))[1] for f in (ours, by_hand)), leaf(3, k)
     )
     assert isinstance(chooser(pattern).plans["listed"], TermPlan)
 
@@ -84,3 +85,27 @@ def test_sums_do_not_depend_on_the_thread_count():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
+
+
+def test_a_large_batch_goes_in_groups(monkeypatch):
+    monkeypatch.setattr(gathered, "GROUP_ELEMENTS", 2000)
+    target, source, params = torch.randint(200, (N,)), torch.randint(200, (N,)), torch.randint(8, (N,))
+    pattern, batches, run = sm.Pattern(200, target, source, params), [], _Sums._run
+    monkeypatch.setattr(_Sums, "_run", lambda *args: batches.append(args[4].matrices) or run(*args))
+    check_step(
+        lambda theta: sm.Operator(pattern, theta, backend="numba").degree(),
+        lambda theta: dense(pattern, theta).sum(-1),
+        leaf(5, 8),
+    )
+    assert batches[:3] == [2, 2, 1]
+
+
+def test_one_compiled_graph_sums_short_and_long_rows():
+    graphs = []
+    torch.compiler.reset()
+    degree = torch.compile(lambda W: W.degree(), backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    for n, m in ((50, 300), (60, 400), (300, 9000), (310, 9500)):
+        edges = torch.randint(n, (2, m))
+        W = sm.Operator(sm.graph(edges, n_nodes=n, duplicates="keep"), torch.ones(m))
+        assert torch.equal(degree(W), torch.bincount(edges[1], minlength=n).float())
+    assert len(graphs) == 2

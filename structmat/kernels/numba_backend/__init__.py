@@ -55,7 +55,7 @@ def _rates(lane: int) -> Rates:
 
 
 class CpuKernels(Kernels):
-    most_listed = 1 << 18  # beyond this, threads repay the tables
+    most_listed = 1 << 18  # beyond this, repeated products repay the narrower indices of tables
 
     def rates(self, dtype: torch.dtype) -> Rates:
         return _rates(max(dtype.itemsize // 4, 1))  # half precision runs in float32

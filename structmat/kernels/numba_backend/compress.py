@@ -36,7 +36,7 @@ def _by_counting(
     starts[0] = moved = in_order = 0
     while in_order + 1 < n_terms and rows[in_order] <= rows[in_order + 1]:
         in_order += 1
-    if in_order + 1 >= n_terms:  # counting would wait for each sum
+    if in_order + 1 >= n_terms:  # sorted already, so each count would wait for the one before
         for row in range(n_rows):
             starts[row + 1] = 0
         for k in range(n_terms):
@@ -91,7 +91,7 @@ def compress(stored: Explicit, shape: tuple[int, int], n_params: int) -> Rows:
     # Repeated entries are merged for speed alone. Where each term has its own parameter, that gains nothing.
     checks = n > n_params and shape[1] <= 8 * n
     starts, cols, items = np.empty(shape[0] + 2, kind), np.empty(n, col_kind), np.empty(n, kind)
-    seen = np.zeros(shape[1], kind) if checks else starts
+    seen = np.zeros(shape[1], kind) if checks else starts  # which is then not read as such
     _by_counting(torch.float32, wide=kind is np.int64, short=col_kind is np.uint16)(
         1, 0, n, shape[0], *map(address, (*given, starts, cols, items, seen)), checks
     )

@@ -71,6 +71,7 @@ class _Side:
 
 class CpuPanelPlan(PanelPlan):
     #: In a plan for many products with one θ: for W and its transpose, the side and the values to multiply with.
+    #: The key has the address of the panels' values, which the `GatherPlan` around this one keeps alive.
     packed: dict[tuple[int, bool], tuple[_Side, Tensor] | None] | None = None
 
     def __init__(self, panels: Panels, shape: tuple[int, int]) -> None:

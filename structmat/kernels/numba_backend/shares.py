@@ -31,7 +31,7 @@ def _first_row(starts: Any, n_rows: int, n_blocks: int, block: int) -> int:
 def rows_of(starts: Any, n_rows: int, n_blocks: int, group: int, begin: int, end: int) -> Any:
     """The range of a group's rows in a range of tasks, where task `group * n_blocks + k` is its block `k`.
 
-    A loop for each small block would be mispredicted.
+    A kernel takes that range in one loop, since the ends of many short loops would be mispredicted.
     """
     return (
         _first_row(starts, n_rows, n_blocks, begin - group * n_blocks),

@@ -16,11 +16,13 @@ from ..._util.memory import empty
 from ..._util.torch_private import plain_tensors
 from ...pattern.terms import COL, PARAM, ROW, Listed, are_ones
 from ...simd.launch import Bytes, Doubles, Reals, Table, address, kernel
+from ..gathered import groups
 from ..plan import Plan, Sizes
 
 _STRETCH = 1 << 13  # the fewest terms in a task
-# A task that adds into its own copy of the output has at least this many terms per output. There are at most so many.
-_TERMS_PER_COPY, _MOST_COPIES = 2, 16
+_TERMS_PER_OUTPUT = 2  # the fewest in a task that adds into its own copy of the output
+_MOST_COPIES = 16
+_MOST_OTHERS = 0.25  # the share of outputs without exactly one term, up to which terms are simply stored
 
 
 @kernel
@@ -47,7 +49,8 @@ def _add_terms(
     """`out[targets[k]] += coefs[k] * u[first[k]] * v[second[k]]`, where an index of -1 marks a constant term.
 
     A task is one part of one matrix's terms. It adds up in its own row of `sums`, which goes to `out` if there is
-    only one part. Or it `stores` each term in `out`, which is right where a target has just one.
+    only one part. Or it `stores` each term in `out`, which is right where a target has just one. Tasks may race
+    on the other outputs, which the caller then overwrites.
     """
     for task in range(begin, end):
         matrix, part = divmod(task, parts)
@@ -80,37 +83,40 @@ class _Sums:
     """One contraction. `indices` are the kernel's `targets`, `first` and `second`, and `sizes` their ranges."""
 
     def __init__(self, indices: Sequence[Array], coefs: Array | None, sizes: Sequence[int]) -> None:
-        self.indices, self.coefs, self.n_terms, self.n_out = indices, coefs, len(indices[0]), sizes[0]
+        self.indices, self.coefs, self.sizes = indices, coefs, sizes
+        self.n_terms, self.n_out = len(indices[0]), sizes[0]
         self.table = self.n_terms, *map(address, indices), 0 if coefs is None else address(coefs), *sizes
         self.parts, self.stores = 1, False
         #: If it `stores`: the outputs that have no term or several, and the sums that then replace them.
         self.rest: tuple[Tensor, _Sums] | None = None
 
-    def shared_out(self) -> _Sums:
-        """Makes several tasks of many terms. The thread count has no say in how."""
+    def share_out(self) -> None:
+        """Make several tasks of many terms. The thread count has no say in how."""
         if (most := self.n_terms // _STRETCH) < 2:
-            return self
-        if (copies := self.n_terms // (_TERMS_PER_COPY * self.n_out)) > 0:
-            self.parts = 1 << min(copies, most, _MOST_COPIES).bit_length() - 1
-            return self
-        counts, targets = (
-            np.zeros(self.n_out + 1, np.uint8),
-            self.indices[0],
-        )  # the last is read for constants
+            return
+        if (copies := self.n_terms // (_TERMS_PER_OUTPUT * self.n_out)) > 0:
+            self.parts = 1 << (min(copies, most, _MOST_COPIES).bit_length() - 1)
+            return
+        targets = self.indices[0]
+        counts = np.zeros(self.n_out + 1, np.uint8)  # the target -1 reads the spare count, which stays 0
         _count_to_two(torch.float32)(1, 0, self.n_terms, address(targets), address(counts))
         others = np.flatnonzero(counts[:-1] != 1)
-        if 4 * len(others) <= self.n_out:
+        if len(others) <= _MOST_OTHERS * self.n_out:
             self.parts, self.stores = most, True
         if self.stores and len(others):
             items = np.flatnonzero(counts.take(targets) == 2)
             indices = [others.searchsorted(targets[items]), *(index[items] for index in self.indices[1:])]
             coefs = None if self.coefs is None else self.coefs[items]
             with plain_tensors():
-                self.rest = torch.from_numpy(others), _Sums(indices, coefs, (len(others), *self.table[-2:]))
-        return self
+                self.rest = torch.from_numpy(others), _Sums(indices, coefs, (len(others), *self.sizes[1:]))
 
-    def __call__(self, u: Tensor, v: Tensor, out: Tensor, matrices: int, constants: bool) -> None:
-        parts, stores = self.parts, self.stores
+    def __call__(self, u: Tensor, v: Tensor, out: Tensor, sizes: Sizes, constants: bool) -> None:
+        """A large batch of matrices goes in groups, so that the copies of the output stay small."""
+        for part, (u_, v_, out_) in groups(0 if self.stores else self.parts * self.n_out, sizes, u, v, out):
+            self._run(u_, v_, out_, part, constants)
+
+    def _run(self, u: Tensor, v: Tensor, out: Tensor, sizes: Sizes, constants: bool) -> None:
+        matrices, parts, stores = sizes.matrices, self.parts, self.stores
         sums = out if stores else out.new_empty((matrices, parts, self.n_out), dtype=torch.float64)
         _add_terms(out.dtype, scales=self.coefs is not None)(
             matrices * parts,
@@ -126,7 +132,7 @@ class _Sums:
         )
         if self.rest is not None:
             others, rest = self.rest
-            rest(u, v, values := empty((matrices, rest.n_out), out), matrices, constants)
+            rest(u, v, values := empty((matrices, rest.n_out), out), sizes, constants)
             out.view(matrices, -1).index_copy_(1, others, values)
         elif parts > 1 and not stores:
             out.view(matrices, -1).copy_(sums.sum(1))
@@ -144,17 +150,18 @@ class TermPlan(Plan):
         if a not in self.sums:
             indices, sizes = self.indices, self.sizes
             sums = _Sums((indices[a], indices[b], indices[c]), self.coefs, (sizes[a], sizes[b], sizes[c]))
-            self.sums[a] = sums.shared_out()
+            sums.share_out()
+            self.sums[a] = sums
         return self.sums[a]
 
     def product(
         self, theta: Tensor, x: Tensor, out: Tensor, sizes: Sizes, transpose: bool, constants: bool
     ) -> None:
         sums = self._sums(COL, PARAM, ROW) if transpose else self._sums(ROW, PARAM, COL)
-        sums(theta, x, out, sizes.matrices, constants)
+        sums(theta, x, out, sizes, constants)
 
     def outer(self, g: Tensor, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self._sums(PARAM, ROW, COL)(g, x, out, sizes.matrices, False)
+        self._sums(PARAM, ROW, COL)(g, x, out, sizes, False)
 
     def outers(self, gs: Sequence[Tensor], xs: Sequence[Tensor], out: Tensor, sizes: Sizes) -> None:
         """Pair by pair, since the kernel takes no batch."""
