@@ -15,7 +15,7 @@ from ..pattern.terms import PARAM, ROW
 from . import dispatch
 from .backends import kernels_class
 from .choice import SMALL
-from .layouts.rows import is_plain_list, needs_no_tables
+from .layouts.rows import is_plain_list, is_scattered, needs_no_tables
 
 
 def row_sums(structure: Structure, theta: Tensor, backend: str) -> Tensor:
@@ -25,11 +25,12 @@ def row_sums(structure: Structure, theta: Tensor, backend: str) -> Tensor:
 
 
 def _with_same_sums(s: Structure, backend: str) -> Structure:
-    """`s` or, where its own product would make tables, its terms moved along their rows to the diagonal."""
+    """`s` or, where its own product would sort them into tables, its terms moved along their rows to the diagonal."""
     most, rows = kernels_class(backend).most_listed, s.shape[0]
     if most < 0 or s.n_terms < SMALL or needs_no_tables(s.n_terms, rows, most) or not is_plain_list(s.terms):
         return s
-    return s.for_values((rows, rows), s.terms.with_axes(ROW, ROW, PARAM))
+    terms = s.terms.with_axes(ROW, ROW, PARAM)
+    return s.for_values((rows, rows), terms) if is_scattered(terms) else s
 
 
 class RowSums(Function):

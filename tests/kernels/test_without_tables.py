@@ -24,6 +24,7 @@ INDICES = {
     "nearly once": lambda: (N, nearly_once(N)),
     "scattered": lambda: (N, torch.randint(N, (N,))),
     "few": lambda: (N // 9, torch.randint(N // 9, (N,))),
+    "twice, in order": lambda: (N // 2, torch.arange(N) % (N // 2)),
     "one": lambda: (1, torch.zeros(N, dtype=torch.long)),
 }
 
@@ -74,13 +75,15 @@ def test_a_graph_is_normalised_without_tables(n, m, monkeypatch):
     check_step(step("numba"), step("scatter"), leaf(m))
 
 
-def test_sums_do_not_depend_on_the_thread_count():
+@pytest.mark.parametrize("is_local", [False, True])
+def test_sums_do_not_depend_on_the_thread_count(is_local):
     edges, theta, results = torch.randint(9000, (2, 300_000)), torch.rand(300_000), []
+    edges = edges % 9 + torch.arange(300_000) // 4 if is_local else edges
     before = torch.get_num_threads()
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            graph = sm.graph(edges, n_nodes=9000, duplicates="keep")
+            graph = sm.graph(edges, duplicates="keep")
             results.append(sm.Operator(graph, theta, backend="numba").normalize("sym").theta)
     finally:
         torch.set_num_threads(before)
@@ -91,7 +94,7 @@ def test_a_large_batch_goes_in_groups(monkeypatch):
     monkeypatch.setattr(gathered, "GROUP_ELEMENTS", 2000)
     target, source, params = torch.randint(200, (N,)), torch.randint(200, (N,)), torch.randint(8, (N,))
     pattern, batches, run = sm.Pattern(200, target, source, params), [], _Sums._run
-    monkeypatch.setattr(_Sums, "_run", lambda *args: batches.append(args[4].matrices) or run(*args))
+    monkeypatch.setattr(_Sums, "_run", lambda *args: batches.append(args[5].matrices) or run(*args))
     check_step(
         lambda theta: sm.Operator(pattern, theta, backend="numba").degree(),
         lambda theta: dense(pattern, theta).sum(-1),
@@ -109,3 +112,13 @@ def test_one_compiled_graph_sums_short_and_long_rows():
         W = sm.Operator(sm.graph(edges, n_nodes=n, duplicates="keep"), torch.ones(m))
         assert torch.equal(degree(W), torch.bincount(edges[1], minlength=n).float())
     assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_long_rows_in_order_are_summed_by_the_tables_of_their_product(is_sorted):
+    source, target = torch.randint(600, (2, 30_000))
+    target = target.sort().values if is_sorted else target
+    graph = sm.graph(torch.stack([source, target]), n_nodes=600, duplicates="keep")
+    degrees = sm.Operator(graph, torch.ones(30_000), backend="numba").degree()
+    assert torch.equal(degrees, target.bincount(minlength=600).float())
+    assert bool(chooser(graph).plans) == is_sorted

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
+from ..._util.arrays import Array
 from ...pattern.terms import Storage
-from ..choice import CERTAIN, SMALL, Chooser, Layout, Workload
+from ..choice import CERTAIN, SAMPLE_STEP, SMALL, Chooser, Layout, Workload
 from .runs import SPARE_VALUES
 
 _VALUES_PER_TERM = 4  # planning compressed rows takes about as much memory as this many values
-_SHORT_ROWS = 16
+_SHORT_ROWS, _NEARLY_ALL = 16, 0.9
 
 
 def _cost(chooser: Chooser, workload: Workload) -> float:
@@ -28,6 +31,17 @@ def is_plain_list(terms: Storage) -> bool:
     return not (terms.is_described or terms.on_device or terms.is_compressed or terms.find_runs())
 
 
+def mostly_step(index: Array, low: int, high: int) -> bool:
+    """Whether, by a sample, nearly all values exceed the one before by `low` to `high`."""
+    steps = index[1::SAMPLE_STEP] - index[:-1:SAMPLE_STEP]
+    return bool(np.count_nonzero((steps >= low) & (steps <= high)) >= _NEARLY_ALL * len(steps))
+
+
+def is_scattered(terms: Storage) -> bool:
+    """Tables for such terms take a sort, and are then no quicker to derive values with. In order, they are."""
+    return is_plain_list(terms) and not all(mostly_step(index, 0, 1) for index in terms.listed().first)
+
+
 def needs_no_tables(n_terms: int, n_rows: int, most: int) -> bool:
     """For one value per node, tables gain little on a limited number of short rows."""
     return n_terms <= most and n_terms < _SHORT_ROWS * n_rows
@@ -39,8 +53,9 @@ def _cost_without_tables(chooser: Chooser, workload: Workload) -> float | None:
         return None
     if chooser.shape[0] == 1 and n < SMALL:
         return CERTAIN  # one selected row, which is used once
-    suits = chooser.derives_values or needs_no_tables(n, chooser.shape[0], most)
-    return CERTAIN if suits and is_plain_list(terms) else None
+    if needs_no_tables(n, chooser.shape[0], most):
+        return CERTAIN if is_plain_list(terms) else None
+    return CERTAIN if chooser.derives_values and is_scattered(terms) else None
 
 
 LAYOUT = Layout(_cost, lambda c: c.kernels.rows(c.explicit, c.shape, c.n_params))

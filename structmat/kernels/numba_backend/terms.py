@@ -17,12 +17,25 @@ from ..._util.torch_private import plain_tensors
 from ...pattern.terms import COL, PARAM, ROW, Listed, are_ones
 from ...simd.launch import Bytes, Doubles, Reals, Table, address, kernel
 from ..gathered import groups
+from ..layouts.rows import mostly_step
 from ..plan import Plan, Sizes
 
 _STRETCH = 1 << 13  # the fewest terms in a task
 _TERMS_PER_OUTPUT = 2  # the fewest in a task that adds into its own copy of the output
-_MOST_COPIES = 16
+_MOST_PARTS = 16  # of those that take a copy of the output, or a pass over all terms
+_FEW_COPIES = (
+    4  # fewer than this are slower than owning ranges of the output, if the targets move in small steps
+)
+_NEAR = 64  # a small step is at most the output's length over this
 _MOST_OTHERS = 0.25  # the share of outputs without exactly one term, up to which terms are simply stored
+
+# The ways in which the tasks of one matrix share its work.
+# Each reads all terms, and adds up those of its own range of outputs.
+_OWNS = 0
+# Each adds its own range of terms into a copy of the output, and the copies are then added.
+_COPIES = 1
+# Each stores its own range of terms. The outputs that have several terms, or none, are then overwritten.
+_STORES = 2
 
 
 @kernel
@@ -43,33 +56,46 @@ def _add_terms(
     sums: Doubles,
     out: Reals,
     constants: int,
-    stores: int,
+    owns: int,
+    stores: bool,
     scales: bool,
 ) -> None:
-    """`out[targets[k]] += coefs[k] * u[first[k]] * v[second[k]]`, where an index of -1 marks a constant term.
-
-    A task is one part of one matrix's terms. It adds up in its own row of `sums`, which goes to `out` if there is
-    only one part. Or it `stores` each term in `out`, which is right where a target has just one. Tasks may race
-    on the other outputs, which the caller then overwrites.
-    """
+    """`out[targets[k]] += coefs[k] * u[first[k]] * v[second[k]]`, where an index of -1 marks a constant term."""
     for task in range(begin, end):
         matrix, part = divmod(task, parts)
-        here, copy = matrix * n_out, task * n_out
-        for i in range(0 if stores else n_out):
-            sums[copy + i] = 0.0
-        for k in range(part * n_terms // parts, (part + 1) * n_terms // parts):
-            target, place = targets[k], first[k]
-            if target >= 0 and (place >= 0 or constants):
+        here, there = matrix * n_out, (matrix if owns else task) * n_out
+        low, high = (part * n_out // parts, (part + 1) * n_out // parts) if owns else (0, n_out)
+        start, stop = (0, n_terms) if owns else (part * n_terms // parts, (part + 1) * n_terms // parts)
+        for i in range(low, low if stores else high):
+            sums[there + i] = 0.0
+        for k in range(start, stop):
+            target = targets[k]
+            if target < low or target >= high:
+                continue
+            place = first[k]
+            if place >= 0 or constants:
                 value = v[matrix * n_second + second[k]]
                 value = value * u[matrix * n_first + place] if place >= 0 else value
                 if stores:
                     out[here + target] = value * coefs[k] if scales else value
                 else:
-                    sums[copy + target] += value * coefs[k] if scales else value
-            elif target >= 0 and stores:
+                    sums[there + target] += value * coefs[k] if scales else value
+            elif stores:
                 out[here + target] = 0
-        for i in range(0 if stores or parts > 1 else n_out):
-            out[here + i] = sums[copy + i]
+        for i in range(low, high if owns else low):
+            out[here + i] = sums[there + i]
+
+
+@kernel
+def _add_copies(begin: int, end: int, parts: int, n_out: int, sums: Doubles, out: Reals) -> None:
+    for task in range(begin, end):
+        matrix, part = divmod(task, parts)
+        low, high, first = part * n_out // parts, (part + 1) * n_out // parts, matrix * parts * n_out
+        for copy in range(1, parts):
+            for i in range(first + low, first + high):
+                sums[i] += sums[copy * n_out + i]
+        for i in range(low, high):
+            out[matrix * n_out + i] = sums[first + i]
 
 
 @kernel
@@ -86,39 +112,51 @@ class _Sums:
         self.indices, self.coefs, self.sizes = indices, coefs, sizes
         self.n_terms, self.n_out = len(indices[0]), sizes[0]
         self.table = self.n_terms, *map(address, indices), 0 if coefs is None else address(coefs), *sizes
-        self.parts, self.stores = 1, False
-        #: If it `stores`: the outputs that have no term or several, and the sums that then replace them.
+        self.way, self.parts = _OWNS, 1
+        #: With `_STORES`: the outputs that have no term or several, and the sums that then replace them.
         self.rest: tuple[Tensor, _Sums] | None = None
 
     def share_out(self) -> None:
-        """Make several tasks of many terms. The thread count has no say in how."""
+        """Make several tasks of many terms, in a way whose sums do not depend on the thread count."""
         if (most := self.n_terms // _STRETCH) < 2:
             return
-        if (copies := self.n_terms // (_TERMS_PER_OUTPUT * self.n_out)) > 0:
-            self.parts = 1 << (min(copies, most, _MOST_COPIES).bit_length() - 1)
-            return
+        copies = self.n_terms // (_TERMS_PER_OUTPUT * self.n_out)
+        if self.n_terms < 2 * self.n_out and self._can_store():
+            self.way, self.parts = _STORES, most
+        elif copies < _FEW_COPIES and mostly_step(self.indices[0], -(near := self.n_out // _NEAR), near):
+            self.parts = min(most, _MOST_PARTS)  # the CPU can then foresee which terms are a task's own
+        elif copies > 1:
+            self.way, self.parts = _COPIES, 1 << (min(copies, most, _MOST_PARTS).bit_length() - 1)
+
+    def _can_store(self) -> bool:
+        """If so, it also makes the `rest`."""
         targets = self.indices[0]
         counts = np.zeros(self.n_out + 1, np.uint8)  # the target -1 reads the spare count, which stays 0
         _count_to_two(torch.float32)(1, 0, self.n_terms, address(targets), address(counts))
         others = np.flatnonzero(counts[:-1] != 1)
-        if len(others) <= _MOST_OTHERS * self.n_out:
-            self.parts, self.stores = most, True
-        if self.stores and len(others):
+        if len(others) > _MOST_OTHERS * self.n_out:
+            return False
+        if len(others):
             items = np.flatnonzero(counts.take(targets) == 2)
             indices = [others.searchsorted(targets[items]), *(index[items] for index in self.indices[1:])]
             coefs = None if self.coefs is None else self.coefs[items]
             with plain_tensors():
                 self.rest = torch.from_numpy(others), _Sums(indices, coefs, (len(others), *self.sizes[1:]))
+        return True
 
     def __call__(self, u: Tensor, v: Tensor, out: Tensor, sizes: Sizes, constants: bool) -> None:
-        """A large batch of matrices goes in groups, so that the copies of the output stay small."""
-        for part, (u_, v_, out_) in groups(0 if self.stores else self.parts * self.n_out, sizes, u, v, out):
-            self._run(u_, v_, out_, part, constants)
+        """A large batch of matrices goes in groups, so that the sums in double precision take little memory."""
+        copies = self.parts if self.way == _COPIES else int(self.way == _OWNS)
+        for part, (u_, v_, out_) in groups(copies * self.n_out, sizes, u, v, out):
+            shape = part.matrices, copies, self.n_out
+            sums = out.new_empty(shape, dtype=torch.float64) if copies else out
+            self._run(u_, v_, sums, out_, part, constants)
 
-    def _run(self, u: Tensor, v: Tensor, out: Tensor, sizes: Sizes, constants: bool) -> None:
-        matrices, parts, stores = sizes.matrices, self.parts, self.stores
-        sums = out if stores else out.new_empty((matrices, parts, self.n_out), dtype=torch.float64)
-        _add_terms(out.dtype, scales=self.coefs is not None)(
+    def _run(self, u: Tensor, v: Tensor, sums: Tensor, out: Tensor, sizes: Sizes, constants: bool) -> None:
+        matrices, parts = sizes.matrices, self.parts
+        if self.way == _OWNS and parts > 1:
+            parts = min(parts, -(-torch.get_num_threads() // matrices))
+        _add_terms(out.dtype, stores=self.way == _STORES, scales=self.coefs is not None)(
             matrices * parts,
             4 * matrices * self.n_terms,
             parts,
@@ -128,14 +166,16 @@ class _Sums:
             sums.data_ptr(),
             out.data_ptr(),
             constants,
-            stores,
+            self.way == _OWNS,
         )
         if self.rest is not None:
             others, rest = self.rest
             rest(u, v, values := empty((matrices, rest.n_out), out), sizes, constants)
             out.view(matrices, -1).index_copy_(1, others, values)
-        elif parts > 1 and not stores:
-            out.view(matrices, -1).copy_(sums.sum(1))
+        elif self.way == _COPIES:
+            _add_copies(out.dtype)(
+                matrices * parts, sums.numel(), parts, self.n_out, sums.data_ptr(), out.data_ptr()
+            )
 
 
 class TermPlan(Plan):
