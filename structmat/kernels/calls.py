@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -148,6 +149,12 @@ class Step:
         self.bound = plan.bind(self.contraction) if multiplies or self.dots else _do_nothing
         self.out_shape, self.theta_shape = planned.shapes[not is_back], planned.theta_shape
         self.new_out = placeholder if plan.delivers and sizes.matrices == sizes.features == 1 else empty
+
+    def on(self, plan: Plan) -> Step:
+        """This step, bound to a copy of its plan that is prepared for one θ."""
+        step = copy.copy(self)
+        step.plan, step.bound = plan, plan.bind(self.contraction)
+        return step
 
     def run(self, plan: Plan, theta: Any, source: Any, other: Any) -> tuple[Any, Any]:
         """dθ if `other` is given, and the product if θ is. `plan` is the call's, or a copy prepared for this θ."""

@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from .._util.cache import cached
-from .._util.modes import outside_graphs
-from .._util.torch_private import backward_pass_id, runs_plainly, will_run
+from .._util.modes import outside_graphs, under_autocast, uses_tf32
+from .._util.torch_private import FormTest, backward_pass_id, decided, form_test, runs_plainly, will_run
 from ..pattern.structure import Structure
 from . import dispatch
-from .calls import Call
+from .calls import KEPT_FORMS, Call, PlannedCall, Step
 from .choice import SMALL
 from .derivatives import product_grads, save_factors
 from .plan import Plan
@@ -77,49 +79,58 @@ class GatherGradient(Function):
         return total.view(ctx.shape) if given is None else given + total.view(ctx.shape)
 
 
-def _prepared(plan: Plan, plans: dict[Plan, Plan]) -> Plan:
-    """`plans` holds those that are prepared for this θ."""
-    return plans.get(plan) or plans.setdefault(plan, plan.prepared(for_many=True))
+class _Steps(dict[Step, Step]):
+    """For each step, the same on a plan that is prepared for one θ."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Plan, Plan] = {}
+
+    def __missing__(self, step: Step) -> Step:
+        plan = self.plans.get(step.plan) or self.plans.setdefault(
+            step.plan, step.plan.prepared(for_many=True)
+        )
+        return self.setdefault(step, step.on(plan))
 
 
-def _run_product(theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan]) -> Tensor:
-    planned = call.planned(x, theta.dim() - 1)
-    return planned.step(False, theta, x, None).run(_prepared(planned.plan, plans), theta, x, None)[1]
+class _Way(NamedTuple):
+    """How θ multiplies node data of one form."""
+
+    call: Call
+    planned: PlannedCall
+    forward: Step
+    steps: _Steps
+
+
+def _product(theta: Tensor, way: _Way, x: Tensor) -> Tensor:
+    if (theta.requires_grad or x.requires_grad) and torch.is_grad_enabled():
+        return _apply_product(theta, x, way)
+    return way.forward.run(way.forward.plan, theta, x, None)[1]
 
 
 class _Product(Function):
     @staticmethod
-    def forward(
-        ctx: Any, theta: Tensor, x: Tensor, call: Call, plans: dict[Plan, Plan], collector: Any
-    ) -> Tensor:
-        save_factors(ctx, theta, x, call, theta.ndim - 1)
-        ctx.plans, ctx.collector = plans, collector
-        return _run_product(theta, x, call, plans)
+    def forward(ctx: Any, theta: Tensor, x: Tensor, way: _Way) -> Tensor:
+        save_factors(ctx, theta, x, way.call, way.planned.batch_ndim)
+        ctx.way, ctx.collector = way, theta.grad_fn
+        return way.forward.run(way.forward.plan, theta, x, None)[1]
 
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, g: Tensor) -> Any:
         if torch.is_grad_enabled() or not runs_plainly(g):
-            return *product_grads(ctx, g), None, None, None
-        (theta, x), call = ctx.saved_tensors, ctx.call
+            return *product_grads(ctx, g), None
+        (theta, x), (call, planned, _, steps) = ctx.saved_tensors, ctx.way
         x = x if x is not None and will_run(ctx.collector) else None
-        size = 0 if x is None else call.structure.n_params * math.prod(x.shape[: ctx.batch_ndim])
-        dx = None
-        if theta is not None and x is not None and g.numel() + x.numel() > size:  # θ is the lesser part
-            planned = call.planned(x, ctx.batch_ndim)
-            return (
-                *planned.step(True, theta, g, x).run(_prepared(planned.plan, ctx.plans), theta, g, x),
-                None,
-                None,
-                None,
-            )
-        if theta is not None:
-            dx = _run_product(theta, g, call.but(not call.transpose, True), ctx.plans)
-        if x is not None:
-            deferred = ctx.collector.deferred[backward_pass_id()]
+        # θ's gradient waits, unless θ is smaller than what would wait for it.
+        if x is not None and (theta is None or sum(planned.counts) <= planned.n_values):
             pair = (x.detach(), g) if call.transpose else (g, x.detach())
-            deferred.add(call, ctx.batch_ndim, *pair, max(WAITING, _WAITING_PER_PARAM * size))
-        return None, dx, None, None, None
+            limit = max(WAITING, _WAITING_PER_PARAM * planned.n_values)
+            ctx.collector.deferred[backward_pass_id()].add(call, planned.batch_ndim, *pair, limit)
+            x = None
+        if theta is None:
+            return None, None, None
+        step = steps[planned.step(True, theta, g, x)]
+        return *step.run(step.plan, theta, g, x), None
 
 
 _apply_product = super(Function, _Product).apply  # as `derivatives._apply_eager`
@@ -141,15 +152,37 @@ class Prepared:
 
     def __init__(self, theta: Tensor) -> None:
         self.theta = theta
-        #: θ with its prepared plans, or W itself with its transpose.
+        #: θ with its prepared steps, or W itself with its transpose.
         self.forms: dict[tuple[Any, ...], tuple[Tensor, Any]] = {}
+        #: For each call, the latest forms of its tensors, each with the product as a function of x.
+        self.known: dict[tuple[Any, ...], tuple[tuple[FormTest, Callable[[Tensor], Tensor]], ...]] = {}
 
     def product(
-        self, structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
+        self,
+        structure: Structure,
+        backend: str,
+        theta: Tensor,
+        x: Tensor,
+        dim: int,
+        transpose: bool,
+        check: dispatch.Check | None = None,
     ) -> Tensor:
         """As `kernels.product`. `theta` is this θ, perhaps with other axes of size 1 or after autocast."""
+        key = structure, backend, dim, transpose, check, self.theta.requires_grad, x.is_cpu or uses_tf32()
+        if found := decided(self.known.get(key, ()), theta, x):
+            return found[1](x)
+        if check is not None:
+            backend, theta, x = check(structure, backend, theta, x, dim, transpose)
         if x.is_complex() or not runs_plainly(theta, x) or not (x.numel() and all(structure.shape)):
             return dispatch.product(structure, backend, theta, x, dim, transpose)
+        run = self._decide(structure, backend, theta, x, dim, transpose)
+        if not under_autocast(x) and (test := form_test(theta, x)):  # only autocast makes `check` change them
+            self.known[key] = ((test, run), *self.known.get(key, ()))[:KEPT_FORMS]
+        return run(x)
+
+    def _decide(
+        self, structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, transpose: bool
+    ) -> Callable[[Tensor], Tensor]:
         if structure.mirror is not None:
             structure, transpose = structure.mirror, not transpose
         as_matrix = (
@@ -170,12 +203,13 @@ class Prepared:
             key, self._form(structure, backend, theta, as_matrix)
         )
         if isinstance(form[1], Tensor):
-            return x @ form[not transpose] if dim == -1 else form[transpose] @ x
-        theta, plans = form
+            return partial(torch.matmul, other=form[not transpose]) if dim == -1 else form[transpose].matmul
+        theta, steps = form
         call = Call(structure, backend, dim, transpose, True)
-        if torch.is_grad_enabled() and (theta.requires_grad or x.requires_grad):
-            return _apply_product(theta, x, call, plans, theta.grad_fn)
-        return _run_product(theta, x, call, plans)
+        planned = call.planned(x, theta.dim() - 1)
+        return partial(
+            _product, theta, _Way(call, planned, steps[planned.step(False, theta, x, None)], steps)
+        )
 
     @torch.enable_grad()
     def _form(self, structure: Structure, backend: str, like: Tensor, as_matrix: bool) -> tuple[Tensor, Any]:
@@ -183,4 +217,4 @@ class Prepared:
         if as_matrix:
             matrix = RowSums.apply(cached(structure, _as_column), theta, backend).view(structure.shape)
             return matrix, matrix.T
-        return GatherGradient.apply(theta), {}
+        return GatherGradient.apply(theta), _Steps()

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._util.cache import cached
 from .._util.modes import without_autocast
 from ..kernels import product, resolve
+from ..kernels.dispatch import Check
 from ..kernels.extremes import extreme
 from ..kernels.plan import accumulator
 from ..pattern import Pattern
@@ -47,11 +48,9 @@ def apply(
     run: Callable[..., Tensor] = product,
 ) -> Tensor:
     """`run`, a product, along `dim`. θ's batch axes broadcast against all but x's last `inner` axes."""
-    if run is product and theta.dim() == 1:
-        return product(structure, backend, theta, x, dim, transpose, True, _checked)
-    backend, theta, x = _checked(structure, backend, theta, x, dim, transpose)
     if theta.dim() == 1:
-        return run(structure, backend, theta, x, dim, transpose)
+        return run(structure, backend, theta, x, dim, transpose, check=_checked)
+    backend, theta, x = _checked(structure, backend, theta, x, dim, transpose)
 
     # Axes along which θ varies go first; along the others one matrix serves all of x.
     batch = broadcast_batches(theta.shape[:-1], x.shape[:-inner])
@@ -98,8 +97,17 @@ def _entry_counts(structure: Structure, device: torch.device) -> Tensor:
 
 
 def _extreme(
-    structure: Structure, backend: str, theta: Tensor, x: Tensor, dim: int, _: bool, sign: int
+    structure: Structure,
+    backend: str,
+    theta: Tensor,
+    x: Tensor,
+    dim: int,
+    _: bool,
+    sign: int,
+    check: Check | None = None,
 ) -> Tensor:
+    if check is not None:
+        backend, theta, x = check(structure, backend, theta, x, dim, False)
     shape = list(x.shape)
     shape[dim] = structure.shape[0]
     if not (structure.n_params and x.numel() and shape[dim]) or cached(structure, _is_empty):

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import structmat as sm
 from structmat.kernels import calls
+from structmat.kernels.prepared import Prepared
 from structmat.operator import products
 from tests.helpers import close, dense, leaf
 
@@ -182,3 +183,44 @@ def test_decisions_keep_nothing_alive(name):
         assert [item() for item in watched] == [None] * 5
     finally:
         gc.enable()
+
+
+@pytest.fixture(params=["graph", "small and full"])
+def prepared(request):
+    p = sm.symmetric(40) if request.param == "small and full" else sm.random(40, fan_in=3, seed=0).T
+    theta, x = leaf(p.n_params, dtype=torch.float32), leaf(40, 40, dtype=torch.float32)
+    W = sm.Operator(p, theta).prepared()
+    for _ in range(3):
+        close(step(W, theta, x), step(dense(p, theta), theta, x))
+    return W, theta, x
+
+
+def test_a_repeated_prepared_step_decides_nothing(prepared, monkeypatch):
+    W, theta, x = prepared
+    expected = step(dense(W.pattern, theta), theta, x)
+    for owner, name in [(products, "agreeing"), (Prepared, "_decide"), (calls.PlannedCall, "decide")]:
+        monkeypatch.setattr(owner, name, None)
+    close(step(W, theta, x), expected)
+
+
+def test_a_prepared_operator_beside_its_usual_call(prepared):
+    W, theta, x = prepared
+    for _ in range(2):
+        matrix = dense(W.pattern, theta)
+        close((W.T @ x, x @ W, W.matvec(x), W @ x.T), (matrix.T @ x, x @ matrix, x @ matrix.T, matrix @ x.T))
+        with torch.autocast("cpu", torch.bfloat16):
+            assert (W @ x).dtype == (W @ x.bfloat16()).dtype == torch.bfloat16
+        with torch.no_grad():
+            assert not (W @ x).requires_grad
+        with torch.inference_mode():
+            close(W @ x.detach(), matrix @ x.detach())
+        close(torch.func.jvp(W.__matmul__, (x,), (x.sin(),))[1], matrix @ x.sin())
+        close(step(W, theta, x.detach()), step(matrix, theta, x.detach()))
+        with pytest.raises(TypeError, match="dtype"):
+            W @ x.bfloat16()
+        with pytest.raises(ValueError, match="needs size 40"):
+            W @ x[1:]
+    with torch.no_grad():
+        theta.add_(1)
+    with pytest.raises(RuntimeError, match="stale"):
+        W @ x
