@@ -78,7 +78,8 @@ class GatherPlan(Plan):
         self.keeps_values, self.delivers = inner.keeps_values, inner.delivers
 
     def prepared(self, for_many: bool) -> Plan:
-        plan = type(self)(self.inner, self.map)
+        # A θ that is read in place is never copied. Its products would then differ after a write that is not counted.
+        plan, for_many = type(self)(self.inner, self.map), for_many and not self.map.is_identity
         plan.whole, plan.map, plan.takes_half = (
             self.inner.prepared(for_many),
             CachedValues(self.map),

@@ -147,6 +147,7 @@ def test_prepared_panels_are_packed_once(name, dtype, force, monkeypatch):
     packs, pack = [], panels._Side.pack
     monkeypatch.setattr(panels._Side, "pack", lambda *args: packs.append(1) or pack(*args))
     pattern = PANELS.get(name, lambda: sm.dense((9, 2100)))()
+    pattern = pattern.tie(np.arange(pattern.n_params)[::-1])
 
     def both_ways(W, x, y):
         return torch.cat([x @ W, (W @ y).mT, 2 * x @ W], -1)
@@ -163,9 +164,19 @@ def test_prepared_panels_are_packed_once(name, dtype, force, monkeypatch):
         assert len(packs) == 2
 
 
+@torch.inference_mode()
+def test_a_prepared_dense_matrix_follows_writes_that_are_not_counted():
+    theta, x = torch.ones(600 * 600), torch.ones(8, 600)
+    W = sm.Operator(sm.dense(600), theta, backend="numba").prepared()
+    assert (x @ W == 600).all()
+    theta.mul_(2)
+    assert (x @ W == 1200).all() and (x[:2] @ W == 1200).all()
+
+
 def test_an_infinity_in_packed_panels_reaches_only_its_own_outputs(force):
     force("panels")
     pattern = sm.block_diag(sm.dense((512, 500)), sm.dense((512, 530)))
+    pattern = pattern.tie(np.arange(pattern.n_params)[::-1])
     theta, x = torch.ones(pattern.n_params), torch.ones(6, 1024)
     x[5, 0] = torch.inf
     y = x @ sm.Operator(pattern, theta, backend="numba").prepared()
